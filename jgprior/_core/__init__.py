@@ -1,0 +1,1 @@
+"""Helpers for pytrees and batches that every numerical layer shares."""

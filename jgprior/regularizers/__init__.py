@@ -1,0 +1,18 @@
+"""Statistics of per-example losses, and regularizers of θ built from them."""
+
+from jgprior.regularizers.penalties import InputGradient, JensenGap, LossVariance, Regularizer
+from jgprior.regularizers.rates import inverse_rate, rate_function
+from jgprior.regularizers.samples import map_samples
+from jgprior.regularizers.statistics import jensen_gap, loss_variance
+
+__all__ = [
+    "InputGradient",
+    "JensenGap",
+    "LossVariance",
+    "Regularizer",
+    "inverse_rate",
+    "jensen_gap",
+    "loss_variance",
+    "map_samples",
+    "rate_function",
+]

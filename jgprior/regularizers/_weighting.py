@@ -1,0 +1,71 @@
+"""The `axis`, `weights` and `where` arguments that all statistics of losses share."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jgprior._core.checks import check_range
+from jgprior.errors import InputError
+
+Axis = int | tuple[int, ...] | None
+Losses = Float[Array, "..."]
+Shares = Float[Array, "..."] | None
+"""Weights that sum to one along the last axis; None when they are equal."""
+
+
+def prepare(losses: Any, axis: Axis, weights: Any, where: Any) -> tuple[Losses, Shares]:
+    """Losses in at least float32, with the examples on the last axis and masked entries made harmless."""
+    losses = jnp.asarray(losses)
+    losses = losses.astype(jnp.promote_types(losses.dtype, jnp.float32))
+    if losses.ndim == 0 or losses.size == 0:
+        raise InputError(f"`losses` needs one loss per example, but has shape {losses.shape}. Do not average it.")
+    axes = np.lib.array_utils.normalize_axis_tuple(range(losses.ndim) if axis is None else axis, losses.ndim)
+    shape = losses.shape
+
+    def examples_last(array: Any) -> Any:
+        array = jnp.moveaxis(array, axes, range(-len(axes), 0))
+        return array.reshape(*array.shape[: -len(axes)], math.prod(shape[i] for i in axes))
+
+    def aligned(name: str, given: Any) -> Any:
+        array = jnp.asarray(given)
+        if len(axes) == 1 and array.shape == (shape[axes[0]],):
+            return array
+        fits = array.ndim == len(shape) and all(a in (1, b) for a, b in zip(array.shape, shape, strict=True))
+        if not (fits or array.ndim == 0):
+            raise InputError(
+                f"`{name}` has shape {array.shape}, but `losses` has {shape}. Give it the shape of `losses`, "
+                "or one entry per example along `axis`."
+            )
+        return examples_last(jnp.broadcast_to(array, shape))
+
+    losses = examples_last(losses)
+    if weights is None and where is None:
+        return losses, None
+    mask = True if where is None else aligned("where", where).astype(bool)
+    weights = jnp.where(mask, 1 if weights is None else aligned("weights", weights), 0).astype(losses.dtype)
+    check_range("weights", weights)
+    weights = jnp.where(weights < 0, jnp.nan, weights)
+    total = weights.sum(-1, keepdims=True)
+    # A slice with no weight becomes a constant one: its statistics and their gradients are zero.
+    shares = jnp.where(total == 0, 1 / losses.shape[-1], weights / jnp.where(total == 0, 1, total))
+    kept = mask & (total != 0) & ~((weights == 0) & jnp.isinf(losses))
+    lowest = jnp.min(losses, -1, keepdims=True, where=weights > 0, initial=jnp.inf)
+    return jnp.where(kept, losses, jax.lax.stop_gradient(jnp.where(total == 0, 0, lowest))), shares
+
+
+def average(values: Losses, shares: Shares) -> Losses:
+    return values.mean(-1, keepdims=True) if shares is None else (values * shares).sum(-1, keepdims=True)
+
+
+def smallest(losses: Losses, shares: Shares) -> Losses:
+    return jnp.min(losses if shares is None else jnp.where(shares > 0, losses, jnp.inf), -1, keepdims=True)
+
+
+def deviations(losses: Losses, shares: Shares) -> Losses:
+    """L − ℓ. The second pass removes the rounding error of the mean, which a large offset makes matter."""
+    rough = jax.lax.stop_gradient(average(losses, shares)) - losses
+    return rough - average(rough, shares)

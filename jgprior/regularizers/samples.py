@@ -1,0 +1,58 @@
+"""A function of θ, mapped over many θ in bounded memory."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
+from jaxtyping import Array, Float
+
+from jgprior._core.checks import check_counts
+from jgprior._core.trees import count_samples, split_parameters, take_sample
+from jgprior._core.types import Penalty, Thetas
+from jgprior.errors import InputError
+
+DEFAULT_CHUNK_SIZE = 64
+
+
+def map_samples(fn: Penalty, thetas: Thetas, *, chunk_size: int | None = None) -> Float[Array, "samples"]:
+    """`fn(theta)` for each θ along the leading axis of `thetas`, vmapped `chunk_size` (64) at a time.
+
+    Memory is that of one chunk, under `grad` too. Each chunk's gradient is taken during the forward pass,
+    so nothing is stored or computed twice; `fn` must therefore allow reverse-mode differentiation.
+
+    >>> map_samples(jnp.sum, jnp.ones((3, 2))).tolist()
+    [2.0, 2.0, 2.0]
+    """
+    chunk_size = DEFAULT_CHUNK_SIZE if chunk_size is None else chunk_size
+    check_counts(chunk_size=chunk_size)
+    return _map_samples(fn, thetas, min(chunk_size, count_samples(thetas)))
+
+
+@eqx.filter_jit
+def _map_samples(fn: Penalty, thetas: Thetas, chunk_size: int) -> Float[Array, "samples"]:
+    parameters, rest = split_parameters(thetas)
+    # Whatever `fn` closes over becomes an argument, so that the rule below can differentiate it too.
+    closed = eqx.filter_closure_convert(lambda p: fn(eqx.combine(p, rest)), take_sample(parameters, 0))
+    if getattr(closed.out_struct, "shape", None) != ():
+        raise InputError(f"map_samples needs a function that returns one number, but got {closed.out_struct}.")
+    constants, structure = eqx.partition(closed, eqx.is_array)
+
+    def in_chunks(constants: Any, parameters: Thetas, transform: Any = jax.checkpoint) -> Any:
+        one = eqx.combine(constants, structure)
+        return jax.lax.map(transform(lambda p: one(p)), parameters, batch_size=chunk_size)
+
+    def differentiate(primals: Any, tangents: Any) -> Any:
+        is_zero = lambda tangent: isinstance(tangent, SymbolicZero)
+        if not all(map(is_zero, jax.tree.leaves(tangents[0]))):
+            # Per-sample gradients in a shared array could be huge; recompute each chunk instead.
+            return eqx.filter_jvp(in_chunks, primals, jax.tree.map(lambda t: None if is_zero(t) else t, tangents))
+        values, gradients = in_chunks(*primals, jax.value_and_grad)
+        pairs = zip(jax.tree.leaves(gradients), jax.tree.leaves(tangents[1]), strict=True)
+        changes = ((g * t).reshape(len(g), -1).sum(1) for g, t in pairs if not is_zero(t))
+        return values, sum(changes, jnp.zeros_like(values)).astype(values.dtype)
+
+    mapped = jax.custom_jvp(lambda constants, parameters: in_chunks(constants, parameters))
+    mapped.defjvp(differentiate, symbolic_zeros=True)
+    return mapped(constants, parameters)
