@@ -37,7 +37,7 @@ class Stream:
         seen = 0
         for batch in self.batches:
             seen += count_rows(batch)
-            yield jax.tree.map(jnp.asarray, batch)
+            yield batch
         if seen != self.n:
             raise InputError(f"The stream was given n={self.n}, but one pass held {seen} rows. Correct n.")
 
@@ -61,7 +61,9 @@ def take_rows(batch: Batch, rows: Any) -> Batch:
 
 
 def join_rows(*batches: Batch) -> Batch:
-    leaves = [jnp.concatenate(parts) for parts in zip(*map(jax.tree.leaves, batches), strict=True)]
+    # On the host where possible: XLA would compile once for each new list of shapes.
+    concatenate: Any = np.concatenate if is_concrete(batches) else jnp.concatenate
+    leaves = [concatenate(parts) for parts in zip(*map(jax.tree.leaves, batches), strict=True)]
     return jax.tree.unflatten(jax.tree.structure(batches[0]), leaves)
 
 
@@ -121,7 +123,7 @@ class Rows(eqx.Module):
 
     def parts(self) -> Iterator["Rows"]:
         """One pass over the rows."""
-        return (Rows(batch) for batch in self.batch) if self.is_stream else iter([self])
+        return (Rows(jax.tree.map(jnp.asarray, batch)) for batch in self.batch) if self.is_stream else iter([self])
 
     def draw(self, key: Key, size: int) -> "Rows":
         """A minibatch, drawn with replacement; all rows if there are no more than `size`."""

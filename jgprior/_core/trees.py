@@ -1,6 +1,6 @@
 """θ as a pytree: its parameters, their names, and their flat vector."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import equinox as eqx
@@ -97,3 +97,12 @@ def as_pytree(fn: Callable[..., Any]) -> Callable[..., Any]:
 def choose(condition: Any, if_true: Any, if_false: Any) -> Any:
     """`jnp.where` over two trees."""
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b) if eqx.is_array(a) else a, if_true, if_false)
+
+
+def from_named(named: Mapping[str, Any], like: Theta, leading_axes: int = 0) -> Theta:
+    """The inverse of `named_parameters`."""
+    wanted = {name: leaf.shape for name, leaf in named_parameters(like).items()}
+    if wanted != (found := {name: leaf.shape[leading_axes:] for name, leaf in named.items()}):
+        raise InputError(f"The stored parameters have shapes {found}, but `like` has {wanted}. Match the model.")
+    fill = lambda path, leaf: jnp.asarray(named[path_name(path)]) if eqx.is_inexact_array(leaf) else leaf
+    return jax.tree.map_with_path(fill, like)

@@ -65,7 +65,12 @@ def smallest(losses: Losses, shares: Shares) -> Losses:
     return jnp.min(losses if shares is None else jnp.where(shares > 0, losses, jnp.inf), -1, keepdims=True)
 
 
+def rough_mean(losses: Losses, shares: Shares, lowest: Losses) -> Losses:
+    # The maximum pins one rounded value. Without it XLA fuses the mean's last product into some uses only.
+    return jax.lax.stop_gradient(jnp.maximum(average(losses, shares), lowest))
+
+
 def deviations(losses: Losses, shares: Shares) -> Losses:
     """L − ℓ. The second pass removes the rounding error of the mean, which a large offset makes matter."""
-    rough = jax.lax.stop_gradient(average(losses, shares)) - losses
+    rough = rough_mean(losses, shares, smallest(losses, shares)) - losses
     return rough - average(rough, shares)

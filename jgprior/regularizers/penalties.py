@@ -1,7 +1,7 @@
 """Regularizers of θ built from the losses on a reference batch."""
 
 import abc
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
@@ -21,6 +21,7 @@ class Regularizer(eqx.Module):
 
     loss_fn: LossFn
     rows: Rows
+    needs_auxiliary: ClassVar[bool] = True
 
     def __init__(
         self, loss_fn: LossFn, reference: Batch, *, weights: ArrayLike | None = None, where: ArrayLike | None = None
@@ -175,6 +176,7 @@ class InputGradient(Regularizer):
 
     inputs: Any = eqx.field(static=True)
     covariance: Float[Array, "..."]
+    needs_auxiliary: ClassVar[bool] = False
 
     def __init__(
         self,

@@ -9,7 +9,16 @@ from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, ArrayLike, Float
 
 from jgprior._core.checks import check_range
-from jgprior.regularizers._weighting import Axis, Losses, Shares, average, deviations, prepare, smallest
+from jgprior.regularizers._weighting import (
+    Axis,
+    Losses,
+    Shares,
+    average,
+    deviations,
+    prepare,
+    rough_mean,
+    smallest,
+)
 
 LARGE_EXPONENT = 20.0
 """Past this λ(L − min ℓ), exponents are measured from the smallest loss so that none overflows."""
@@ -38,7 +47,7 @@ class _Terms(NamedTuple):
 
 def _terms(losses: Losses, lam: Losses, shares: Shares) -> _Terms:
     lowest = jax.lax.stop_gradient(smallest(losses, shares))
-    centre = jax.lax.stop_gradient(average(losses, shares))
+    centre = rough_mean(losses, shares, lowest)
     residue = jnp.where(jnp.isinf(centre), 0, average(losses - centre, shares))
     top = lam * (centre - lowest + residue)
     large = top > LARGE_EXPONENT

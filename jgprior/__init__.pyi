@@ -1,0 +1,35 @@
+from . import data as data
+from . import inference as inference
+from . import models as models
+from . import priors as priors
+from . import regularizers as regularizers
+from ._core.batches import Stream as Stream
+from .errors import FitError as FitError
+from .errors import FitWarning as FitWarning
+from .errors import InputError as InputError
+from .inference import Annealing as Annealing
+from .inference import Posterior as Posterior
+from .inference import cross_validate as cross_validate
+from .inference import evaluate as evaluate
+from .inference import fit_ensemble as fit_ensemble
+from .inference import fit_laplace as fit_laplace
+from .inference import fit_map as fit_map
+from .inference import fit_vi as fit_vi
+from .inference import log_marginal as log_marginal
+from .inference import model_average_loss as model_average_loss
+from .inference import predict as predict
+from .inference import sample_nuts as sample_nuts
+from .inference import sample_sgmcmc as sample_sgmcmc
+from .inference import select_by_marginal as select_by_marginal
+from .models import Model as Model
+from .regularizers import InputGradient as InputGradient
+from .regularizers import JensenGap as JensenGap
+from .regularizers import LossVariance as LossVariance
+from .regularizers import inverse_rate as inverse_rate
+from .regularizers import jensen_gap as jensen_gap
+from .regularizers import loss_variance as loss_variance
+from .regularizers import map_samples as map_samples
+from .regularizers import rate_function as rate_function
+from .runner.results import load_run as load_run
+
+__version__: str

@@ -1,0 +1,3 @@
+from .dataset import Dataset as Dataset
+from .encoding import Encoding as Encoding
+from .named import load as load

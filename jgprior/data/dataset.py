@@ -1,0 +1,77 @@
+"""A table with a target, and its random splits."""
+
+import dataclasses
+import functools
+import hashlib
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from jgprior.errors import InputError
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Dataset:
+    """Features, a target and perhaps a group for each row.
+
+    In a DataFrame or Series, floats are numbers and categoricals are categories; NaN is missing. Plain arrays
+    reach the model as they are, without encoding.
+    """
+
+    features: Any
+    target: Any
+    groups: np.ndarray | None = None
+    declared: bool = False
+    """The category lists are part of the data set's published description, not findings from its rows."""
+    notes: tuple[str, ...] = ()
+    """What a user should be told about how it was read."""
+
+    def __len__(self) -> int:
+        return len(self.features)
+
+    @property
+    def is_table(self) -> bool:
+        return isinstance(self.features, pd.DataFrame)
+
+    def take(self, rows: Any) -> "Dataset":
+        pick = lambda part: None if part is None else getattr(part, "iloc", part)[rows]
+        return dataclasses.replace(self, features=pick(self.features), target=pick(self.target), groups=pick(self.groups))
+
+    @functools.cached_property
+    def checksum(self) -> str:
+        """Of the values, so that neither the file's format nor the order of rows or columns changes it."""
+        parts = [self.features, self.target, self.groups]
+        if self.is_table:
+            parts[0] = self.features[sorted(self.features.columns)]
+        frames = [pd.DataFrame(p.reshape(len(p), -1) if isinstance(p, np.ndarray) else p) for p in parts if p is not None]
+        rows = pd.util.hash_pandas_object(pd.concat([f.reset_index(drop=True) for f in frames], axis=1), index=False)
+        return hashlib.sha256(np.sort(rows.to_numpy()).tobytes()).hexdigest()
+
+
+class Split(NamedTuple):
+    train: np.ndarray
+    pool: np.ndarray
+    test: np.ndarray
+
+
+def split_rows(
+    num_rows: int, seed: int, *, n: int | None = None, pool: int = 0, test: float = 0.2, groups: Any = None
+) -> Split:
+    """Disjoint random rows. With one seed, every n has the same test rows and pool, and nested training rows.
+
+    `test` is a count, or a share if below 1. With `groups`, no group has rows both in and out of the test set.
+    """
+    rng = np.random.default_rng(seed)
+    order, num_test = rng.permutation(num_rows), int(test if test >= 1 else np.ceil(test * num_rows))
+    if groups is not None and 0 < num_test < num_rows:
+        labels = pd.factorize(groups)[0]
+        ranks = rng.permutation(labels.max() + 1)[labels]
+        held = ranks[order] <= np.sort(ranks)[num_test - 1]
+        order, num_test = np.concatenate([order[held], order[~held]]), int(held.sum())
+    if (available := num_rows - num_test - pool) < (n or 1):
+        raise InputError(
+            f"The data has {num_rows} rows: too few for {num_test} test rows, a pool of {pool} and "
+            f"{n or 'any'} training rows. Lower data.n, data.pool or data.test."
+        )
+    return Split(order[num_test + pool :][: n or available], order[num_test : num_test + pool], order[:num_test])

@@ -1,0 +1,208 @@
+"""ln E_base exp(g(θ)) by sequential Monte Carlo along base·exp(β·g), β from 0 to 1.
+
+A pilot population chooses the temperatures, the step sizes and the preconditioners. The measured runs follow
+it and never feed back, so for them the schedule is fixed beforehand: each run's estimate of the expectation
+is unbiased and independent of the others, and their spread gives an honest error.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jgprior._core.checks import check_counts
+from jgprior._core.trees import choose, flatten_samples, ravel, take_sample
+from jgprior._core.types import Key, Penalty, Scalar
+from jgprior.errors import InputError
+from jgprior.priors import Discrete
+from jgprior.regularizers import map_samples
+
+_PILOT_RUNS = 4
+_KEPT_SAMPLE_SIZE = 0.8
+_LEAPFROG_STEPS = 4
+_MAX_SPREAD = 1.5
+
+
+class Annealing(eqx.Module):
+    """The effort of one annealing run. The error falls as 1/√(num_runs·num_particles)."""
+
+    num_runs: int = eqx.field(static=True, default=16)
+    num_particles: int = eqx.field(static=True, default=64)
+    num_moves: int = eqx.field(static=True, default=3)
+    """Hamiltonian moves at each temperature."""
+    max_stages: int = eqx.field(static=True, default=1000)
+
+    def __check_init__(self) -> None:
+        check_counts(2, num_runs=self.num_runs, num_particles=self.num_particles)
+        check_counts(num_moves=self.num_moves, max_stages=self.max_stages)
+
+
+class AnnealingRun(eqx.Module):
+    value: Scalar
+    stderr: Scalar
+    num_stages: Array
+    """Zero if the sum was enumerated exactly."""
+    acceptance: Scalar
+    spread: Scalar
+    """The standard deviation of the runs' log estimates."""
+    finished: Array
+    particles: Float[Array, "particles d"]
+    """Flattened draws from base·exp(g), with `log_weights` that sum to one."""
+    log_weights: Float[Array, "particles"]
+
+    def problems(self) -> list[str]:
+        if jnp.isnan(self.value) and self.finished:
+            return ["Annealing met a NaN. Check the data, and that the loss is defined wherever the prior has mass."]
+        if not self.finished:
+            return [f"Annealing did not finish in {self.num_stages} stages. Narrow the prior, or raise max_stages."]
+        if self.spread > _MAX_SPREAD or self.acceptance < 0.2:
+            return [
+                f"The annealing runs disagree by {self.spread:.1f} nats (acceptance {self.acceptance:.0%}), so the "
+                "estimate is probably too low, by more than its error. Raise num_particles and num_moves."
+            ]
+        return []
+
+
+class _Particles(NamedTuple):
+    position: Any
+    base: Any
+    factor: Any
+    base_gradient: Any
+    factor_gradient: Any
+
+
+class _State(NamedTuple):
+    particles: _Particles
+    beta: Scalar
+    log_estimates: Any
+    step_size: Scalar
+    acceptance: Scalar
+    stage: Array
+
+
+def _next_increment(factors: Any, remaining: Scalar) -> Scalar:
+    """The largest step of β that keeps most of the pilot's effective sample size."""
+    factors = factors - factors.max()
+    alive = jnp.isfinite(factors).sum()
+
+    def is_gentle(step: Scalar) -> Array:
+        weights = jnp.exp(step * factors)
+        return weights.sum() ** 2 >= _KEPT_SAMPLE_SIZE * alive * (weights**2).sum()
+
+    def bisect(index: Any, log_step: Scalar) -> Scalar:
+        return log_step + jnp.where(is_gentle(jnp.exp(log_step)), 20, -20) * 0.5 ** index.astype(log_step.dtype)
+
+    step = jnp.exp(jax.lax.fori_loop(0, 12, bisect, jnp.full_like(remaining, -40)))
+    return jnp.where(is_gentle(remaining) | ~is_gentle(jnp.zeros_like(remaining) + 1e-35), remaining, jnp.minimum(step, remaining))
+
+
+def _resample(key: Key, log_weights: Any) -> Array:
+    count = len(log_weights)
+    points = (jnp.arange(count) + jax.random.uniform(key)) / count
+    cumulative = jnp.cumsum(jax.nn.softmax(log_weights))
+    return jnp.minimum(jnp.searchsorted(cumulative / cumulative[-1], points, side="right"), count - 1)
+
+
+def _pilot_scale(positions: Any) -> Any:
+    """A root of the pilot's covariance: a matrix while there are particles enough, else a diagonal."""
+    count, size = positions.shape
+    sd = positions.std(0) + jnp.finfo(positions.dtype).tiny ** 0.5
+    if 2 * size > count:
+        return sd
+    scaled = (positions - positions.mean(0)) / sd
+    return sd[:, None] * jnp.linalg.cholesky(scaled.T @ scaled / count + 1e-4 * jnp.eye(size, dtype=sd.dtype))
+
+
+def _move(key: Key, evaluate: Any, start: _Particles, beta: Scalar, scale: Any, step_size: Scalar) -> tuple[_Particles, Any]:
+    """One Hamiltonian Monte Carlo transition of every particle."""
+    momentum_key, jitter_key, accept_key = jax.random.split(key, 3)
+    shape, dtype = start.position.shape, start.position.dtype
+    times = lambda vectors, matrix: vectors @ matrix if scale.ndim == 2 else vectors * matrix
+    force = lambda p: times(p.base_gradient + beta * p.factor_gradient, scale)
+    size = step_size * jax.random.uniform(jitter_key, (shape[0], 1), dtype, 0.4, 1.3)
+
+    def leapfrog(_: Any, state: tuple[_Particles, Any]) -> tuple[_Particles, Any]:
+        half = state[1] + size / 2 * force(state[0])
+        moved = evaluate(state[0].position + size * times(half, scale.T))
+        return moved, half + size / 2 * force(moved)
+
+    momentum = jax.random.normal(momentum_key, shape, dtype)
+    end, final = jax.lax.fori_loop(0, _LEAPFROG_STEPS, leapfrog, (start, momentum))
+    gain = end.base - start.base + beta * (end.factor - start.factor) + (momentum**2 - final**2).sum(1) / 2
+    chance = jnp.where(jnp.isfinite(gain), jnp.exp(jnp.minimum(gain, 0)), 0)
+    accepted = jax.random.uniform(accept_key, chance.shape, dtype) < chance
+    return jax.vmap(choose)(accepted, end, start), chance
+
+
+@eqx.filter_jit
+def anneal(key: Key, base: Any, log_factor: Penalty, settings: Annealing) -> AnnealingRun:
+    if isinstance(base, Discrete):
+        return _enumerate(base, log_factor)
+    runs, size = settings.num_runs + _PILOT_RUNS, settings.num_particles
+    pilot = slice(_PILOT_RUNS * size)
+    sample_key, key = jax.random.split(key)
+    thetas = base.sample(sample_key, runs * size)
+    flat, unravel = ravel(take_sample(thetas, 0))
+
+    def evaluate_one(z: Any) -> _Particles:
+        base_value, base_gradient = jax.value_and_grad(lambda z: base.log_prob(unravel(z)).astype(z.dtype))(z)
+        value, gradient = jax.value_and_grad(lambda z: jnp.asarray(log_factor(unravel(z)), z.dtype))(z)
+        return _Particles(z, base_value, value, base_gradient, gradient)
+
+    evaluate = lambda positions: jax.lax.map(evaluate_one, positions, batch_size=size)
+
+    def stage(state: _State) -> _State:
+        resample_key, move_key = jax.random.split(jax.random.fold_in(key, state.stage))
+        increment = _next_increment(state.particles.factor[pilot], 1 - state.beta)
+        beta = jnp.where(increment >= 1 - state.beta, 1, state.beta + increment)
+        log_weights = ((beta - state.beta) * state.particles.factor).reshape(runs, size)
+        log_weights = jnp.where(jnp.isneginf(state.particles.factor).reshape(runs, size), -jnp.inf, log_weights)
+        chosen = jax.vmap(_resample)(jax.random.split(resample_key, runs), log_weights)
+        particles = take_sample(state.particles, (chosen + size * jnp.arange(runs)[:, None]).ravel())
+        scale = _pilot_scale(particles.position[pilot])
+
+        def move(index: Any, carry: Any) -> Any:
+            particles, chance = _move(jax.random.fold_in(move_key, index), evaluate, carry[0], beta, scale, carry[1])
+            rate = chance[pilot].mean()
+            return particles, jnp.minimum(carry[1] * jnp.exp(rate - 0.75), 0.55), carry[2] + rate / settings.num_moves
+
+        particles, step_size, acceptance = jax.lax.fori_loop(
+            0, settings.num_moves, move, (particles, state.step_size, state.acceptance)
+        )
+        log_estimates = state.log_estimates + jax.nn.logsumexp(log_weights, axis=1) - math.log(size)
+        return _State(particles, beta, log_estimates, step_size, acceptance, state.stage + 1)
+
+    zero = jnp.zeros((), flat.dtype)
+    first = _State(evaluate(flatten_samples(thetas)), zero, jnp.zeros(runs, flat.dtype), zero + 0.4, zero, jnp.asarray(0))
+    last = jax.lax.while_loop(lambda s: (s.beta < 1) & (s.stage < settings.max_stages), stage, first)
+    estimates, finished = last.log_estimates[_PILOT_RUNS:], ~(last.beta < 1)
+    value = jax.nn.logsumexp(estimates) - math.log(settings.num_runs)
+    stderr = jnp.exp(estimates - value).std(ddof=1) / math.sqrt(settings.num_runs)
+    stderr = jnp.hypot(stderr, 4 * jnp.finfo(value.dtype).eps * value)  # runs can agree to the last digit
+    return AnnealingRun(
+        jnp.where(finished, value, jnp.nan),
+        stderr,
+        last.stage,
+        last.acceptance / last.stage,
+        estimates.std(ddof=1),
+        finished,
+        last.particles.position[pilot.stop :],
+        jnp.repeat(jax.nn.log_softmax(estimates), size) - math.log(size),
+    )
+
+
+def _enumerate(base: Discrete, log_factor: Penalty) -> AnnealingRun:
+    terms = jax.nn.log_softmax(base.logits) + map_samples(lambda t: jnp.asarray(log_factor(t), float), base.atoms)
+    value, zero = jax.nn.logsumexp(terms), jnp.zeros((), terms.dtype)
+    return AnnealingRun(value, zero, jnp.asarray(0), zero + 1, zero, jnp.asarray(True), flatten_samples(base.atoms), terms - value)
+
+
+def check_annealable(base: Any, purpose: str) -> None:
+    if not hasattr(base, "sample"):
+        raise InputError(
+            f"{purpose} needs a proper prior that can be sampled, or a tilt of one, but {type(base).__name__} "
+            "is improper or has no `sample`. Use a wide priors.Normal as the base."
+        )

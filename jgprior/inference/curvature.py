@@ -1,0 +1,148 @@
+"""Derivatives of an energy, and the optimisers that use them."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jgprior._core.types import Key, Scalar, Vector
+
+Function = Callable[[Vector], Scalar]
+Matrix = Float[Array, "d d"]
+
+_DIRECTIONS_AT_ONCE = 128
+MAX_EXACT_DIAGONAL = 2048
+_NUM_PROBES = 512
+
+
+def value_and_gradient(f: Function, z: Vector) -> tuple[Scalar, Vector]:
+    return jax.value_and_grad(f)(z)
+
+
+def hessian_product(f: Function, z: Vector, direction: Vector) -> Vector:
+    return jax.jvp(jax.grad(f), (z,), (direction,))[1]
+
+
+def _over_directions(fn: Callable[[Any], Any], count: int) -> Any:
+    """`fn(0) … fn(count − 1)` in chunks of equal size, so that memory is bounded and `fn` compiles once."""
+    num_chunks = -(-count // _DIRECTIONS_AT_ONCE)
+    size = -(-count // num_chunks)
+    return jax.lax.map(fn, jnp.arange(num_chunks * size), batch_size=size)[:count]
+
+
+def quadratic_model(f: Function, z: Vector) -> tuple[Scalar, Vector, Matrix]:
+    (value, gradient), linear = jax.linearize(jax.value_and_grad(f), z)
+    hessian = _over_directions(lambda i: linear(jax.nn.one_hot(i, len(z), dtype=z.dtype))[1], len(z))
+    return value, gradient, (hessian + hessian.T) / 2
+
+
+def hessian_diagonal(f: Function, z: Vector, key: Key) -> Vector:
+    """Exact up to 2,048 entries; beyond that, Hutchinson's estimate from 512 random sign vectors."""
+    _, linear = jax.linearize(jax.grad(f), z)
+    if len(z) <= MAX_EXACT_DIAGONAL:
+        return _over_directions(lambda i: linear(jax.nn.one_hot(i, len(z), dtype=z.dtype))[i], len(z))
+
+    def add_probe(index: Any, total: Vector) -> Vector:
+        signs = jax.random.rademacher(jax.random.fold_in(key, index), z.shape, z.dtype)
+        return total + signs * linear(signs) / _NUM_PROBES
+
+    return jax.lax.fori_loop(0, _NUM_PROBES, add_probe, jnp.zeros_like(z))
+
+
+def resolution(value: Scalar) -> Scalar:
+    """The smallest change of an energy that rounding cannot explain."""
+    return 16 * jnp.finfo(value.dtype).eps * jnp.abs(value)
+
+
+class Spectrum(NamedTuple):
+    """The eigensystem of a Hessian scaled to a unit diagonal, which badly scaled parameters do not spoil."""
+
+    scale: Vector
+    values: Vector
+    vectors: Matrix
+
+    @classmethod
+    def of(cls, hessian: Matrix) -> "Spectrum":
+        diagonal = jnp.abs(jnp.diag(hessian))
+        scale = jax.lax.rsqrt(jnp.where(diagonal > 1e-30, diagonal, 1))
+        return cls(scale, *jnp.linalg.eigh(scale[:, None] * hessian * scale, symmetrize_input=False))
+
+    @property
+    def floor(self) -> Scalar:
+        return jnp.finfo(self.values.dtype).eps * jnp.maximum(self.values[-1], 1)
+
+    @property
+    def is_positive_definite(self) -> Array:
+        return self.values[0] > self.floor
+
+    def inverse_root(self) -> Matrix:
+        """W with WWᵀ = H⁻¹, taking each eigenvalue by its size so that −WWᵀg always descends."""
+        return self.scale[:, None] * self.vectors * jax.lax.rsqrt(jnp.maximum(jnp.abs(self.values), self.floor))
+
+
+class NewtonState(NamedTuple):
+    z: Vector
+    value: Scalar
+    spectrum: Spectrum
+    decrement: Scalar
+    """How many nats the quadratic model could still gain."""
+    step_size: Scalar
+    count: Array
+
+
+def newton(f: Function, z: Vector, max_steps: int) -> NewtonState:
+    """Damped Newton steps. It compiles faster than L-BFGS, and leaves the Hessian at the mode."""
+    tolerance = 10 * jnp.finfo(z.dtype).eps
+
+    def step(state: NewtonState) -> NewtonState:
+        value, gradient, hessian = quadratic_model(f, state.z)
+        spectrum = Spectrum.of(hessian)
+        root = spectrum.inverse_root()
+        whitened = gradient @ root
+        direction, decrement = -root @ whitened, whitened @ whitened / 2
+
+        def too_long(size: Scalar) -> Array:
+            enough = value - 0.1 * size * decrement + resolution(value)
+            return (size > 1e-9) & ~(f(state.z + size * direction) <= enough)
+
+        size = jax.lax.while_loop(too_long, lambda size: size / 3, jnp.ones_like(value))
+        moved = jnp.where(size > 1e-9, state.z + size * direction, state.z)
+        # Below the energy's resolution, a decrement that has stopped shrinking is rounding noise.
+        stuck = (decrement < resolution(value)) & (decrement > state.decrement / 2)
+        return NewtonState(moved, value, spectrum, decrement, jnp.where(stuck, 0, size), state.count + 1)
+
+    def unfinished(state: NewtonState) -> Array:
+        return (state.count < max_steps) & (state.decrement > tolerance) & (state.step_size > 1e-9)
+
+    one = jnp.ones((), z.dtype)
+    blank = Spectrum(z, z, jnp.zeros((len(z), len(z)), z.dtype))
+    return jax.lax.while_loop(unfinished, step, NewtonState(z, one, blank, one * jnp.inf, one, jnp.asarray(0)))
+
+
+def conjugate_gradients(
+    product: Callable[[Vector], Vector], gradient: Vector, max_steps: int, loop: Any = jax.lax.while_loop
+) -> Vector:
+    """Approximately Newton's step −H⁻¹g, from Hessian products. Negative curvature counts by its size."""
+
+    def step(state: Any) -> Any:
+        count, solution, residual, direction = state
+        bent = product(direction)
+        curvature, squared = direction @ bent, residual @ residual
+        size = jnp.where(curvature != 0, squared / jnp.abs(curvature), 1e6)
+        residual = residual - size * bent
+        following = residual + (residual @ residual) / squared * direction
+        return jnp.where(curvature > 0, count + 1, max_steps), solution + size * direction, residual, following
+
+    def unfinished(state: Any) -> Array:
+        return (state[0] < max_steps) & (state[2] @ state[2] > jnp.maximum(1e-6 * gradient @ gradient, 1e-30))
+
+    return loop(unfinished, step, (jnp.asarray(0), jnp.zeros_like(gradient), -gradient, -gradient))[1]
+
+
+def host_loop(condition: Callable[[Any], Any], body: Callable[[Any], Any], state: Any) -> Any:
+    """`lax.while_loop` for a body that reads a stream."""
+    while condition(state):
+        state = body(state)
+    return state

@@ -1,0 +1,115 @@
+"""Ensembles: several modes, found from different starts in one vmap."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array
+
+from jgprior._core.checks import check_counts
+from jgprior._core.trees import flatten, split_parameters
+from jgprior._core.types import Key, Progress, Theta, Thetas, Vector
+from jgprior.inference.energy import Energy, Minibatch
+from jgprior.inference.map import MAP, MAPFit, run
+from jgprior.inference.method import Fit, Method
+from jgprior.inference.posterior import Posterior
+
+
+class EnsembleFit(Fit):
+    members: MAPFit
+    """With a leading member axis."""
+
+    @property
+    def thetas(self) -> Thetas:
+        return self.members.theta
+
+    @property
+    def converged(self) -> Array:
+        return self.members.converged.all()
+
+    def problems(self) -> list[str]:
+        failed = jnp.flatnonzero(~self.members.converged)
+        if not len(failed):
+            return []
+        first = jax.tree.map(lambda leaf: leaf[failed[0]], eqx.tree_at(lambda fit: fit.theta, self.members, None))
+        return [f"In {len(failed)} of {len(self.members.converged)} members: {first.problems()[0]}"]
+
+    def draws(self, key: Key, num_samples: int) -> Thetas:
+        return self.thetas
+
+    def summary(self) -> dict[str, Any]:
+        return {"converged": self.converged}
+
+
+class Ensemble(Method):
+    member: MAP
+    num_members: int = eqx.field(static=True, default=8)
+    make_init: Callable[[Key], Theta] | None = None
+    needs_proper_posterior: ClassVar[bool] = False
+
+    def __check_init__(self) -> None:
+        check_counts(num_members=self.num_members)
+
+    @property
+    def batch_size(self) -> int | None:  # type: ignore[override]
+        return self.member.batch_size
+
+    @property
+    def total_steps(self) -> int:
+        return self.member.total_steps
+
+    def _first_position(self, key: Key, like: Theta) -> Vector:
+        if self.make_init is not None:
+            return flatten(self.make_init(key))
+        size = lambda leaf: jnp.full_like(leaf, jnp.where(leaf.any(), jnp.sqrt(jnp.mean(leaf**2)), 0.1))
+        spread = flatten(jax.tree.map(size, split_parameters(like)[0]))
+        return flatten(like) + spread * jax.random.normal(key, spread.shape, spread.dtype)
+
+    def start(self, key: Key, energy: Energy) -> Any:
+        def one(key: Key) -> Any:
+            init_key, key = jax.random.split(key)
+            return self.member.start_at(key, energy, energy.extend(energy.theta(self._first_position(init_key, energy.like))))
+
+        return jax.vmap(one)(jax.random.split(key, self.num_members))
+
+    @eqx.filter_jit
+    def advance(self, energy: Energy, state: Any, begin: Any, end: Any, block: Minibatch | None = None) -> Any:
+        return jax.vmap(lambda state: self.member.advance(energy, state, begin, end, block))(state)
+
+    def finish(self, energy: Energy, state: Any) -> EnsembleFit:
+        finish = lambda state: self.member.finish(energy, state)
+        arrays = lambda state: eqx.filter(finish(state), eqx.is_array)
+        if energy.is_stream:  # its convergence check loops on the host, which vmap cannot follow
+            fits = [arrays(jax.tree.map(lambda leaf, i=i: leaf[i], state)) for i in range(self.num_members)]
+            members = jax.tree.map(lambda *leaves: jnp.stack(leaves), *fits)
+        else:
+            members = jax.vmap(arrays)(state)
+        thetas = eqx.combine(eqx.filter(members.theta, eqx.is_inexact_array), split_parameters(energy.like)[1])
+        return EnsembleFit(eqx.tree_at(lambda fit: fit.theta, members, thetas))
+
+
+def fit_ensemble(
+    key: Key,
+    posterior: Posterior,
+    init: Theta,
+    *,
+    num_members: int = 8,
+    make_init: Callable[[Key], Theta] | None = None,
+    optimizer: optax.GradientTransformation | None = None,
+    max_steps: int = 5000,
+    batch_size: int | None = None,
+    progress: Progress | None = None,
+) -> EnsembleFit:
+    """`num_members` MAP fits from different starts, as `.thetas`. The other keywords are those of `fit_map`.
+
+    Members differ only where the posterior has several modes, so their spread is not its covariance.
+
+    Args:
+        make_init: Draws a start from a key, as `model.init` does. By default each array of `init` gets
+            noise of its own root mean square (0.1 if it is all zero).
+    """
+    method = Ensemble(MAP(optimizer, max_steps, batch_size), num_members, make_init)
+    return run(method, key, posterior, init, progress)

@@ -1,0 +1,130 @@
+"""The Gaussian that matches the posterior's curvature at its mode."""
+
+import math
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jgprior._core.checks import check_counts
+from jgprior._core.trees import count_parameters, flatten, ravel, unflatten_samples
+from jgprior._core.types import Key, Scalar, Theta, Thetas
+from jgprior.errors import InputError
+from jgprior.inference.energy import Energy, Minibatch
+from jgprior.inference.geometry import Geometry, dense_geometry, diagonal_geometry
+from jgprior.inference.map import run
+from jgprior.inference.method import Fit, Method
+from jgprior.inference.posterior import Posterior
+from jgprior.priors import MultivariateNormal, Normal
+
+MAX_FULL_COVARIANCE = 10_000
+
+
+def check_dense(init: Theta, remedy: str) -> None:
+    if (size := count_parameters(init)) > MAX_FULL_COVARIANCE:
+        raise InputError(f"A full covariance is limited to {MAX_FULL_COVARIANCE} parameters, not {size}. Use {remedy}.")
+
+
+class GaussianFit(Fit):
+    """θ = mean + scale·noise."""
+
+    theta: Theta
+    """The mean."""
+    scale: Float[Array, "..."]
+    """A square root of the covariance of the flattened θ: a matrix, or the vector of a diagonal one."""
+    converged: Array
+
+    @property
+    def covariance(self) -> Float[Array, "d d"]:
+        return self.scale @ self.scale.T if self.scale.ndim == 2 else jnp.diag(self.scale**2)
+
+    @property
+    def distribution(self) -> MultivariateNormal | Normal:
+        """The fit as a prior, for the next data set."""
+        if self.scale.ndim == 2:
+            return MultivariateNormal.from_scale(self.theta, self.scale)
+        return Normal(self.theta, ravel(self.theta)[1](self.scale))
+
+    def sample(self, key: Key, num_samples: int) -> Thetas:
+        check_counts(num_samples=num_samples)
+        noise = jax.random.normal(key, (num_samples, len(self.scale)), self.scale.dtype)
+        spread = noise @ self.scale.T if self.scale.ndim == 2 else noise * self.scale
+        return unflatten_samples(flatten(self.theta) + spread, self.theta)
+
+    def draws(self, key: Key, num_samples: int) -> Thetas:
+        return self.sample(key, num_samples)
+
+
+def log_volume(scale: Float[Array, "..."]) -> Scalar:
+    """ln ∫ exp(−|scale⁻¹z|²/2) dz."""
+    log_determinant = jnp.linalg.slogdet(scale)[1] if scale.ndim == 2 else jnp.log(scale).sum()
+    return log_determinant + len(scale) * math.log(2 * math.pi) / 2
+
+
+class LaplaceFit(GaussianFit):
+    log_marginal: Scalar
+    """Laplace's value of ln ∫ exp(log_density). A tilted prior's normaliser is not divided out."""
+    positive_definite: Array
+
+    def failure(self) -> str | None:
+        if not jnp.isfinite(self.log_marginal) and not self.converged:
+            return "The Laplace fit failed: the log density is NaN or infinite. Check the data and `init`."
+        if not self.positive_definite:
+            return (
+                "The Hessian is not positive definite where the optimiser stopped, so no Gaussian fits there. "
+                "That point is a saddle or lies on a ridge: start from another `init`, narrow the prior, use "
+                "float64, or use VI or NUTS."
+            )
+        return None
+
+    def problems(self) -> list[str]:
+        advice = "Standardise the features or use float64. A loss or prior with kinks needs VI or NUTS."
+        return [] if self.converged else [f"The Laplace fit is centred on a mode that did not converge. {advice}"]
+
+    def summary(self) -> dict[str, Any]:
+        return {"converged": self.converged}
+
+
+class Laplace(Method):
+    diagonal: bool = eqx.field(static=True, default=False)
+    max_steps: int = eqx.field(static=True, default=5000)
+    batch_size = None
+
+    @property
+    def total_steps(self) -> int:
+        return 0
+
+    def start(self, key: Key, energy: Energy) -> Geometry:
+        if not self.diagonal:
+            check_dense(energy.like, "diagonal=True")
+        return (diagonal_geometry if self.diagonal else dense_geometry)(key, energy, self.max_steps)
+
+    def advance(self, energy: Energy, state: Any, begin: Any, end: Any, block: Minibatch | None = None) -> Any:
+        return state
+
+    @eqx.filter_jit
+    def finish(self, energy: Energy, state: Geometry) -> LaplaceFit:
+        scale = jnp.where(state.positive_definite, state.root, jnp.nan)
+        log_marginal = log_volume(state.root) - state.value
+        return LaplaceFit(energy.theta(state.centre), scale, state.converged, log_marginal, state.positive_definite)
+
+
+def fit_laplace(posterior: Posterior, init: Theta, *, diagonal: bool = False, max_steps: int = 5000) -> LaplaceFit:
+    """N(mode, H⁻¹), where H is the Hessian of −`log_density` at the mode.
+
+    Raises `FitError` if H is not positive definite; under `jit`, `.positive_definite` is false and draws are
+    NaN. On nearly separable data the posterior is far from Gaussian, and averaging over this fit can predict
+    much worse than its mode does.
+
+    Args:
+        diagonal: Keep only the diagonal of H, for networks. Past 2,048 parameters it is a random estimate,
+            floored at the curvature of the base prior.
+
+    >>> from jgprior.priors import Flat
+    >>> posterior = Posterior(lambda theta, x: (theta - x) ** 2 / 2, Flat(), jnp.array([1.0, 3.0]))
+    >>> round(float(fit_laplace(posterior, jnp.array(0.0)).covariance[0, 0]), 4)
+    0.5
+    """
+    return run(Laplace(diagonal, max_steps), jax.random.key(0), posterior, init, None)

@@ -1,0 +1,224 @@
+"""The mode of the posterior."""
+
+from typing import Any, ClassVar, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array
+
+from jgprior._core.checks import check_counts, is_concrete
+from jgprior._core.trees import flatten, map_parameters
+from jgprior._core.types import Key, Progress, Scalar, Theta, Thetas, Vector
+from jgprior.errors import FitError
+from jgprior.inference import curvature, propriety
+from jgprior.inference.energy import Energy, Minibatch
+from jgprior.inference.method import Fit, Method, strongly_typed, take_steps
+from jgprior.inference.posterior import Posterior
+from jgprior.inference.sparsity import smooth_l1
+from jgprior.priors.tilted import is_proper
+
+_CALM_STEPS = 5
+
+
+class MAPFit(Fit):
+    theta: Theta
+    log_density: Scalar
+    converged: Array
+    shortfall: Scalar
+    """An estimate of the nats still to gain, from a Newton step."""
+    num_steps: Array
+    unbounded: Array
+    """The density never falls along some ray, so there is no mode."""
+    flat: Array
+    """The density is constant along some line, so the mode is not unique."""
+
+    def problems(self) -> list[str]:
+        if self.converged:
+            return []
+        if self.unbounded:
+            return [propriety.UNBOUNDED]
+        if not jnp.isfinite(self.log_density + self.shortfall):
+            return [
+                "MAP failed: the log density or its gradient is NaN or infinite. Check the data for NaN and "
+                "for labels out of range, check `init`, and lower any learning rate."
+            ]
+        return [
+            f"MAP did not converge: about {self.shortfall:.2g} nats remain after {self.num_steps} steps. "
+            "Raise max_steps, standardise the features, or use float64."
+        ]
+
+    def draws(self, key: Key, num_samples: int) -> Thetas:
+        return map_parameters(lambda leaf: leaf[None], self.theta)
+
+    def summary(self) -> dict[str, Any]:
+        return {"converged": self.converged, "steps": self.num_steps}
+
+
+class _State(NamedTuple):
+    z: Vector
+    optimizer: Any
+    count: Array
+    calm: Array
+    """Steps in a row that gained next to nothing."""
+    key: Key
+
+
+class MAP(Method):
+    optimizer: optax.GradientTransformation | None = eqx.field(static=True, default=None)
+    max_steps: int = eqx.field(static=True, default=5000)
+    batch_size: int | None = eqx.field(static=True, default=None)
+    needs_proper_posterior: ClassVar[bool] = False
+
+    def __check_init__(self) -> None:
+        check_counts(max_steps=self.max_steps, batch_size=1 if self.batch_size is None else self.batch_size)
+
+    @property
+    def total_steps(self) -> int:
+        return self.max_steps
+
+    @property
+    def _is_lbfgs(self) -> bool:
+        return self.optimizer is None and self.batch_size is None
+
+    def _optimizer(self) -> Any:
+        if self._is_lbfgs:
+            return optax.lbfgs()
+        default = optax.adam(optax.cosine_decay_schedule(0.03, self.max_steps))
+        return optax.with_extra_args_support(self.optimizer or default)
+
+    def _variables(self, energy: Energy, z: Vector) -> Any:
+        """A user's optimizer sees θ as its own tree, so that masks and per-layer rules work."""
+        if self.optimizer is None:
+            return z
+        return eqx.filter(energy.theta(z), eqx.is_inexact_array)
+
+    def start(self, key: Key, energy: Energy) -> _State:
+        return self.start_at(key, energy, energy.extend(energy.like))
+
+    @eqx.filter_jit
+    def start_at(self, key: Key, energy: Energy, z: Vector) -> _State:
+        if self._is_lbfgs and (smoothed := smooth_l1(energy)):
+            z = smoothed.lift(z)
+        state = self._optimizer().init(self._variables(energy, z))
+        return strongly_typed(_State(z, state, jnp.asarray(0), jnp.asarray(0), key))
+
+    @eqx.filter_jit
+    def advance(self, energy: Energy, state: _State, begin: Any, end: Any, block: Minibatch | None = None) -> _State:
+        if not self._is_lbfgs:
+            return take_steps(lambda i, state, rows: self._descend(energy, state, rows), state, begin, end, block)
+        f, optimizer = _as_function(smooth_l1(energy) or energy), self._optimizer()
+        tolerance = 1e-8 if state.z.dtype == jnp.float32 else 1e-11
+
+        def step(state: _State) -> _State:
+            value, gradient = optax.value_and_grad_from_state(f)(state.z, state=state.optimizer)
+            update, following = optimizer.update(
+                gradient, state.optimizer, state.z, value=value, grad=gradient, value_fn=f
+            )
+            gain = -gradient @ update
+            calm = jnp.where(gain > tolerance, 0, jnp.where(jnp.isfinite(gain), state.calm + 1, _CALM_STEPS))
+            z = jnp.where(jnp.isfinite(gain), state.z + update, state.z)
+            return _State(z, following, state.count + 1, calm, state.key)
+
+        return jax.lax.while_loop(lambda s: (s.count < end) & (s.calm < _CALM_STEPS), step, state)
+
+    def _descend(self, energy: Energy, state: _State, streamed: Minibatch | None) -> _State:
+        minibatch = energy.draw(jax.random.fold_in(state.key, state.count), streamed)
+        # Per row, so that learning rates mean what they do in ordinary training.
+        f = lambda z: energy(z, minibatch) / energy.posterior.rows.count
+        value, gradient = jax.value_and_grad(f)(state.z)
+        size = energy.num_parameters
+        extend = lambda variables: jnp.concatenate([flatten(variables), state.z[size:]])[: len(state.z)]
+        slope, variables = self._variables(energy, gradient), self._variables(energy, state.z)
+        update, following = self._optimizer().update(
+            slope, state.optimizer, variables, value=value, grad=slope, value_fn=lambda v: f(extend(v))
+        )
+        z = extend(optax.apply_updates(variables, update))
+        if self.optimizer is not None and len(z) > size:
+            # The auxiliary scalars stay out of the user's optimizer and its weight decay.
+            z = z.at[size:].add(-0.1 * jnp.clip(gradient[size:] / energy.auxiliary_curvature(), -10, 10))
+        return _State(z, following, state.count + 1, state.calm, state.key)
+
+    def position(self, energy: Energy, state: _State) -> Vector:
+        smoothed = smooth_l1(energy) if self._is_lbfgs else None
+        return smoothed.lower(state.z) if smoothed else state.z
+
+    def finish(self, energy: Energy, state: _State) -> MAPFit:
+        return (MAP._finish if energy.is_stream else eqx.filter_jit(MAP._finish))(self, energy, state)
+
+    def _finish(self, energy: Energy, state: _State) -> MAPFit:
+        z = state.z
+        if energy.is_stream:
+            value, gradient = energy.exactly(curvature.value_and_gradient, z)
+            product = lambda direction: energy.exactly(curvature.hessian_product, z, direction)
+            step = curvature.conjugate_gradients(product, gradient, 5, curvature.host_loop)
+        else:
+            f = _as_function((self._is_lbfgs and smooth_l1(energy)) or energy)
+            (value, gradient), linear = jax.linearize(jax.value_and_grad(f), z)
+            step = curvature.conjugate_gradients(lambda v: linear(v)[1], gradient, 50 if self._is_lbfgs else 10)
+        shortfall = jnp.abs(gradient @ step) / 2 + 0 * gradient.sum()
+        # Minibatch noise leaves θ a fraction of a posterior standard deviation from the mode.
+        allowed = curvature.resolution(value) + (0.01 if self._is_lbfgs else 0.05 * max(len(z), 10))
+        z, unbounded, flat = self.position(energy, state), jnp.asarray(False), jnp.asarray(False)
+        if not is_proper(energy.posterior.prior):
+            unbounded, flat = propriety.probe(energy, z, step if step.shape == z.shape else z)
+        converged = (shortfall <= allowed) & jnp.isfinite(value) & ~unbounded
+        log_density = -energy(z) if z.shape != step.shape else -value
+        return MAPFit(energy.theta(z), log_density, converged, shortfall, state.count, unbounded, flat)
+
+
+def _as_function(energy: Any) -> curvature.Function:
+    return lambda z: energy(z)
+
+
+def improper_reason(fit: MAPFit) -> str | None:
+    return propriety.UNBOUNDED if fit.unbounded else propriety.FLAT if fit.flat else None
+
+
+def check_proper(energy: Energy) -> None:
+    """Refuse an improper posterior before any time is spent on it. A proper prior needs no check."""
+    if not is_proper(energy.posterior.prior) and is_concrete(energy):
+        method = MAP(batch_size=energy.batch_size if energy.is_stream else None)
+        energy = method.energy(energy.posterior, energy.like)
+        fit = method.finish(energy, method.iterate(jax.random.key(0), energy))
+        if is_concrete(fit) and (reason := improper_reason(fit)):
+            raise FitError(reason)
+
+
+def run(method: Method, key: Key, posterior: Posterior, init: Theta, progress: Progress | None) -> Any:
+    """A method from start to finish, with its problems reported."""
+    energy = method.energy(posterior, init)
+    if method.needs_proper_posterior:
+        check_proper(energy)
+    return method.finish(energy, method.iterate(key, energy, progress)).reported()
+
+
+def fit_map(
+    posterior: Posterior,
+    init: Theta,
+    *,
+    optimizer: optax.GradientTransformation | None = None,
+    max_steps: int = 5000,
+    batch_size: int | None = None,
+    key: Key | None = None,
+    progress: Progress | None = None,
+) -> MAPFit:
+    """The θ that maximises `posterior.log_density`, found from `init`.
+
+    `.converged` is decided by a Newton step at the end, not by the optimizer's own stopping rule. A fit that
+    has not converged also warns, except under `jit` or `vmap`.
+
+    Args:
+        optimizer: Any Optax optimizer; it takes `max_steps` steps on the energy per row. The default is
+            L-BFGS, which stops early, or Adam with a cosine schedule when there is a `batch_size`.
+        batch_size: Rows per step, from the data and from any reference. A stream needs one.
+        key: Chooses the minibatches. The default is a fixed key.
+
+    >>> from jgprior.priors import Flat
+    >>> posterior = Posterior(lambda theta, x: (theta - x) ** 2, Flat(), jnp.array([1.0, 3.0]))
+    >>> round(float(fit_map(posterior, jnp.array(0.0)).theta), 4)
+    2.0
+    """
+    method = MAP(optimizer, max_steps, batch_size)
+    return run(method, jax.random.key(0) if key is None else key, posterior, init, progress)

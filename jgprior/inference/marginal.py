@@ -1,0 +1,122 @@
+"""The log-marginal LM = ln E_prior exp(−λ·Σ losses)."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jgprior._core.checks import is_concrete
+from jgprior._core.trees import ravel, take_sample
+from jgprior._core.types import Key, Scalar, Theta
+from jgprior.errors import InputError
+from jgprior.inference.annealing import Annealing, AnnealingRun, anneal, check_annealable
+from jgprior.inference.energy import Energy
+from jgprior.inference.geometry import MAX_DENSE
+from jgprior.inference.laplace import Laplace
+from jgprior.inference.method import Checked, Method
+from jgprior.inference.posterior import Posterior
+from jgprior.inference.vi import VI
+from jgprior.priors import Prior, Tilted
+from jgprior.priors.tilted import total_penalty, untilted
+
+DEFAULT_EFFORT = Annealing()
+
+
+class LogMarginal(Checked):
+    value: Scalar
+    stderr: Scalar
+    diagnostics: AnnealingRun
+    normaliser: AnnealingRun | None
+    """For a tilted prior, the run for its ln Z, which `value` has had subtracted."""
+    elbo: Scalar | None = None
+    laplace: Scalar | None = None
+
+    def problems(self) -> list[str]:
+        return self.diagnostics.problems() + (self.normaliser.problems() if self.normaliser else [])
+
+
+def log_tilt(prior: Prior, theta: Theta) -> Any:
+    return -total_penalty(prior, theta)
+
+
+def _log_factor(posterior: Posterior, theta: Theta) -> Scalar:
+    return log_tilt(posterior.prior, theta) - jnp.where(posterior.lam > 0, posterior.lam * posterior.total_loss(theta), 0)
+
+
+def unnormalised_marginal(key: Key, posterior: Posterior, effort: Annealing) -> AnnealingRun:
+    """ln E_base exp(−λ·Σ losses − penalties): LM plus the ln Z of a tilted prior."""
+    base = untilted(posterior.prior)
+    check_annealable(base, "The log-marginal")
+    Energy(posterior, None)  # refuses a stream
+    if is_concrete(posterior.temperature) and posterior.temperature != 1:
+        raise InputError("The log-marginal is defined at temperature 1. Build the posterior without one.")
+    return anneal(key, base, eqx.Partial(_log_factor, posterior), effort)
+
+
+def log_normaliser(key: Key, prior: Prior, effort: Annealing) -> AnnealingRun | None:
+    return anneal(key, untilted(prior), eqx.Partial(log_tilt, prior), effort) if isinstance(prior, Tilted) else None
+
+
+def divide(run: AnnealingRun, normaliser: AnnealingRun | None) -> tuple[Scalar, Scalar]:
+    if normaliser is None:
+        return run.value, run.stderr
+    return run.value - normaliser.value, jnp.hypot(run.stderr, normaliser.stderr)
+
+
+def log_marginal(
+    key: Key, posterior: Posterior, *, effort: Annealing = DEFAULT_EFFORT, approximations: bool = False
+) -> LogMarginal:
+    """LM = ln E_prior exp(−λ·Σ losses) by annealing from the prior, with `.stderr` and `.diagnostics`.
+
+    A tilted prior takes one more run, for its normaliser; an improper one is refused. Values at different λ
+    must not be compared: exp(−λℓ) is not a density, and LM simply tends to 0 as λ does.
+
+    Args:
+        approximations: Also fill in `.elbo` (a lower bound) and `.laplace` (NaN where that fit fails).
+    """
+    run_key, normaliser_key, fit_key = jax.random.split(key, 3)
+    run = unnormalised_marginal(run_key, posterior, effort)
+    normaliser = log_normaliser(normaliser_key, posterior.prior, effort)
+    if not approximations:
+        return LogMarginal(*divide(run, normaliser), run, normaliser).reported()
+    init = ravel(take_sample(untilted(posterior.prior).sample(key, 1), 0))[1](run.particles[0])
+
+    def fit(method: Method) -> Any:
+        energy = method.energy(posterior, init)
+        return method.finish(energy, method.iterate(fit_key, energy))
+
+    dense, log_z = run.particles.shape[1] <= MAX_DENSE, normaliser.value if normaliser else 0
+    gaussian, elbo = fit(Laplace(diagonal=not dense)), fit(VI(full_rank=dense)).elbo
+    laplace = jnp.where(gaussian.converged & gaussian.positive_definite, gaussian.log_marginal, jnp.nan)
+    return LogMarginal(*divide(run, normaliser), run, normaliser, elbo - log_z, laplace - log_z).reported()
+
+
+class MarginalChoice(eqx.Module):
+    strengths: Float[Array, "strengths"]
+    values: Float[Array, "strengths"]
+    stderr: Float[Array, "strengths"]
+
+    @property
+    def strength(self) -> Scalar:
+        return self.strengths[jnp.nanargmax(self.values)]
+
+
+def select_by_marginal(
+    key: Key,
+    make_posterior: Callable[[float], Posterior],
+    strengths: Sequence[float],
+    *,
+    effort: Annealing = DEFAULT_EFFORT,
+) -> MarginalChoice:
+    """The strength whose `make_posterior(strength)` has the largest log-marginal. λ must not change."""
+    posteriors = [make_posterior(float(strength)) for strength in strengths]
+    lams = [posterior.lam for posterior in posteriors]
+    if is_concrete(lams) and len(np.unique(lams)) != 1:
+        raise InputError("Log-marginals cannot be compared across λ. Fix λ, or choose it with cross_validate.")
+    results = [log_marginal(key, posterior, effort=effort) for posterior in posteriors]
+    values, stderr = jnp.array([(result.value, result.stderr) for result in results]).T
+    return MarginalChoice(jnp.asarray(strengths, float), values, stderr)

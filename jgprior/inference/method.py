@@ -1,0 +1,101 @@
+"""The shape that all fitting methods share, so that any of them can be vmapped, paused and resumed."""
+
+import abc
+import warnings
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+
+from jgprior._core.checks import is_concrete
+from jgprior._core.types import Key, Progress, Theta, Thetas
+from jgprior.errors import FitError, FitWarning
+from jgprior.inference.energy import Energy, Minibatch
+from jgprior.inference.posterior import Posterior
+
+_STREAM_BLOCK_STEPS = 32
+_PROGRESS_UPDATES = 20
+
+
+class Checked(eqx.Module):
+    """A result that can say what is wrong with it."""
+
+    def failure(self) -> str | None:
+        """Why the result means nothing, if so."""
+        return None
+
+    def problems(self) -> list[str]:
+        """Reasons to distrust the result, each with its remedy. Empty when all is well."""
+        return []
+
+    def reported(self) -> Any:
+        """The result, after raising its failure or warning of its problems. Under jit, read its fields."""
+        if is_concrete(self):
+            if failure := self.failure():
+                raise FitError(failure)
+            for problem in self.problems():
+                warnings.warn(problem, FitWarning, stacklevel=4)
+        return self
+
+
+class Fit(Checked):
+    @abc.abstractmethod
+    def draws(self, key: Key, num_samples: int) -> Thetas:
+        """θ to average predictions over: `num_samples` of them if they can be drawn at will, else all."""
+
+    @abc.abstractmethod
+    def summary(self) -> dict[str, Any]:
+        """Diagnostics, as scalars by name."""
+
+
+class Method(eqx.Module):
+    """`start` makes a state of arrays, `advance` takes steps, `finish` reads off the result."""
+
+    batch_size: eqx.AbstractVar[int | None]
+    needs_proper_posterior: ClassVar[bool] = True
+
+    @property
+    @abc.abstractmethod
+    def total_steps(self) -> int: ...
+
+    @abc.abstractmethod
+    def start(self, key: Key, energy: Energy) -> Any: ...
+
+    @abc.abstractmethod
+    def advance(self, energy: Energy, state: Any, begin: Any, end: Any, block: Minibatch | None = None) -> Any:
+        """The state after steps `begin` … `end` − 1. How the steps are grouped does not change it."""
+
+    @abc.abstractmethod
+    def finish(self, energy: Energy, state: Any) -> Any: ...
+
+    def energy(self, posterior: Posterior, init: Theta) -> Energy:
+        return Energy(posterior, init, self.batch_size)
+
+    def iterate(self, key: Key, energy: Energy, progress: Progress | None = None) -> Any:
+        """The last state."""
+        total, state = self.total_steps, self.start(key, energy)
+        stride = _STREAM_BLOCK_STEPS if energy.is_stream else total // _PROGRESS_UPDATES if progress else total
+        stride = max(stride, 1)
+        for begin, block in zip(range(0, total, stride), energy.blocks(stride), strict=False):
+            end = min(begin + stride, total)
+            state = self.advance(energy, state, jnp.asarray(begin), jnp.asarray(end), block)
+            if progress:
+                jax.block_until_ready(state)
+                progress(end, total)
+        return state
+
+
+def take_steps(
+    step: Callable[[Any, Any, Minibatch | None], Any], state: Any, begin: Any, end: Any, block: Minibatch | None
+) -> Any:
+    """A compiled loop of `step(index, state, streamed_rows)`."""
+    return jax.lax.fori_loop(
+        begin, end, lambda index, state: step(index, state, jax.tree.map(lambda x: x[index - begin], block)), state
+    )
+
+
+def strongly_typed(tree: Any) -> Any:
+    """Weak types would make the second call of a jitted step compile again."""
+    return jax.tree.map(lambda x: x.astype(x.dtype) if getattr(x, "weak_type", False) else x, tree)

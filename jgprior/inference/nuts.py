@@ -1,0 +1,194 @@
+"""NumPyro's No-U-Turn sampler, in coordinates whitened by the Laplace fit."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jgprior._core.checks import check_counts, check_range, is_concrete
+from jgprior._core.trees import flatten, unflatten_samples
+from jgprior._core.types import Key, Progress, Theta, Vector
+from jgprior.inference.chains import Diagnostics, Samples
+from jgprior.inference.energy import Energy, Minibatch
+from jgprior.inference.geometry import MAX_DENSE, Geometry, dense_geometry
+from jgprior.inference.map import run
+from jgprior.inference.method import Method, strongly_typed
+from jgprior.inference.posterior import Posterior
+
+_MAX_MISFIT = 1000.0
+_COORDINATES = (
+    "whitened by the Laplace fit",
+    "not whitened: whitening was turned off",
+    f"not whitened: theta has more than {MAX_DENSE} parameters",
+    "not whitened: the search for the mode did not converge",
+    "not whitened: the Hessian at the mode is not positive definite",
+    "not whitened: the Laplace fit is far from the posterior",
+)
+
+
+class NUTSDiagnostics(Diagnostics):
+    num_gradients: Array
+    """Leapfrog steps per chain and draw."""
+    step_size: Float[Array, "chains"]
+    fallback: Array
+
+    @property
+    def whitened(self) -> Array:
+        return self.fallback == 0
+
+    @property
+    def coordinates(self) -> str:
+        """Whether the chains ran whitened, and if not, why."""
+        return _COORDINATES[int(self.fallback)]
+
+
+class NUTSSamples(Samples):
+    def summary(self) -> dict[str, Any]:
+        return {**super().summary(), "coordinates": self.diagnostics.coordinates}
+
+
+class _Chain(NamedTuple):
+    kernel: Any
+    draws: Float[Array, "..."]
+    diverging: Array
+    num_gradients: Array
+
+
+class _State(NamedTuple):
+    geometry: Geometry
+    fallback: Array
+    chains: _Chain
+
+
+class NUTS(Method):
+    num_samples: int = eqx.field(static=True, default=1000)
+    num_warmup: int = eqx.field(static=True, default=500)
+    num_chains: int = eqx.field(static=True, default=4)
+    target_accept: float = eqx.field(static=True, default=0.8)
+    max_tree_depth: int = eqx.field(static=True, default=10)
+    whiten: bool = eqx.field(static=True, default=True)
+    batch_size = None
+
+    def __check_init__(self) -> None:
+        check_counts(4, num_samples=self.num_samples)
+        check_counts(0, num_warmup=self.num_warmup)
+        check_counts(num_chains=self.num_chains, max_tree_depth=self.max_tree_depth)
+        check_range("target_accept", self.target_accept, 0, 1, open_ends=True)
+
+    @property
+    def total_steps(self) -> int:
+        return self.num_warmup + self.num_samples
+
+    def _kernel(self, energy: Energy, geometry: Geometry, position: Vector, key: Key) -> tuple[Any, Any]:
+        from numpyro.infer.hmc import hmc
+
+        initialise, step = hmc(lambda noise: energy(geometry.centre + geometry.colour(noise)), algo="NUTS")
+        # This call also configures `step`, so it is needed even where the state is thrown away.
+        state = initialise(
+            position,
+            self.num_warmup,
+            target_accept_prob=self.target_accept,
+            max_tree_depth=self.max_tree_depth,
+            rng_key=key,
+        )
+        return state, step
+
+    @eqx.filter_jit
+    def start(self, key: Key, energy: Energy) -> _State:
+        start = flatten(energy.like)
+        noise_key, chain_key = jax.random.split(key)
+        noise = jax.random.normal(noise_key, (max(self.num_chains, 8), len(start)), start.dtype)
+        if self.whiten and len(start) <= MAX_DENSE:
+            geometry = dense_geometry(key, energy)
+            rise = jax.vmap(lambda z: energy(geometry.centre + geometry.colour(z)))(noise) - geometry.value
+            close = jnp.mean(rise < _MAX_MISFIT * len(start)) >= 0.5
+            fallback = jnp.select([~geometry.converged, ~geometry.positive_definite, ~close], [3, 4, 5], 0)
+            geometry = geometry.or_identity(fallback == 0, start)
+            # Chains start spread out, but not where the posterior is far below the Gaussian.
+            spread = jnp.where(fallback == 0, jnp.where(rise < 2 * len(start) + 10, 1.0, 0.1), 0.3)[:, None]
+        else:
+            ones, no = jnp.ones_like(start), jnp.asarray(False)
+            geometry = Geometry(start, ones, ones, ones[0], no, no)
+            fallback, spread = jnp.asarray(2 if self.whiten else 1), jnp.asarray(0.3)
+
+        def begin(position: Vector, key: Key) -> _Chain:
+            kernel = self._kernel(energy, geometry, position, key)[0]
+            draws = jnp.zeros((self.num_samples, len(start)), start.dtype)
+            return _Chain(kernel, draws, jnp.zeros(self.num_samples, bool), jnp.zeros(self.num_samples, jnp.int32))
+
+        positions = (spread * noise)[: self.num_chains].astype(start.dtype)
+        chains = jax.vmap(begin)(positions, jax.random.split(chain_key, self.num_chains))
+        return strongly_typed(_State(geometry, fallback, chains))
+
+    @eqx.filter_jit
+    def _advance_chain(self, energy: Energy, state: _State, index: Any, begin: Any, end: Any) -> _Chain:
+        chain = jax.tree.map(lambda leaf: leaf[index], state.chains)
+        transition = self._kernel(energy, state.geometry, chain.kernel.z, chain.kernel.rng_key)[1]
+
+        def step(count: Any, chain: _Chain) -> _Chain:
+            kernel, slot = transition(chain.kernel), jnp.maximum(count - self.num_warmup, 0)
+            records = kernel.z, kernel.diverging, kernel.num_steps.astype(jnp.int32)
+            return _Chain(kernel, *(log.at[slot].set(new) for log, new in zip(chain[1:], records, strict=True)))
+
+        return strongly_typed(jax.lax.fori_loop(begin, end, step, chain))
+
+    def advance(self, energy: Energy, state: _State, begin: Any, end: Any, block: Minibatch | None = None) -> _State:
+        one = lambda index: self._advance_chain(energy, state, index, begin, end)
+        if not is_concrete(energy, state) or jax.default_backend() != "cpu":
+            return state._replace(chains=jax.vmap(one)(jnp.arange(self.num_chains)))
+        # On a CPU, threads beat vmap: no chain waits for another's deeper tree, and every core works.
+        compiled = NUTS._advance_chain.lower(self, energy, state, np.int32(0), begin, end).compile()
+        x64 = jax.config.jax_enable_x64
+
+        def on_thread(index: int) -> _Chain:
+            with jax.enable_x64(x64):
+                return jax.block_until_ready(compiled(self, energy, state, np.int32(index), begin, end))
+
+        with ThreadPoolExecutor(min(self.num_chains, os.cpu_count() or 1)) as pool:
+            return state._replace(chains=_stack(list(pool.map(on_thread, range(self.num_chains)))))
+
+    @eqx.filter_jit
+    def finish(self, energy: Energy, state: _State) -> NUTSSamples:
+        geometry, chains = state.geometry, state.chains
+        draws = geometry.centre + jax.vmap(jax.vmap(geometry.colour))(chains.draws)
+        draws = jnp.where(jnp.isfinite(chains.kernel.potential_energy)[:, None, None], draws, jnp.nan)
+        diagnostics = NUTSDiagnostics(
+            draws, chains.diverging, chains.num_gradients, chains.kernel.adapt_state.step_size, state.fallback
+        )
+        return NUTSSamples(unflatten_samples(draws.reshape(-1, draws.shape[-1]), energy.like), diagnostics)
+
+
+@jax.jit
+def _stack(chains: list[_Chain]) -> _Chain:
+    return jax.tree.map(lambda *leaves: jnp.stack(leaves), *chains)
+
+
+def sample_nuts(
+    key: Key,
+    posterior: Posterior,
+    init: Theta,
+    *,
+    num_samples: int = 1000,
+    num_warmup: int = 500,
+    num_chains: int = 4,
+    target_accept: float = 0.8,
+    max_tree_depth: int = 10,
+    whiten: bool = True,
+    progress: Progress | None = None,
+) -> NUTSSamples:
+    """`num_samples` draws from each of `num_chains` chains of NUTS (Hoffman & Gelman 2014).
+
+    `.diagnostics` has `r_hat`, `ess`, `divergences` and `coordinates`; bad ones also warn.
+
+    Args:
+        whiten: Sample in the coordinates of the Laplace fit, which removes correlation and bad scaling. If
+            that fit is poor or θ has over 1,000 entries, the chains run unwhitened, and `coordinates` says
+            why. Whitened chains all start near one mode, so they cannot reveal a second.
+    """
+    method = NUTS(num_samples, num_warmup, num_chains, target_accept, max_tree_depth, whiten)
+    return run(method, key, posterior, init, progress)

@@ -1,0 +1,177 @@
+"""Choosing λ and a prior's strength by cross-validation."""
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, Int
+
+from jgprior._core.batches import Rows, count_rows, row_bytes
+from jgprior._core.checks import as_float, check_counts, check_range
+from jgprior._core.types import Batch, Key, LossFn, Scalar, Theta
+from jgprior.errors import InputError
+from jgprior.inference.map import MAP
+from jgprior.inference.method import Checked
+from jgprior.inference.posterior import Posterior
+from jgprior.priors import Prior, Tilted
+from jgprior.regularizers import JensenGap
+
+_DEFAULT_STRENGTHS = (0.0, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0)
+
+
+class CrossValidation(Checked):
+    lams: Float[Array, "lams"]
+    strengths: Float[Array, "strengths"]
+    fold_losses: Float[Array, "lams strengths folds"]
+    """The mean validation loss of each fold's MAP fit."""
+    fold_sizes: Float[Array, "folds"]
+    converged: Array
+    """Per candidate: did every fold's fit converge?"""
+    posterior: Posterior | None = None
+    """On all rows, at the chosen λ and strength."""
+
+    @property
+    def loss(self) -> Float[Array, "lams strengths"]:
+        return self.fold_losses @ self.fold_sizes / self.fold_sizes.sum()
+
+    @property
+    def stderr(self) -> Float[Array, "lams strengths"]:
+        """From the spread between folds. Folds share training rows, so it is a rough guide."""
+        return self.fold_losses.std(-1, ddof=1) / len(self.fold_sizes) ** 0.5
+
+    @property
+    def best(self) -> tuple[Array, ...]:
+        return jnp.unravel_index(jnp.argmin(jnp.where(jnp.isnan(self.loss), jnp.inf, self.loss)), self.loss.shape)
+
+    @property
+    def lam(self) -> Scalar:
+        return self.lams[self.best[0]]
+
+    @property
+    def strength(self) -> Scalar:
+        return self.strengths[self.best[1]]
+
+    def failure(self) -> str | None:
+        finite = jnp.isfinite(self.loss).any()
+        return None if finite else "Every candidate's validation loss is NaN or infinite. Check the data and `init`."
+
+    def problems(self) -> list[str]:
+        if self.converged.all():
+            return []
+        chosen = "but not the chosen one" if self.converged[self.best] else "the chosen one among them"
+        return [
+            f"In cross-validation, the fits of {(~self.converged).sum()} of {self.converged.size} candidates did "
+            f"not converge, {chosen}. Use a proper base, standardise the features, or use float64."
+        ]
+
+
+def assign_folds(key: Key, n: int, num_folds: int, groups: Any = None) -> Int[Array, "n"]:
+    """A random fold for each row; the rows of one group stay together."""
+    check_counts(2, num_folds=num_folds)
+    if groups is not None and np.shape(groups) != (n,):
+        raise InputError(f"`groups` needs one label for each of {n} rows, but has shape {np.shape(groups)}.")
+    labels = np.arange(n) if groups is None else np.unique(np.asarray(groups), return_inverse=True)[1]
+    if (count := int(labels.max()) + 1) < num_folds:
+        raise InputError(f"{num_folds} folds need as many {'rows' if groups is None else 'groups'}, not {count}.")
+    return jax.random.permutation(key, count)[labels] % num_folds
+
+
+@eqx.filter_jit
+def score_candidates(
+    make_posterior: Callable[[Any, Scalar, Scalar], Posterior],
+    init: Theta,
+    folds: Int[Array, "n"],
+    num_folds: int,
+    lams: Float[Array, "lams"],
+    strengths: Float[Array, "strengths"],
+    method: MAP,
+) -> CrossValidation:
+    """Fit `make_posterior(fold, lam, strength)`, which gives that fold's rows no weight, and score it on them."""
+
+    def score(fold: Any, lam: Scalar, strength: Scalar) -> tuple[Scalar, Array]:
+        posterior = make_posterior(fold, lam, strength)
+        energy = method.energy(posterior, init)
+        fit = method.finish(energy, method.iterate(jax.random.key(0), energy))
+        return jnp.mean(Rows(posterior.data).losses(posterior.loss_fn, fit.theta), where=folds == fold), fit.converged
+
+    # Folds need about as many steps as each other, so they share a vmap. Candidates do not.
+    candidates = [grid.ravel() for grid in jnp.meshgrid(lams, strengths, indexing="ij")]
+    every_fold = lambda candidate: jax.vmap(lambda fold: score(fold, *candidate))(jnp.arange(num_folds))
+    losses, converged = (a.reshape(len(lams), len(strengths), -1) for a in jax.lax.map(every_fold, candidates))
+    sizes = jnp.bincount(folds, length=num_folds).astype(losses.dtype)
+    return CrossValidation(lams, strengths, losses, sizes, converged.all(-1))
+
+
+def _reference_folds(data: Batch, reference: Batch, folds: Any) -> np.ndarray:
+    """For each reference row, the fold of the data row that it copies, or −1."""
+    copies = defaultdict(list)
+    for row, fold in zip(row_bytes(data), np.asarray(folds), strict=True):
+        copies[row].append(fold)
+    return np.array([copies[row].pop(0) if copies.get(row) else -1 for row in row_bytes(reference)])
+
+
+class _Candidates(eqx.Module):
+    loss_fn: LossFn
+    data: Batch
+    reference: Batch
+    folds: Any
+    reference_folds: Any
+    make_prior: Any
+
+    def __call__(self, fold: Any, lam: Scalar, strength: Scalar) -> Posterior:
+        training = self.folds != fold
+        prior = self.make_prior(self.reference, self.reference_folds != fold, lam, strength * training.mean())
+        return Posterior(self.loss_fn, prior, self.data, lam, weights=training)
+
+
+def _jensen_gap_prior(loss_fn: LossFn, base: Prior, spare: Any, reference: Batch, weights: Any, lam: Any, strength: Any) -> Prior:
+    return Tilted(base, JensenGap(loss_fn, reference, lam, weights=weights), strength, spare=spare)
+
+
+def cross_validate(
+    key: Key,
+    loss_fn: LossFn,
+    prior: Prior | Callable[[Batch, Any, Scalar, Scalar], Prior],
+    data: Batch,
+    init: Theta,
+    *,
+    lams: Sequence[float] | ArrayLike = (1.0,),
+    strengths: Sequence[float] | ArrayLike | None = None,
+    reference: Batch | None = None,
+    groups: Any = None,
+    num_folds: int = 5,
+    spare: Iterable[str] = (),
+    max_steps: int = 5000,
+) -> CrossValidation:
+    """Choose λ and the strength of a tilt by the validation loss of MAP fits.
+
+    The result has `.lam`, `.strength`, the table `.loss` with its `.stderr`, and the chosen `.posterior`.
+
+    Args:
+        prior: The base, to be tilted by the Jensen gap. For any other family, a function
+            `(reference, weights, lam, strength) -> prior` that gives the reference's rows those weights.
+        strengths: For all n rows; a fold uses its share. The default runs from 0.01·n to 30·n. Zero, which
+            leaves the base alone, is always a candidate.
+        reference: The default is `data`. Rows that copy a validation row are left out of that fold's.
+        groups: One label per row. A group is never split between folds.
+    """
+    data = Rows.checked("data", loss_fn, data).batch
+    n = count_rows(data)
+    folds = assign_folds(key, n, num_folds, groups)
+    strengths = n * np.array(_DEFAULT_STRENGTHS) if strengths is None else np.ravel(strengths)
+    check_range("lams", np.asarray(lams))
+    check_range("strengths", strengths)
+    if isinstance(prior, Prior):
+        prior = eqx.Partial(_jensen_gap_prior, loss_fn, prior, (spare,) if isinstance(spare, str) else tuple(spare))
+    shared = folds if reference is None else _reference_folds(data, reference, folds)
+    reference = data if reference is None else jax.tree.map(jnp.asarray, reference)
+    candidates = _Candidates(loss_fn, data, reference, folds, jnp.asarray(shared), prior)
+    grid = as_float(np.ravel(lams)), as_float(np.union1d([0.0], strengths))
+    result = score_candidates(candidates, init, folds, num_folds, *grid, MAP(max_steps=max_steps))
+    posterior = Posterior(loss_fn, prior(reference, None, result.lam, result.strength), data, result.lam)
+    return dataclasses.replace(result, posterior=posterior).reported()

@@ -1,0 +1,145 @@
+"""Stochastic-gradient MCMC: underdamped Langevin dynamics on minibatches."""
+
+import math
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jgprior._core.checks import check_counts, check_range
+from jgprior._core.trees import unflatten_samples
+from jgprior._core.types import Key, Progress, Scalar, Theta, Vector
+from jgprior.inference import curvature
+from jgprior.inference.chains import Diagnostics, Samples
+from jgprior.inference.energy import Energy, Minibatch
+from jgprior.inference.geometry import MAX_DENSE, Geometry, preconditioner
+from jgprior.inference.map import run
+from jgprior.inference.method import Method, strongly_typed, take_steps
+from jgprior.inference.posterior import Posterior
+
+_MAX_HEATING = 1.1
+_POWER_ITERATIONS = 10
+
+
+class SGMCMCDiagnostics(Diagnostics):
+    kinetic_temperature: Scalar
+    """The mean squared momentum. It is 1 in the exact dynamics; minibatch noise raises it."""
+
+    def problems(self) -> list[str]:
+        # The margin covers the Monte Carlo error of the temperature itself.
+        if not self.kinetic_temperature > _MAX_HEATING + 4 * math.sqrt(2 / self.chains.size):
+            return super().problems()
+        return [
+            *super().problems(),
+            f"Minibatch noise has heated the chains to {self.kinetic_temperature:.2f} times the target "
+            "temperature, so the draws are too spread out. Lower step_size, or raise batch_size.",
+        ]
+
+
+class _State(NamedTuple):
+    geometry: Geometry
+    anchor_gradient: Vector
+    position: Float[Array, "chains z"]
+    momentum: Float[Array, "chains z"]
+    draws: Float[Array, "chains draws d"]
+    heat: Float[Array, "draws"]
+    key: Key
+
+
+class SGMCMC(Method):
+    batch_size: int = eqx.field(static=True, default=256)
+    num_samples: int = eqx.field(static=True, default=1000)
+    num_warmup: int = eqx.field(static=True, default=100)
+    num_chains: int = eqx.field(static=True, default=4)
+    thinning: int = eqx.field(static=True, default=10)
+    step_size: float = eqx.field(static=True, default=0.1)
+
+    def __check_init__(self) -> None:
+        check_counts(4, num_samples=self.num_samples)
+        check_counts(0, num_warmup=self.num_warmup)
+        check_counts(batch_size=self.batch_size, num_chains=self.num_chains, thinning=self.thinning)
+        check_range("step_size", self.step_size, open_ends=True)
+
+    @property
+    def total_steps(self) -> int:
+        return (self.num_warmup + self.num_samples) * self.thinning
+
+    def start(self, key: Key, energy: Energy) -> _State:
+        geometry_key, noise_key, key = jax.random.split(key, 3)
+        dense = energy.num_parameters <= MAX_DENSE
+        geometry = preconditioner(geometry_key, energy, dense=dense)
+        centre = geometry.centre
+        noise = jax.random.normal(noise_key, (2, self.num_chains, len(centre)), centre.dtype)
+        # Unless the whitening is exact, shrink it until the stiffest direction has unit curvature.
+        direction, stiffness = noise[1, 0] / jnp.linalg.norm(noise[1, 0]), 1.0
+        for _ in range(_POWER_ITERATIONS):
+            bent = geometry.pull_back(energy.exactly(curvature.hessian_product, centre, geometry.colour(direction)))
+            stiffness = jnp.linalg.norm(bent)
+            direction = bent / stiffness
+        shrunk = geometry.root * jax.lax.rsqrt(jnp.fmax(stiffness, 1))
+        geometry = eqx.tree_at(lambda geometry: geometry.root, geometry, shrunk)
+        draws = jnp.zeros((self.num_chains, self.num_samples, energy.num_parameters), centre.dtype)
+        gradient = energy.exactly(curvature.value_and_gradient, centre)[1]
+        return strongly_typed(_State(geometry, gradient, 0.3 * noise[0], noise[1], draws, draws[0, :, 0], key))
+
+    @eqx.filter_jit
+    def advance(self, energy: Energy, state: _State, begin: Any, end: Any, block: Minibatch | None = None) -> _State:
+        geometry, size = state.geometry, self.step_size
+        persistence = math.exp(-size)
+
+        def move(position: Vector, momentum: Vector, key: Key, streamed: Minibatch | None) -> tuple[Vector, Vector]:
+            row_key, noise_key = jax.random.split(key)
+            slope = jax.grad(lambda z: energy(z, energy.draw(row_key, streamed)))
+            gradient = slope(geometry.centre + geometry.colour(position))
+            if geometry.root.ndim == 2:
+                # A control variate (Baker et al. 2019): the same rows at the mode cancel most of the noise.
+                gradient += state.anchor_gradient - slope(geometry.centre)
+            kicked = momentum - size * geometry.pull_back(gradient)
+            noise = jax.random.normal(noise_key, position.shape, position.dtype)
+            momentum = persistence * kicked + math.sqrt(1 - persistence**2) * noise
+            return position + size / 2 * (kicked + momentum), momentum
+
+        def step(index: Any, state: _State, streamed: Minibatch | None) -> _State:
+            keys = jax.random.split(jax.random.fold_in(state.key, index), self.num_chains)
+            position, momentum = jax.vmap(move, (0, 0, 0, None))(state.position, state.momentum, keys, streamed)
+            slot = jnp.maximum(index // self.thinning - self.num_warmup, 0)
+            drawn = (geometry.centre + jax.vmap(geometry.colour)(position))[:, : energy.num_parameters]
+            heat = state.heat.at[slot].set(jnp.mean(momentum**2))
+            return state._replace(position=position, momentum=momentum, draws=state.draws.at[:, slot].set(drawn), heat=heat)
+
+        return take_steps(step, state, begin, end, block)
+
+    @eqx.filter_jit
+    def finish(self, energy: Energy, state: _State) -> Samples:
+        draws = state.draws
+        diagnostics = SGMCMCDiagnostics(draws, ~jnp.isfinite(draws).all(-1), state.heat.mean())
+        return Samples(unflatten_samples(draws.reshape(-1, draws.shape[-1]), energy.like), diagnostics)
+
+
+def sample_sgmcmc(
+    key: Key,
+    posterior: Posterior,
+    init: Theta,
+    *,
+    batch_size: int = 256,
+    num_samples: int = 1000,
+    num_warmup: int = 100,
+    num_chains: int = 4,
+    thinning: int = 10,
+    step_size: float = 0.1,
+    progress: Progress | None = None,
+) -> Samples:
+    """Draws by Langevin dynamics with minibatch gradients, preconditioned by the curvature at the mode.
+
+    A tilt's reference is read in minibatches too. Its auxiliary scalar is sampled with θ, which makes the
+    exact tilted posterior the target. There is no accept step, so an error of order `step_size` remains;
+    `.diagnostics.kinetic_temperature` measures it.
+
+    Args:
+        num_warmup: Draws to discard. Each draw, kept or not, takes `thinning` steps.
+        step_size: In posterior standard deviations.
+    """
+    method = SGMCMC(batch_size, num_samples, num_warmup, num_chains, thinning, step_size)
+    return run(method, key, posterior, init, progress)

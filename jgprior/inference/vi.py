@@ -1,0 +1,187 @@
+"""Gaussian variational inference."""
+
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Float
+
+from jgprior._core.checks import check_counts, check_range
+from jgprior._core.types import Key, Progress, Scalar, Theta, Vector
+from jgprior.inference.curvature import value_and_gradient
+from jgprior.inference.energy import Energy, Minibatch
+from jgprior.inference.geometry import MAX_DENSE, Geometry, preconditioner
+from jgprior.inference.laplace import GaussianFit, check_dense, log_volume
+from jgprior.inference.map import run
+from jgprior.inference.method import Method, strongly_typed, take_steps
+from jgprior.inference.posterior import Posterior
+
+_FINAL_DRAWS = 256
+_MAX_RESIDUAL = 0.3
+
+
+class VIFit(GaussianFit):
+    elbo: Scalar
+    """E_q[log_density] + H(q), at most the log-marginal. A tilted prior's normaliser is not divided out."""
+    elbo_stderr: Scalar
+    residual: Scalar
+    """The typical gradient left in a mean or a log scale, in units of q's own spread, net of noise."""
+
+    def problems(self) -> list[str]:
+        if not jnp.isfinite(self.elbo):
+            return ["VI failed: the ELBO is NaN or infinite. Check the data and `init`, and lower learning_rate."]
+        advice = "Raise num_steps, num_draws or batch_size."
+        return [] if self.converged else [f"VI did not converge: a gradient of {self.residual:.2g} remains. {advice}"]
+
+    def summary(self) -> dict[str, Any]:
+        return {"converged": self.converged, "elbo": self.elbo}
+
+
+class _Variational(NamedTuple):
+    """All in the preconditioner's coordinates, so that one learning rate suits any problem."""
+
+    mean: Vector
+    log_scale: Vector
+    mixing: Float[Array, "d d"] | None
+    auxiliary_slope: Float[Array, "scalars d"]
+    """Each auxiliary scalar follows θ linearly; one value for all θ would overstate the penalty."""
+
+
+class _State(NamedTuple):
+    geometry: Geometry
+    anchor_gradient: Vector
+    q: _Variational
+    optimizer: Any
+    key: Key
+
+
+def _spread(geometry: Geometry, q: _Variational, noise: Vector) -> Vector:
+    """The deviation of θ from its mean."""
+    size = len(noise)
+    if q.mixing is None:
+        return geometry.conditional_scale[:size] * jnp.exp(q.log_scale) * noise
+    mixed = jnp.exp(q.log_scale) * (noise + jnp.tril(q.mixing, -1) @ noise / size**0.5)
+    return geometry.root[:size, :size] @ mixed
+
+
+def _draw(geometry: Geometry, q: _Variational, noise: Vector) -> Vector:
+    scalars = geometry.conditional_scale[len(noise) :] * (q.auxiliary_slope @ noise)
+    return geometry.centre + geometry.colour(q.mean) + jnp.concatenate([_spread(geometry, q, noise), scalars])
+
+
+def _values_and_gradients(f: Any, points: Any) -> Any:
+    return jax.lax.map(jax.value_and_grad(f), points, batch_size=16)
+
+
+class VI(Method):
+    full_rank: bool = eqx.field(static=True, default=False)
+    num_steps: int = eqx.field(static=True, default=2000)
+    num_draws: int = eqx.field(static=True, default=8)
+    learning_rate: float = eqx.field(static=True, default=0.03)
+    batch_size: int | None = eqx.field(static=True, default=None)
+
+    def __check_init__(self) -> None:
+        check_counts(num_steps=self.num_steps, num_draws=self.num_draws)
+        check_counts(batch_size=1 if self.batch_size is None else self.batch_size)
+        check_range("learning_rate", self.learning_rate, open_ends=True)
+
+    @property
+    def total_steps(self) -> int:
+        return self.num_steps
+
+    def _optimizer(self) -> Any:
+        return optax.adam(optax.cosine_decay_schedule(self.learning_rate, self.num_steps), b2=0.99)
+
+    def start(self, key: Key, energy: Energy) -> _State:
+        geometry_key, key = jax.random.split(key)
+        size = energy.num_parameters
+        if self.full_rank:
+            check_dense(energy.like, "full_rank=False")
+        geometry = preconditioner(geometry_key, energy, dense=self.full_rank or size <= MAX_DENSE)
+        return self._start(key, geometry, energy.exactly(value_and_gradient, geometry.centre)[1], size)
+
+    @eqx.filter_jit
+    def _start(self, key: Key, geometry: Geometry, gradient: Vector, size: int) -> _State:
+        if self.full_rank:
+            # A triangular root: its leading block is then a root of θ's own covariance.
+            lower = jnp.linalg.qr(geometry.root.T, mode="r").T
+            geometry = eqx.tree_at(lambda geometry: geometry.root, geometry, lower)
+        zeros = lambda *shape: jnp.zeros(shape, geometry.centre.dtype)
+        total = len(geometry.centre)
+        q = _Variational(zeros(total), zeros(size) - 1, zeros(size, size) if self.full_rank else None, zeros(total - size, size))
+        return strongly_typed(_State(geometry, geometry.pull_back(gradient), q, self._optimizer().init(q), key))
+
+    @eqx.filter_jit
+    def advance(self, energy: Energy, state: _State, begin: Any, end: Any, block: Minibatch | None = None) -> _State:
+        geometry = state.geometry
+
+        def step(index: Any, state: _State, streamed: Minibatch | None) -> _State:
+            row_key, noise_key = jax.random.split(jax.random.fold_in(state.key, index))
+            minibatch = energy.draw(row_key, streamed)
+            noise = jax.random.normal(noise_key, (-(-self.num_draws // 2), energy.num_parameters), state.q.mean.dtype)
+
+            def negative_elbo(q: _Variational) -> Scalar:
+                # Antithetic pairs cancel the odd terms of the gradient noise.
+                energies = jax.vmap(lambda e: energy(_draw(geometry, q, e), minibatch))(jnp.vstack([noise, -noise]))
+                return energies.mean() - q.log_scale.sum()
+
+            gradient = jax.grad(negative_elbo)(state.q)
+            if minibatch is not None and geometry.root.ndim == 2:
+                # A control variate: the same rows at the mode cancel most of the noise.
+                at_mode = geometry.pull_back(jax.grad(lambda z: energy(z, minibatch))(geometry.centre))
+                gradient = gradient._replace(mean=gradient.mean - at_mode + state.anchor_gradient)
+            update, optimizer = self._optimizer().update(gradient, state.optimizer)
+            return state._replace(q=optax.apply_updates(state.q, update), optimizer=optimizer)
+
+        return take_steps(step, state, begin, end, block)
+
+    def finish(self, energy: Energy, state: _State) -> VIFit:
+        noise, points = self._final_draws(state)
+        return self._assess(energy, state, noise, *energy.exactly(_values_and_gradients, points))
+
+    @eqx.filter_jit
+    def _final_draws(self, state: _State) -> tuple[Any, Any]:
+        shape = (_FINAL_DRAWS, len(state.q.log_scale))
+        noise = jax.random.normal(jax.random.fold_in(state.key, self.num_steps), shape, state.q.mean.dtype)
+        return noise, jax.vmap(lambda e: _draw(state.geometry, state.q, e))(noise)
+
+    @eqx.filter_jit
+    def _assess(self, energy: Energy, state: _State, noise: Any, energies: Any, gradients: Any) -> VIFit:
+        geometry, q, size = state.geometry, state.q, energy.num_parameters
+        spread = lambda e: _spread(geometry, q, e)
+        ones = jnp.ones(size, noise.dtype)
+        scale = jax.vmap(spread, out_axes=1)(jnp.diag(ones)) if self.full_rank else spread(ones)
+        log_weights = log_volume(scale) + (noise**2).sum(1) / 2 - energies
+        # At the optimum the whitened gradient has mean 0, and unit covariance with the noise.
+        slopes = gradients[:, :size] @ scale if self.full_rank else gradients[:, :size] * scale
+        conditions = jnp.hstack([slopes, slopes * noise - 1])
+        excess = conditions.mean(0) ** 2 - 4 * conditions.var(0) / _FINAL_DRAWS
+        residual = jnp.sqrt(jnp.maximum(excess, 0).mean())
+        elbo, stderr = log_weights.mean(), log_weights.std() / _FINAL_DRAWS**0.5
+        theta = energy.theta(geometry.centre + geometry.colour(q.mean))
+        return VIFit(theta, scale, (residual < _MAX_RESIDUAL) & jnp.isfinite(elbo), elbo, stderr, residual)
+
+
+def fit_vi(
+    key: Key,
+    posterior: Posterior,
+    init: Theta,
+    *,
+    full_rank: bool = False,
+    num_steps: int = 2000,
+    num_draws: int = 8,
+    learning_rate: float = 0.03,
+    batch_size: int | None = None,
+    progress: Progress | None = None,
+) -> VIFit:
+    """The Gaussian q that maximises the ELBO, E_q[log_density] + H(q), by Adam from the Laplace fit.
+
+    Args:
+        full_rank: Fit a full covariance. The default, mean-field, is too narrow for correlated parameters.
+        num_draws: Draws of θ per step.
+        learning_rate: In posterior standard deviations; it decays to zero.
+        batch_size: Rows per step, from the data and from any reference. A stream needs one.
+    """
+    return run(VI(full_rank, num_steps, num_draws, learning_rate, batch_size), key, posterior, init, progress)

@@ -1,0 +1,20 @@
+"""Built-in models, and simulators whose true loss is known."""
+
+from jgprior.models.base import Model
+from jgprior.models.density import GaussianMixture
+from jgprior.models.linear import LinearGaussian, Logistic, Softmax
+from jgprior.models.networks import MLP
+from jgprior.models.simulators import FiniteSimulator, LinearGaussianSimulator, Simulator, logistic_simulator
+
+__all__ = [
+    "MLP",
+    "FiniteSimulator",
+    "GaussianMixture",
+    "LinearGaussian",
+    "LinearGaussianSimulator",
+    "Logistic",
+    "Model",
+    "Simulator",
+    "Softmax",
+    "logistic_simulator",
+]

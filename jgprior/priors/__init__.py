@@ -1,0 +1,23 @@
+"""Priors: `log_prob(theta)`, and `sample(key, num_samples)` where that is possible."""
+
+from jgprior.priors.base import Flat, Prior
+from jgprior.priors.covariance import cov_yx, cov_yx_matrix, g_prior
+from jgprior.priors.independent import Laplace, Normal
+from jgprior.priors.mixture import Discrete, Mixture
+from jgprior.priors.multivariate import MultivariateNormal
+from jgprior.priors.tilted import L1, Tilted
+
+__all__ = [
+    "L1",
+    "Discrete",
+    "Flat",
+    "Laplace",
+    "Mixture",
+    "MultivariateNormal",
+    "Normal",
+    "Prior",
+    "Tilted",
+    "cov_yx",
+    "cov_yx_matrix",
+    "g_prior",
+]

@@ -1,0 +1,61 @@
+"""Trials of one shape as the lanes of a vmap, spread over the devices."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+
+def shape_of(tree: Any) -> Any:
+    """Equal for trees that can be stacked."""
+    return jax.tree.map(lambda leaf: (leaf.shape, str(leaf.dtype)) if eqx.is_array(leaf) else leaf, tree)
+
+
+def _stack(*leaves: Any) -> Any:
+    if not eqx.is_array(leaves[0]):
+        return leaves[0]
+    is_key = jnp.issubdtype(leaves[0].dtype, jax.dtypes.prng_key)
+    stacked = jnp.stack(leaves) if is_key else np.stack(leaves)
+    devices = jax.local_devices()
+    if len(devices) == 1 or len(leaves) % len(devices):
+        return jax.device_put(stacked)
+    return jax.device_put(stacked, NamedSharding(Mesh(np.array(devices), "trials"), PartitionSpec("trials")))
+
+
+class Lanes:
+    """`Lanes(inputs)(fn, *states, shared=…)` is `fn(input, *states, *shared)` for each input.
+
+    The inputs' arrays that `common` picks are the same in all lanes and are not copied, which turns a
+    matrix-vector product per lane into one matrix product. A single input runs without vmap.
+    """
+
+    def __init__(self, inputs: Sequence[Any], common: Callable[[Any], Any] | None = None) -> None:
+        self.count = len(inputs)
+        if self.count == 1:
+            self.common, self.varying = jax.tree.map(lambda x: jnp.asarray(x) if eqx.is_array(x) else x, inputs[0]), None
+            return
+        mask = jax.tree.map(lambda _: False, inputs[0])
+        if common is not None:
+            mask = eqx.tree_at(common, mask, replace_fn=lambda node: jax.tree.map(lambda _: True, node))
+        self.common = jax.tree.map(lambda x: jnp.asarray(x) if eqx.is_array(x) else x, eqx.filter(inputs[0], mask))
+        self.varying = jax.tree.map(_stack, *(eqx.filter(each, mask, inverse=True) for each in inputs))
+
+    def __call__(self, fn: Callable[..., Any], *states: Any, shared: tuple[Any, ...] = ()) -> Any:
+        if self.count == 1:
+            return fn(self.common, *states, *shared)
+        return _vmapped(fn, self.common, self.varying, states, shared)
+
+    def unstack(self, tree: Any) -> list[Any]:
+        if self.count == 1:
+            return [tree]
+        tree = jax.tree.map(lambda leaf: np.asarray(leaf) if eqx.is_array(leaf) else leaf, tree)
+        return [jax.tree.map(lambda leaf, i=i: leaf[i, ...] if eqx.is_array(leaf) else leaf, tree) for i in range(self.count)]
+
+
+@eqx.filter_jit
+def _vmapped(fn: Callable[..., Any], common: Any, varying: Any, states: Any, shared: Any) -> Any:
+    return eqx.filter_vmap(lambda varying, states: fn(eqx.combine(varying, common), *states, *shared))(varying, states)

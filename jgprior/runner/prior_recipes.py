@@ -1,0 +1,78 @@
+"""The priors that a config can name. Each says what a strength of 1 means."""
+
+from typing import Any
+
+import jax.numpy as jnp
+
+from jgprior import priors
+from jgprior._core.trees import ravel
+from jgprior._core.types import Batch, Scalar
+from jgprior.errors import InputError
+from jgprior.models import Model, Simulator
+from jgprior.priors.tilted import spared_entries
+from jgprior.regularizers import JensenGap, LossVariance
+
+Spare = tuple[str, ...]
+
+
+def none(base: priors.Prior) -> priors.Prior:
+    return base
+
+
+def _normal(base: Any, name: str) -> priors.Normal:
+    if not isinstance(base, priors.Normal):
+        raise InputError(f"The prior {name} needs the normal base, not a prior file. Use none or jensen_gap.")
+    return base
+
+
+def l2(base: Any, strength: Scalar, spare: Spare) -> priors.Prior:
+    """Adds `strength` to the precision of every parameter."""
+    scale = _normal(base, "l2").flat_parameters()[1]
+    precision = scale**-2 + strength * ~spared_entries(base.loc, spare)
+    return priors.Normal(base.loc, ravel(base.loc)[1](precision**-0.5))
+
+
+def l1(base: priors.Prior, strength: Scalar, spare: Spare) -> priors.Prior:
+    """The penalty strength·Σ|θ|."""
+    return priors.Tilted(base, priors.L1(), strength, spare=spare)
+
+
+def multivariate_normal(base: Any, strength: Scalar, precision: list[list[float]]) -> priors.Prior:
+    """Adds strength·precision, a matrix over the flattened θ, to the base's precision."""
+    scale, matrix = _normal(base, "multivariate_normal").flat_parameters()[1], jnp.asarray(precision, float)
+    if matrix.shape != 2 * scale.shape:
+        raise InputError(f"prior.args.precision must have shape {2 * scale.shape}, but has {matrix.shape}.")
+    return priors.MultivariateNormal(base.loc, precision=jnp.diag(scale**-2) + strength * matrix)
+
+
+def _rows(reference: Batch | Simulator, weights: Any) -> tuple[Batch, Any]:
+    return reference.population() if isinstance(reference, Simulator) else (reference, weights)
+
+
+def cov_yx(base: Any, reference: Any, weights: Any, n: Any, lam: Scalar, strength: Scalar, spare: Spare) -> priors.Prior:
+    """1 is the precision n·λ²/4·Cov(yx)."""
+    rows, weights = _rows(reference, weights)
+    return priors.cov_yx(_normal(base, "cov_yx"), rows, strength * n * lam**2 / 4, weights=weights, spare=spare)
+
+
+def g_prior(base: Any, reference: Any, weights: Any, strength: Scalar, spare: Spare) -> priors.Prior:
+    """1 is the precision E[xxᵀ]: at unit noise, Zellner's g = n."""
+    rows, weights = _rows(reference, weights)
+    return priors.g_prior(_normal(base, "g_prior"), rows[0], strength, weights=weights, spare=spare)
+
+
+def variance(
+    base: priors.Prior, model: Model, reference: Any, weights: Any, n: Any, lam: Scalar, strength: Scalar, spare: Spare
+) -> priors.Prior:
+    """1 is the penalty n·λ²/2·Var ℓ."""
+    rows, weights = _rows(reference, weights)
+    return priors.Tilted(base, LossVariance(model.loss, rows, weights=weights), strength * n * lam**2 / 2, spare=spare)
+
+
+def jensen_gap(
+    base: priors.Prior, model: Model, reference: Any, weights: Any, n: Any, lam: Scalar, strength: Scalar, spare: Spare
+) -> priors.Prior:
+    """1 is the penalty n·J."""
+    simulated = isinstance(reference, Simulator)
+    gap = reference.gap(model.loss, lam) if simulated else JensenGap(model.loss, reference, lam, weights=weights)
+    return priors.Tilted(base, gap, strength * n, spare=spare)

@@ -1,0 +1,251 @@
+"""The keys of a config. This module loads neither JAX nor pandas."""
+
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+import pydantic
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from jgprior.data.sources import NAMES
+from jgprior.errors import suggest
+from jgprior.runner import catalog
+
+Share = Annotated[float, Field(gt=0, lt=1)]
+
+
+class Section(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True, coerce_numbers_to_str=True
+    )
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, given: Any) -> Any:
+        if isinstance(given, str) and "name" in cls.model_fields:
+            return {"name": given}
+        for key in given if isinstance(given, dict) else ():
+            if key not in cls.model_fields:
+                raise ValueError(f"there is no key {key!r}. {suggest(str(key), cls.model_fields)}")
+        return given
+
+
+class Code(Section):
+    """Something to call."""
+
+    built_in: ClassVar[tuple[str, ...]] = ()
+    name: str
+    """A built-in name, `module:function` or `file.py:function`."""
+    args: dict[str, Any] = {}
+    """Keyword arguments for it."""
+
+    @pydantic.model_validator(mode="after")
+    def _known_name(self) -> Self:
+        if not self._is_known():
+            raise ValueError(
+                f"{self.name!r} is not a built-in name, module:function or file.py:function. "
+                f"{suggest(self.name, self.built_in) if self.built_in else ''}"
+            )
+        return self
+
+    def _is_known(self) -> bool:
+        return self.name in self.built_in or catalog.is_import_path(self.name)
+
+
+class Data(Code):
+    """The rows, and how each seed splits them."""
+
+    built_in = (*NAMES, *catalog.SIMULATORS)
+    n: PositiveInt | None = None
+    """Training rows. The default is all that are left."""
+    test: NonNegativeFloat = 0.2
+    """Test rows: a count, or a share if below 1. A simulator draws 2,000 unless given a count."""
+    pool: NonNegativeInt = 0
+    """Rows set aside for a prior's reference."""
+    train_on_pool: bool = False
+    """Add the pool to the training rows: the baseline that reads the same labels as a prior built on it."""
+
+
+class Model(Code):
+    """The likelihood."""
+
+    built_in = ("auto", *catalog.MODELS)
+    name: str = "auto"
+    """`auto` (by the target: logistic, softmax or linear), a built-in name, or an import path."""
+
+
+class Prior(Code):
+    """The prior, which sits on a normal base."""
+
+    built_in = tuple(catalog.PRIORS)
+    name: str = "none"
+    """A built-in name or an import path. `none` is the base alone."""
+    strength: NonNegativeFloat = 1.0
+    """In the prior's own unit; for the priors that the theory sizes, 1 is the theory's value."""
+    reference: Literal["simulator", "pool", "held_out", "unlabelled", "train"] = "train"
+    """What stands in for the distribution of the data."""
+    held_out: Share = 0.5
+    """The share of the training rows that `reference: held_out` takes away."""
+    base_scale: PositiveFloat = 10.0
+    """The standard deviation of the normal base."""
+    spare: list[str] = []
+    """Parameters that keep the base alone, such as `bias` or `log_scale`."""
+
+
+class MAP(Section):
+    """The mode, or several of them."""
+
+    name: Literal["map"] = "map"
+    optimizer: str | None = None
+    """The name of an Optax optimizer, such as `adamw`. The default is L-BFGS, or Adam with `batch_size`."""
+    learning_rate: PositiveFloat = 0.01
+    """For `optimizer`; it decays to zero."""
+    max_steps: PositiveInt = 5000
+    batch_size: PositiveInt | None = None
+
+
+class Ensemble(MAP):
+    name: Literal["ensemble"]  # type: ignore[assignment]
+    num_members: PositiveInt = 8
+
+
+class Laplace(Section):
+    name: Literal["laplace", "laplace_diagonal"]
+    max_steps: PositiveInt = 5000
+
+
+class VI(Section):
+    name: Literal["vi", "vi_full_rank"]
+    num_steps: PositiveInt = 2000
+    num_draws: PositiveInt = 8
+    learning_rate: PositiveFloat = 0.03
+    batch_size: PositiveInt | None = None
+
+
+class NUTS(Section):
+    name: Literal["nuts"]
+    num_samples: int = Field(1000, ge=4)
+    num_warmup: NonNegativeInt = 500
+    num_chains: PositiveInt = 4
+    target_accept: Share = 0.8
+    max_tree_depth: PositiveInt = 10
+    whiten: bool = True
+
+
+class SGMCMC(Section):
+    name: Literal["sgmcmc"]
+    batch_size: PositiveInt = 256
+    num_samples: int = Field(1000, ge=4)
+    num_warmup: NonNegativeInt = 100
+    num_chains: PositiveInt = 4
+    thinning: PositiveInt = 10
+    step_size: PositiveFloat = 0.1
+
+
+Inference = MAP | Ensemble | Laplace | VI | NUTS | SGMCMC
+METHODS = {name: method for method in Inference.__args__ for name in method.model_fields["name"].annotation.__args__}
+
+
+class Select(Section):
+    """Choose the strength, and perhaps λ, from the training rows."""
+
+    strength: list[NonNegativeFloat] = []
+    """Candidates. Zero is always one of them."""
+    lam: list[PositiveFloat] = []
+    """Candidates for λ."""
+    by: Literal["cross_validation", "marginal"] = "cross_validation"
+    folds: int = Field(5, ge=2)
+
+    @pydantic.model_validator(mode="after")
+    def _fixed_lam(self) -> Self:
+        if self.by == "marginal" and self.lam:
+            raise ValueError("the log-marginal cannot be compared across λ. Choose λ by cross_validation.")
+        return self
+
+
+class Plot(Section):
+    """The main figure."""
+
+    x: str | None = None
+    """A key of the grid. The default is its first numeric one."""
+    y: list[str] = []
+    """Metrics. The default depends on the task."""
+    log_y: bool = False
+
+
+class Run(Section):
+    """How the work is done. Only `x64` and `matmul_precision` must stay the same when a run resumes."""
+
+    device: Literal["auto", "cpu", "gpu", "tpu"] = "auto"
+    """A device that is asked for and absent is an error."""
+    x64: bool = True
+    """Compute in float64."""
+    matmul_precision: Literal["default", "high", "highest"] = "highest"
+    """Of float32 products on accelerators; `default` is faster and less exact."""
+    preallocate: bool = False
+    """Let JAX reserve most of a GPU's memory at the start."""
+    chunk_size: PositiveInt | None = None
+    """Trials in one vmap. The default is what fits in `memory_gb`."""
+    memory_gb: PositiveFloat = 2.0
+    checkpoint_seconds: NonNegativeFloat = 60.0
+    compilation_cache: bool = True
+    """Keep compiled programs in the user's cache folder."""
+
+
+class Settings(Section):
+    """Everything that decides one trial's result."""
+
+    task: Literal["fit"] = "fit"
+    seed: int = Field(0, ge=0, lt=2**31)
+    """Chooses the split and every random key."""
+    data: Data
+    model: Model = Model()
+    prior: Prior = Prior()
+    lam: NonNegativeFloat = 1.0
+    """λ, the power of the likelihood, and the λ of the Jensen gap."""
+    temperature: PositiveFloat = 1.0
+    """Below 1, a cold posterior: prior and likelihood are sharpened together."""
+    inference: Inference = MAP()
+    """One of map, ensemble, laplace, laplace_diagonal, vi, vi_full_rank, nuts and sgmcmc."""
+    select: Select = Select()
+    draws: PositiveInt = 1000
+    """The most draws of θ that are averaged over and stored."""
+    log_marginal: bool = False
+    """Also report the log-marginal, with the ELBO and Laplace values."""
+    metrics: list[Code] = []
+    """Your own: functions of any of `model`, `thetas`, `test` and `train`."""
+
+    @pydantic.field_validator("inference", mode="before")
+    @classmethod
+    def _pick_method(cls, given: Any) -> Any:
+        name = given.get("name", "map") if isinstance(given, dict) else getattr(given, "name", given)
+        if not isinstance(name, str) or name not in METHODS:
+            raise ValueError(f"there is no method {name!r}. {suggest(str(name), METHODS)}")
+        return METHODS[name].model_validate(given)
+
+    @pydantic.model_validator(mode="after")
+    def _consistent(self) -> Self:
+        prior, data = self.prior, self.data
+        if prior.name in catalog.PRIORS_WITH_REFERENCE and prior.reference in ("pool", "unlabelled") and not data.pool:
+            raise ValueError(f"prior.reference is {prior.reference}, but data.pool is 0. Give the pool some rows.")
+        if prior.name in catalog.PRIORS_WITH_LABELS and prior.reference == "unlabelled":
+            raise ValueError(f"the prior {prior.name} reads labels. Of the built-ins, only g_prior works without.")
+        if data.train_on_pool and not data.pool:
+            raise ValueError("data.train_on_pool needs a data.pool.")
+        if data.name in catalog.SIMULATORS and data.n is None:
+            raise ValueError("a simulator needs data.n, the number of rows to draw.")
+        return self
+
+
+class Study(Section):
+    """What surrounds the trials."""
+
+    name: str = Field(pattern=r"^[^/\\]*[^/\\.][^/\\]*$")
+    """Names the default run folder, `runs/NAME`. The default is the config file's name."""
+    description: str = ""
+    arms: dict[str, dict[str, Any]] = {}
+    """Labelled variants to compare, each a set of overrides. The first is the baseline of paired differences."""
+    grid: list[dict[str, Annotated[list[Any], Field(min_length=1)]]] = []
+    """Values by dotted key; every combination runs in every arm. `0..9` is a range. A list of grids is their union."""
+    plot: Plot = Plot()
+    run: Run = Run()
+    callbacks: list[Code] = []
+    """Functions that are called with each finished trial's record."""

@@ -1,0 +1,69 @@
+"""From draws of θ to a trial's metrics, details and stored arrays."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from jgprior._core.trees import count_samples, named_parameters, take_sample
+from jgprior._core.types import Thetas
+from jgprior.errors import InputError
+from jgprior.inference import evaluate, model_average_loss
+from jgprior.models import GaussianMixture, Model
+from jgprior.models.linear import Linear
+from jgprior.runner import catalog
+from jgprior.runner.problem import Batches
+from jgprior.runner.schema import Settings
+from jgprior.runner.tasks import Outcome
+
+_MAX_COEFFICIENTS = 30
+
+
+def thinned(thetas: Thetas, limit: int) -> Thetas:
+    count = count_samples(thetas)
+    return thetas if count <= limit else take_sample(jax.device_get(thetas), np.arange(limit) * count // limit)
+
+
+def score(settings: Settings, model: Model, thetas: Thetas, batches: Batches) -> Outcome:
+    """Losses and RMSE are in the target's own units."""
+    encoding, outcome = batches.encoding, Outcome()
+    unit = encoding.target.scale if encoding and not isinstance(model, GaussianMixture) else 1.0
+    if batches.test is not None:
+        found = evaluate(model, thetas, batches.test)
+        outcome.metrics = {
+            "test_loss": float(found.loss) + np.log(unit),
+            "test_error": found.error,
+            "test_rmse": None if found.rmse is None else float(found.rmse) * unit,
+            "calibration_error": found.calibration_error,
+            "gibbs_loss": float(found.gibbs_loss) + np.log(unit),
+        }
+        if found.reliability is not None:
+            outcome.details["reliability"] = found.reliability
+    outcome.metrics["train_loss"] = float(model_average_loss(model.loss, thetas, batches.train)) + np.log(unit)
+    for metric in settings.metrics:
+        offered = {"model": model, "thetas": thetas, "test": batches.test, "train": batches.train}
+        value = catalog.call(catalog.resolve(metric.name), metric.args, **offered)
+        for name, each in (value if isinstance(value, dict) else {metric.name.rpartition(":")[2]: value}).items():
+            if np.ndim(each) != 0 or name in outcome.metrics:
+                raise InputError(f"The metric {name} must be one number, under a name that is not yet taken.")
+            outcome.metrics[name] = float(each)
+    outcome.metrics = {name: float(value) for name, value in outcome.metrics.items() if value is not None}
+    outcome.arrays = {f"theta/{name}": np.asarray(leaf) for name, leaf in named_parameters(thetas).items()}
+    outcome.details |= {"num_classes": batches.num_classes, "encoding": encoding and encoding.to_json()}
+    if isinstance(model, Linear):
+        outcome.details["coefficients"] = _coefficients(np.asarray(thetas["weight"]) * unit, batches)
+    if any(np.isnan(outcome.metrics.get(name, 0)) for name in ("train_loss", "test_loss")):
+        outcome.error = "The fitted model's loss is NaN."
+    return outcome
+
+
+def _coefficients(weights: np.ndarray, batches: Batches) -> list[Any]:
+    """Name, mean, and the 5% and 95% points of the largest weights."""
+    encoding = batches.encoding
+    names = encoding.feature_names if encoding else [f"x{i + 1}" for i in range(weights.shape[1])]
+    if weights.ndim == 3:
+        classes = encoding.classes if encoding and encoding.classes else range(weights.shape[2])
+        names = [f"{name} → {label}" for name in names for label in classes]
+        weights = (weights - weights.mean(-1, keepdims=True)).reshape(len(weights), -1)
+    mean, (low, high) = weights.mean(0), np.quantile(weights, [0.05, 0.95], axis=0)
+    return [[names[i], mean[i], low[i], high[i]] for i in np.argsort(-np.abs(mean), kind="stable")[:_MAX_COEFFICIENTS]]

@@ -1,0 +1,180 @@
+"""The task `fit`: choose a strength if asked, fit the posterior, and score it."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import numpy as np
+
+from jgprior._core.batches import count_rows
+from jgprior._core.checks import as_float
+from jgprior._core.trees import count_parameters
+from jgprior._core.types import Key, Scalar
+from jgprior.errors import InputError
+from jgprior.inference import Posterior, log_marginal
+from jgprior.inference.energy import Energy
+from jgprior.inference.map import MAP, check_proper
+from jgprior.inference.marginal import select_by_marginal
+from jgprior.inference.method import Method
+from jgprior.inference.selection import assign_folds, score_candidates
+from jgprior.priors import cov_yx_matrix
+from jgprior.runner import catalog
+from jgprior.runner.job import Job
+from jgprior.runner.lanes import Lanes, shape_of
+from jgprior.runner.methods import make_method
+from jgprior.runner.problem import Batches, Problem, make_batches, make_problem, trial_key
+from jgprior.runner.schema import Settings
+from jgprior.runner.scoring import score, thinned
+from jgprior.runner.tasks import Outcome
+
+HEADLINE = ("test_loss", "test_error", "test_rmse")
+
+
+class _Inputs(eqx.Module):
+    problem: Problem
+    method: Method
+    key: Key
+    folds: Any
+    """None unless cross-validating."""
+    lams: Any
+    strengths: Any
+    num_folds: int = eqx.field(static=True)
+
+
+class _Choice(NamedTuple):
+    lam: Scalar
+    strength: Scalar
+    validation: Any = None
+
+
+def _prepare(settings: Settings, batches: Batches) -> _Inputs:
+    problem, select = make_problem(settings, batches), settings.select
+    key, fold_key = jax.random.split(trial_key(settings, "fit"))
+    strengths = np.union1d([0.0], select.strength) if select.strength else np.array([settings.prior.strength])
+    folds, n = None, count_rows(problem.train)
+    if select.by == "cross_validation" and (select.strength or select.lam):
+        if batches.groups is not None and len(batches.groups) < n:
+            raise InputError("Grouped cross-validation cannot be combined with data.train_on_pool.")
+        folds = assign_folds(fold_key, n, select.folds, None if batches.groups is None else batches.groups[:n])
+    lams = np.array(select.lam or [settings.lam])
+    return _Inputs(problem, make_method(settings.inference, problem.model), key, folds, lams, strengths, select.folds)
+
+
+def check(settings: Settings) -> int:
+    """Raise now whatever tracing would raise later. Returns a rough count of the bytes that one trial needs."""
+    inputs = _prepare(settings, make_batches(settings))
+    problem, method = inputs.problem, inputs.method
+    Posterior(problem.model.loss, problem.base, problem.train)  # checks the labels while they are concrete
+    if settings.prior.name == "cov_yx" and np.max(problem.train[1]) > 1:
+        raise InputError("The prior cov_yx is for two classes. Use variance or jensen_gap.")
+    weights = None if inputs.folds is None else inputs.folds != 0
+    jax.eval_shape(lambda: problem.posterior(problem.lam, problem.strength, weights).log_density(problem.init))
+    arrays = [leaf for leaf in jax.tree.leaves(problem) if eqx.is_array(leaf)]
+    rows, size = max(len(leaf) for leaf in arrays if leaf.ndim), count_parameters(problem.init)
+    draws = getattr(method, "num_chains", 1) * getattr(method, "num_samples", settings.draws)
+    working = 64 * rows if isinstance(method, MAP) else 512 * rows + 8 * min(size, 1000) ** 2 + 4 * draws * size
+    return 3 * sum(leaf.nbytes for leaf in arrays) + 8 * (working + 200 * size)
+
+
+def _fold_posterior(inputs: _Inputs, fold: Any, lam: Scalar, strength: Scalar) -> Posterior:
+    return inputs.problem.posterior(lam, strength, inputs.folds != fold)
+
+
+@eqx.filter_jit
+def _choose(inputs: _Inputs) -> _Choice:
+    problem = inputs.problem
+    if inputs.folds is None:
+        return _Choice(problem.lam, problem.strength)
+    method = inputs.method if isinstance(inputs.method, MAP) else MAP()
+    candidates = eqx.Partial(_fold_posterior, inputs)
+    found = score_candidates(candidates, problem.init, inputs.folds, inputs.num_folds, inputs.lams, inputs.strengths, method)
+    return _Choice(found.lam, found.strength, found)
+
+
+def _posterior(problem: Problem, lam: Scalar, strength: Scalar) -> Posterior:
+    # A user's own prior may need plain numbers, which it gets whenever its trial runs alone.
+    build: Any = Problem.posterior if catalog.is_import_path(problem.recipe[0]) else _compiled_posterior
+    return build(problem, lam, strength)
+
+
+_compiled_posterior = eqx.filter_jit(Problem.posterior)
+
+
+def _energy(inputs: _Inputs, choice: _Choice) -> Energy:
+    return inputs.method.energy(_posterior(inputs.problem, choice.lam, choice.strength), inputs.problem.init)
+
+
+def _start(inputs: _Inputs) -> tuple[_Choice, Any]:
+    choice = _choose(inputs)
+    return choice, inputs.method.start(inputs.key, _energy(inputs, choice))
+
+
+def _advance(inputs: _Inputs, state: tuple[_Choice, Any], begin: Any, end: Any) -> tuple[_Choice, Any]:
+    return state[0], inputs.method.advance(_energy(inputs, state[0]), state[1], begin, end)
+
+
+def _finish(inputs: _Inputs, state: tuple[_Choice, Any]) -> tuple[_Choice, Any]:
+    return state[0], inputs.method.finish(_energy(inputs, state[0]), state[1])
+
+
+def _before_fitting(settings: Settings, inputs: _Inputs) -> _Inputs:
+    """The steps that need concrete numbers."""
+    problem = inputs.problem
+    if settings.select.by == "marginal" and settings.select.strength:
+        make = lambda strength: _posterior(problem, problem.lam, as_float(strength))
+        chosen = select_by_marginal(inputs.key, make, inputs.strengths).strength
+        inputs = eqx.tree_at(lambda inputs: inputs.problem.strength, inputs, chosen)
+    may_be_improper = settings.prior.name == "flat" or catalog.is_import_path(settings.prior.name)
+    if may_be_improper and inputs.method.needs_proper_posterior:
+        check_proper(_energy(inputs, _Choice(problem.lam, problem.strength)))
+    return inputs
+
+
+def run(settings: Settings, job: Job) -> Outcome:
+    return run_together([settings], job, same_rows=True)[0]
+
+
+class ShapesDiffer(Exception):
+    """These trials cannot share a vmap after all: their splits saw different categories, for example."""
+
+
+def run_together(trials: Sequence[Settings], job: Job, *, same_rows: bool) -> list[Outcome]:
+    """Trials that differ only in seed, λ, temperature or strength, in one vmap."""
+    by_seed = {seed: make_batches(settings) for seed, settings in {each.seed: each for each in trials}.items()}
+    inputs = [_before_fitting(settings, _prepare(settings, by_seed[settings.seed])) for settings in trials]
+    if any(shape_of(each) != shape_of(inputs[0]) for each in inputs[1:]):
+        raise ShapesDiffer
+    rows = lambda inputs: jax.tree.leaves((inputs.problem.train, inputs.problem.reference))
+    lanes = Lanes(inputs, rows if same_rows else None)
+    advance = lambda state, begin, end: lanes(_advance, state, shared=(begin, end))
+    state = job.iterate(lambda: lanes(_start), advance, inputs[0].method.total_steps)
+    results = zip(trials, inputs, lanes.unstack(lanes(_finish, state)), strict=True)
+    return [_outcome(settings, by_seed[settings.seed], each, *result) for settings, each, result in results]
+
+
+def _outcome(settings: Settings, batches: Batches, inputs: _Inputs, choice: _Choice, fit: Any) -> Outcome:
+    checked = [fit] if choice.validation is None else [choice.validation, fit]
+    if failures := [failure for result in checked if (failure := result.failure())]:
+        return Outcome(error=failures[0])
+    problem, (draw_key, marginal_key) = inputs.problem, jax.random.split(jax.random.fold_in(inputs.key, 1))
+    outcome = score(settings, problem.model, thinned(fit.draws(draw_key, settings.draws), settings.draws), batches)
+    outcome.warnings = [line for result in checked for line in result.problems()]
+    if outcome.warnings and (outcome.error or not np.isfinite(getattr(fit, "log_density", 0))):
+        outcome.error = outcome.warnings[-1]
+    if settings.select.strength:
+        outcome.metrics["chosen_strength"] = float(choice.strength)
+    if settings.select.lam:
+        outcome.metrics["chosen_lam"] = float(choice.lam)
+    if choice.validation is not None:
+        unit = batches.encoding.target.scale if batches.encoding else 1.0
+        outcome.metrics["validation_loss"] = float(np.nanmin(choice.validation.loss) + np.log(unit))
+    outcome.metrics |= {name: np.asarray(value).item() for name, value in fit.summary().items()}
+    if settings.log_marginal and not outcome.error:
+        found = log_marginal(marginal_key, _posterior(problem, choice.lam, choice.strength), approximations=True)
+        values = found.value, found.stderr, found.elbo, found.laplace
+        names = "log_marginal", "log_marginal_stderr", "log_marginal_elbo", "log_marginal_laplace"
+        outcome.metrics |= {name: np.asarray(value).item() for name, value in zip(names, values, strict=True)}
+    if settings.prior.name == "cov_yx" and batches.simulator is None:
+        outcome.arrays["cov_yx"] = np.float32(cov_yx_matrix(problem.reference or problem.train))
+    return outcome

@@ -1,0 +1,43 @@
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from problems import approx, logistic_loss, logistic_rows, squared_loss
+
+import jgprior as jg
+from jgprior.inference.selection import assign_folds
+
+
+def ridge(reference, weights, lam, strength):
+    return jg.priors.Normal(0.0, (strength + 0.01) ** -0.5)
+
+
+def test_grouped_losses_match_ridge_in_closed_form(key):
+    rng = np.random.default_rng(0)
+    x, groups = rng.normal(size=(40, 10)), np.array(list("abcdefgh") * 5)
+    y = 0.3 * x[:, 0] + rng.normal(size=40)
+    result = jg.cross_validate(key, squared_loss, ridge, (x, y), jnp.zeros(10), lams=[0.5, 1], strengths=[30], groups=groups, num_folds=4)
+    folds = np.asarray(assign_folds(key, 40, 4, groups))
+    assert all(len(set(folds[groups == group])) == 1 for group in groups)
+
+    def loss(lam, strength, fold):
+        train = folds != fold
+        gram = lam * x[train].T @ x[train] + (strength * train.mean() + 0.01) * np.eye(10)
+        return squared_loss(np.linalg.solve(gram, lam * x[train].T @ y[train]), (x[~train], y[~train])).mean()
+
+    wanted = np.array([[[loss(lam, strength, fold) for fold in range(4)] for strength in (0, 30)] for lam in (0.5, 1)])
+    np.testing.assert_allclose(result.fold_losses, wanted, rtol=1e-3)
+    np.testing.assert_allclose(result.stderr, wanted.std(-1, ddof=1) / 2, rtol=1e-2)
+    assert result.strength == 30
+    assert result.posterior.lam == result.lam == (0.5, 1)[wanted.mean(-1)[:, 1].argmin()]
+
+
+def test_validation_rows_stay_out_of_the_reference(key, x64):
+    data, base = logistic_rows(0, 30, np.zeros(12)), jg.priors.Normal(0.0, 1.0)
+    shuffled = tuple(leaf[::-1] for leaf in data)
+    result = jg.cross_validate(key, logistic_loss, base, data, jnp.zeros(12), strengths=[30], reference=shuffled)
+    held = np.asarray(assign_folds(key, 30, 5)) == 2
+    train = tuple(leaf[~held] for leaf in data)
+    theta = jg.fit_map(jg.Posterior.with_jensen_gap(logistic_loss, base, train, train), jnp.zeros(12)).theta
+    assert result.fold_losses[0, 1, 2] == approx(logistic_loss(theta, data)[held].mean(), rel=1e-4)
+    with pytest.raises(jg.InputError, match="5 folds need as many groups"):
+        jg.cross_validate(key, logistic_loss, base, data, jnp.zeros(12), groups=np.arange(30) % 3)
