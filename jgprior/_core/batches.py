@@ -1,5 +1,6 @@
 """Batches of rows, with their weights, in memory or as a stream."""
 
+import hashlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -72,6 +73,11 @@ def row_bytes(batch: Batch) -> list[bytes]:
     n = count_rows(batch)
     table = np.hstack([np.asarray(leaf, np.float32).reshape(n, -1) for leaf in jax.tree.leaves(batch)])
     return [row.tobytes() for row in table]
+
+
+def checksum(batch: Batch) -> str:
+    """Of the rows, in any order."""
+    return hashlib.sha256(b"".join(sorted(row_bytes(batch)))).hexdigest()
 
 
 class Rows(eqx.Module):

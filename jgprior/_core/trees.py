@@ -48,6 +48,11 @@ def map_parameters(fn: Callable[..., Any], theta: Theta, *others: Theta) -> Thet
     return jax.tree.map(lambda x, *xs: fn(x, *xs) if eqx.is_inexact_array(x) else x, theta, *others)
 
 
+def parameter_axis(leaf: Any) -> int | None:
+    """As `in_axes` or `out_axes` of `filter_vmap`: only parameters are batched."""
+    return 0 if eqx.is_inexact_array(leaf) else None
+
+
 def take_sample(thetas: Thetas, index: Any) -> Theta:
     return map_parameters(lambda leaf: leaf[index], thetas)
 

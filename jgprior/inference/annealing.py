@@ -106,8 +106,8 @@ def _resample(key: Key, log_weights: Any) -> Array:
     return jnp.minimum(jnp.searchsorted(cumulative / cumulative[-1], points, side="right"), count - 1)
 
 
-def _pilot_scale(positions: Any) -> Any:
-    """A root of the pilot's covariance: a matrix while there are particles enough, else a diagonal."""
+def population_scale(positions: Any) -> Any:
+    """A root of the particles' covariance: a matrix while there are particles enough, else a diagonal."""
     count, size = positions.shape
     sd = positions.std(0) + jnp.finfo(positions.dtype).tiny ** 0.5
     if 2 * size > count:
@@ -162,7 +162,7 @@ def anneal(key: Key, base: Any, log_factor: Penalty, settings: Annealing) -> Ann
         log_weights = jnp.where(jnp.isneginf(state.particles.factor).reshape(runs, size), -jnp.inf, log_weights)
         chosen = jax.vmap(_resample)(jax.random.split(resample_key, runs), log_weights)
         particles = take_sample(state.particles, (chosen + size * jnp.arange(runs)[:, None]).ravel())
-        scale = _pilot_scale(particles.position[pilot])
+        scale = population_scale(particles.position[pilot])
 
         def move(index: Any, carry: Any) -> Any:
             particles, chance = _move(jax.random.fold_in(move_key, index), evaluate, carry[0], beta, scale, carry[1])

@@ -27,6 +27,10 @@ def check_dense(init: Theta, remedy: str) -> None:
         raise InputError(f"A full covariance is limited to {MAX_FULL_COVARIANCE} parameters, not {size}. Use {remedy}.")
 
 
+def gaussian(loc: Theta, scale: Float[Array, "..."]) -> MultivariateNormal | Normal:
+    return MultivariateNormal.from_scale(loc, scale) if scale.ndim == 2 else Normal(loc, ravel(loc)[1](scale))
+
+
 class GaussianFit(Fit):
     """θ = mean + scale·noise."""
 
@@ -43,9 +47,7 @@ class GaussianFit(Fit):
     @property
     def distribution(self) -> MultivariateNormal | Normal:
         """The fit as a prior, for the next data set."""
-        if self.scale.ndim == 2:
-            return MultivariateNormal.from_scale(self.theta, self.scale)
-        return Normal(self.theta, ravel(self.theta)[1](self.scale))
+        return gaussian(self.theta, self.scale)
 
     def sample(self, key: Key, num_samples: int) -> Thetas:
         check_counts(num_samples=num_samples)

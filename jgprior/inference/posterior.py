@@ -11,9 +11,8 @@ from jgprior._core.checks import checked_scalar
 from jgprior._core.trees import as_pytree
 from jgprior._core.types import Batch, LossFn, Number, Scalar, Theta
 from jgprior.errors import InputError
-from jgprior.models import Simulator
+from jgprior.models.simulators import Simulator, gap_under
 from jgprior.priors import Prior, Tilted
-from jgprior.regularizers import JensenGap
 
 
 class Posterior(eqx.Module):
@@ -77,7 +76,7 @@ class Posterior(eqx.Module):
 
         At strength n the fit is biased however large n is; see `priors.Tilted`.
         """
-        gap = reference.gap(loss_fn, lam) if isinstance(reference, Simulator) else JensenGap(loss_fn, reference, lam)
+        gap = gap_under(reference, loss_fn, lam)
         n = Rows(data).count
         return cls(loss_fn, Tilted(base, gap, n if strength is None else strength, spare=spare), data, lam)
 

@@ -71,7 +71,7 @@ class Prediction(NamedTuple):
     sd: Float[Array, "..."] | None = None
 
 
-def _probabilities(distribution: Any) -> Any:
+def class_probabilities(distribution: Any) -> Any:
     dist = distributions()
     if isinstance(distribution, dist.BernoulliLogits | dist.BernoulliProbs):
         return jax.nn.sigmoid(distribution.logits[:, None] * jnp.array([-1, 1]))
@@ -83,8 +83,8 @@ def predict(model: Model, thetas: Thetas, x: Any) -> Prediction:
     """The model average's class probabilities, or its mean and standard deviation."""
     x = jax.tree.map(jnp.asarray, x)
     first, num_rows = model.predict(take_sample(thetas, 0), x), Rows(x).count
-    if _probabilities(first) is not None:
-        return Prediction(_average(lambda t: (jnp.zeros(()), _probabilities(model.predict(t, x))), thetas, num_rows)[1])
+    if class_probabilities(first) is not None:
+        return Prediction(_average(lambda t: (jnp.zeros(()), class_probabilities(model.predict(t, x))), thetas, num_rows)[1])
 
     def moments(theta: Theta) -> tuple[Any, Any]:
         distribution = model.predict(theta, x)

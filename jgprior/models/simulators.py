@@ -160,3 +160,17 @@ def _linear_gaussian_gap(simulator: Any, model: LinearGaussian, lam: Scalar, the
     # a − ln(1 + a), through the series that does not cancel when a is small.
     excess = jnp.where(a < 1, exp_remainder(jnp.log1p(jnp.minimum(a, 2))), a - jnp.log1p(a))
     return (excess + lam * offset * (a / (1 + a))) / 2
+
+
+def gap_under(reference: Batch | Simulator, loss_fn: LossFn, lam: Number, weights: Any = None) -> Any:
+    """J under a simulator, or under a batch that stands in for one."""
+    if isinstance(reference, Simulator):
+        return reference.gap(loss_fn, lam)
+    return JensenGap(loss_fn, reference, lam, weights=weights)
+
+
+def draw_rows(key: Key, source: Batch | Simulator, n: int) -> Batch:
+    """A data set from a simulator, or from a pool with replacement."""
+    if isinstance(source, Simulator):
+        return source.sample(key, n)
+    return take_rows(jax.tree.map(jnp.asarray, source), jax.random.randint(key, (n,), 0, count_rows(source)))

@@ -2,6 +2,14 @@
 
 from jgprior.priors.base import Flat, Prior
 from jgprior.priors.covariance import cov_yx, cov_yx_matrix, g_prior
+from jgprior.priors.families import (
+    DiagonalGaussian,
+    FullGaussian,
+    LayerwiseGaussian,
+    LowRankGaussian,
+    gaussian_mixture,
+)
+from jgprior.priors.files import describe, load, save
 from jgprior.priors.independent import Laplace, Normal
 from jgprior.priors.mixture import Discrete, Mixture
 from jgprior.priors.multivariate import MultivariateNormal
@@ -9,9 +17,13 @@ from jgprior.priors.tilted import L1, Tilted
 
 __all__ = [
     "L1",
+    "DiagonalGaussian",
     "Discrete",
     "Flat",
+    "FullGaussian",
     "Laplace",
+    "LayerwiseGaussian",
+    "LowRankGaussian",
     "Mixture",
     "MultivariateNormal",
     "Normal",
@@ -19,5 +31,9 @@ __all__ = [
     "Tilted",
     "cov_yx",
     "cov_yx_matrix",
+    "describe",
     "g_prior",
+    "gaussian_mixture",
+    "load",
+    "save",
 ]

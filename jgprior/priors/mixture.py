@@ -9,7 +9,14 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
 from jgprior._core.checks import as_float, check_range
-from jgprior._core.trees import count_samples, flatten, flatten_samples, map_parameters, take_sample
+from jgprior._core.trees import (
+    count_samples,
+    flatten,
+    flatten_samples,
+    map_parameters,
+    parameter_axis,
+    take_sample,
+)
 from jgprior._core.types import Key, Scalar, Theta, Thetas
 from jgprior.errors import InputError
 
@@ -40,22 +47,19 @@ class Mixture(eqx.Module):
         self.components = tuple(components) if listed else components
         self.logits = _logits(weights, len(components) if listed else count_samples(components))
 
-    def _each(self, fn: Any) -> Any:
+    def over_components(self, fn: Any) -> Any:
+        """`fn(component)` for each, stacked."""
         if isinstance(self.components, tuple):
             return map_parameters(lambda *leaves: jnp.stack(leaves), *map(fn, self.components))
-        return eqx.filter_vmap(fn, in_axes=_parameter_axis, out_axes=_parameter_axis)(self.components)
+        return eqx.filter_vmap(fn, in_axes=parameter_axis, out_axes=parameter_axis)(self.components)
 
     def log_prob(self, theta: Theta) -> Scalar:
-        return jax.nn.logsumexp(self._each(lambda prior: prior.log_prob(theta)) + jax.nn.log_softmax(self.logits))
+        return jax.nn.logsumexp(self.over_components(lambda prior: prior.log_prob(theta)) + jax.nn.log_softmax(self.logits))
 
     def sample(self, key: Key, num_samples: int) -> Thetas:
         choice_key, draw_key = jax.random.split(key)
         chosen = jax.random.categorical(choice_key, self.logits, shape=(num_samples,))
-        return take_sample(self._each(lambda prior: prior.sample(draw_key, num_samples)), (chosen, jnp.arange(num_samples)))
-
-
-def _parameter_axis(leaf: Any) -> int | None:
-    return 0 if eqx.is_inexact_array(leaf) else None
+        return take_sample(self.over_components(lambda prior: prior.sample(draw_key, num_samples)), (chosen, jnp.arange(num_samples)))
 
 
 class Discrete(eqx.Module):

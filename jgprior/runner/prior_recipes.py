@@ -9,8 +9,9 @@ from jgprior._core.trees import ravel
 from jgprior._core.types import Batch, Scalar
 from jgprior.errors import InputError
 from jgprior.models import Model, Simulator
+from jgprior.models.simulators import gap_under
 from jgprior.priors.tilted import spared_entries
-from jgprior.regularizers import JensenGap, LossVariance
+from jgprior.regularizers import LossVariance
 
 Spare = tuple[str, ...]
 
@@ -73,6 +74,4 @@ def jensen_gap(
     base: priors.Prior, model: Model, reference: Any, weights: Any, n: Any, lam: Scalar, strength: Scalar, spare: Spare
 ) -> priors.Prior:
     """1 is the penalty n·J."""
-    simulated = isinstance(reference, Simulator)
-    gap = reference.gap(model.loss, lam) if simulated else JensenGap(model.loss, reference, lam, weights=weights)
-    return priors.Tilted(base, gap, strength * n, spare=spare)
+    return priors.Tilted(base, gap_under(reference, model.loss, lam, weights), strength * n, spare=spare)

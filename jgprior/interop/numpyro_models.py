@@ -1,0 +1,149 @@
+"""A NumPyro model as a loss and a prior."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+from numpyro import handlers
+from numpyro.distributions import ImproperUniform, biject_to
+
+from jgprior._core.batches import count_rows, take_rows
+from jgprior._core.types import Key, Scalar, Theta, Thetas
+from jgprior.errors import InputError
+
+Arguments = Mapping[str, Any]
+Trace = dict[str, dict[str, Any]]
+
+
+def is_latent(site: Mapping[str, Any]) -> bool:
+    return site["type"] == "sample" and not site["is_observed"]
+
+
+def is_observed(site: Mapping[str, Any]) -> bool:
+    return site["type"] == "sample" and site["is_observed"]
+
+
+def trace_at(model: Callable[..., Any], arguments: Arguments, value_of: Callable[[Any], Any]) -> Trace:
+    """Run the model with each latent site set to `value_of(site)`, unseen by any outer handler."""
+    fixed = handlers.substitute(handlers.seed(model, 0), substitute_fn=lambda site: value_of(site) if is_latent(site) else None)
+    with handlers.block():
+        return handlers.trace(fixed).get_trace(**arguments)
+
+
+def _origin(site: Mapping[str, Any]) -> Any:
+    """The unconstrained zero of a latent site."""
+    if site["fn"].support.is_discrete:
+        raise InputError(f"The site {site['name']!r} is discrete or has no data. Sum it out, or pass its observations.")
+    return jnp.zeros(biject_to(site["fn"].support).inverse_shape(site["fn"].shape(site["kwargs"]["sample_shape"])))
+
+
+def _at_origin(site: Mapping[str, Any]) -> Any:
+    return biject_to(site["fn"].support)(_origin(site))
+
+
+def find_row_sites(model: Callable[..., Any], data: Arguments, static: Arguments) -> tuple[tuple[str, int], ...]:
+    """The observed sites that grow with the rows, each with its row axis, found by adding a row."""
+    latent = set()
+
+    def log_probs(rows: Arguments) -> dict[str, Any]:
+        trace = trace_at(model, {**static, **rows}, _at_origin)
+        latent.update(name for name, site in trace.items() if is_latent(site))
+        for name, site in trace.items():
+            if is_observed(site) and site["scale"] is not None:
+                raise InputError(f"The site {name!r} is scaled or subsampled. Remove that; use lam=, weights= or batch_size= instead.")
+        return {name: site["fn"].log_prob(site["value"]) for name, site in trace.items() if site["type"] == "sample"}
+
+    given = jax.eval_shape(log_probs, data)
+    try:
+        more = jax.eval_shape(log_probs, take_rows(data, jnp.zeros(count_rows(data, "data") + 1, int)))
+    except (TypeError, ValueError) as error:
+        raise InputError(
+            "The model must take any number of rows: put every per-row argument in `data`, and size its plate "
+            f"by one of them, as in len(y). With one more row it raised: {error}"
+        ) from error
+    grown = {name: [a != b for a, b in zip(s.shape, more[name].shape, strict=True)].index(True) for name, s in given.items() if s.shape != more[name].shape}
+    if per_row := sorted(grown.keys() & latent):
+        raise InputError(f"The site {per_row[0]!r} has a parameter for each row, so new rows have no loss. Integrate it out.")
+    if not grown:
+        raise InputError("No observed site has one entry per row. Pass the observations in `data`.")
+    return tuple(grown.items())
+
+
+def row_losses(trace: Trace, row_sites: tuple[tuple[str, int], ...]) -> Float[Array, "n"]:
+    terms = (jnp.moveaxis(trace[name]["fn"].log_prob(trace[name]["value"]), axis, 0) for name, axis in row_sites)
+    return -sum(term.reshape(len(term), -1).sum(1) for term in terms)
+
+
+class NumPyroModel(eqx.Module):
+    """A NumPyro model as `.loss` and `.prior`. θ maps each latent site to its *unconstrained* value.
+
+    Args:
+        data: The per-row arguments by name, observations included. Every batch is such a dict.
+        static: The other arguments, such as the number of groups.
+    """
+
+    model: Callable[..., Any] = eqx.field(static=True)
+    data: dict[str, Any]
+    static: dict[str, Any]
+    row_sites: tuple[tuple[str, int], ...] = eqx.field(static=True)
+
+    def __init__(self, model: Callable[..., Any], data: Arguments, static: Arguments | None = None) -> None:
+        self.model, self.data, self.static = model, jax.tree.map(jnp.asarray, dict(data)), dict(static or {})
+        self.row_sites = find_row_sites(model, self.data, self.static)
+
+    def trace(self, theta: Theta, batch: Arguments) -> Trace:
+        constrained = lambda site: biject_to(site["fn"].support)(theta[site["name"]])
+        return trace_at(self.model, {**self.static, **batch}, constrained)
+
+    def init(self, key: Key | None = None) -> Theta:
+        trace = trace_at(self.model, {**self.static, **self.data}, _at_origin)
+        return {name: _origin(site) for name, site in trace.items() if is_latent(site)}
+
+    def loss(self, theta: Theta, batch: Arguments) -> Float[Array, "n"]:
+        return row_losses(self.trace(theta, batch), self.row_sites)
+
+    def constrain(self, thetas: Thetas) -> dict[str, Any]:
+        """Draws of every latent and deterministic site, on the model's own scale."""
+        kept = lambda site: is_latent(site) or site["type"] == "deterministic"
+        return jax.vmap(lambda theta: {name: s["value"] for name, s in self.trace(theta, self.data).items() if kept(s)})(thetas)
+
+    @property
+    def prior(self) -> "SitePrior":
+        """Everything but the per-row observations, with the Jacobians. It has `sample` if it is normalised."""
+
+        def is_normalised(site: Any) -> bool:
+            inner = site["fn"]
+            while hasattr(inner, "base_dist"):
+                inner = inner.base_dist
+            return is_latent(site) and site["scale"] is None and not isinstance(inner, ImproperUniform)
+
+        sites = _prior_sites(self, self.trace(self.init(), self.data))
+        return SampledSitePrior(self) if all(map(is_normalised, sites)) else SitePrior(self)
+
+
+def _prior_sites(model: NumPyroModel, trace: Trace) -> list[Any]:
+    return [site for name, site in trace.items() if site["type"] == "sample" and name not in dict(model.row_sites)]
+
+
+class SitePrior(eqx.Module):
+    model: NumPyroModel
+
+    def log_prob(self, theta: Theta) -> Scalar:
+        total = jnp.asarray(0.0)
+        for site in _prior_sites(self.model, self.model.trace(theta, self.model.data)):
+            total += jnp.sum((1 if site["scale"] is None else site["scale"]) * site["fn"].log_prob(site["value"]))
+            if is_latent(site):
+                total += jnp.sum(biject_to(site["fn"].support).log_abs_det_jacobian(theta[site["name"]], site["value"]))
+        return total
+
+
+class SampledSitePrior(SitePrior):
+    def sample(self, key: Key, num_samples: int) -> Thetas:
+        def one(key: Key) -> Theta:
+            trace = handlers.trace(handlers.seed(self.model.model, key)).get_trace(**self.model.static, **self.model.data)
+            return {name: biject_to(site["fn"].support).inv(site["value"]) for name, site in trace.items() if is_latent(site)}
+
+        return jax.vmap(one)(jax.random.split(key, num_samples))

@@ -1,0 +1,264 @@
+"""Training a Gaussian posterior on its own PAC-Bayes-kl certificate."""
+
+import math
+import os
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jaxtyping import Array, Float
+
+from jgprior import priors
+from jgprior._core.batches import Rows, checksum, count_rows, take_rows
+from jgprior._core.checks import check_counts, check_range
+from jgprior._core.trees import flatten, map_parameters, ravel
+from jgprior._core.types import Batch, Key, LossFn, Scalar, Theta, Vector
+from jgprior.bounds import kl_inverse, pac_bayes_kl
+from jgprior.errors import InputError
+from jgprior.inference import Posterior
+from jgprior.inference.geometry import dense_geometry
+from jgprior.inference.laplace import check_dense, gaussian
+from jgprior.inference.map import MAP
+from jgprior.learning.certificate import Certificate
+from jgprior.learning.risks import Risk
+from jgprior.models import Logistic, Model
+from jgprior.models.linear import Linear
+from jgprior.priors.families import GaussianFamily
+from jgprior.regularizers.statistics import exp_remainder
+
+Shape = Literal["isotropic", "cov_yx", "jensen_gap"]
+_DRAW_SHARE = 0.2
+"""The part of δ that pays for estimating the empirical risk by draws."""
+_BATCH_SIZE = 256
+
+
+class _Gaussian(NamedTuple):
+    """centre + root·noise. `root` is a matrix, or the vector of a diagonal one."""
+
+    centre: Vector
+    root: Float[Array, "..."]
+
+    def colour(self, noise: Vector) -> Vector:
+        return self.centre + (self.root @ noise if self.root.ndim == 2 else self.root * noise)
+
+    def project(self, x: Any) -> Any:
+        return x @ self.root if self.root.ndim == 2 else x * self.root
+
+    def moved(self, shift: Vector, log_scale: Vector) -> "_Gaussian":
+        return _Gaussian(self.colour(shift), self.root * jnp.exp(log_scale))
+
+    def as_prior(self, like: Theta) -> Any:
+        return gaussian(ravel(like)[1](self.centre), self.root)
+
+
+def _kl(shift: Vector, log_scale: Vector) -> Scalar:
+    return jnp.sum(shift**2 + exp_remainder(2 * log_scale)) / 2
+
+
+def _with_intercept(model: Linear, x: Any) -> Any:
+    """The columns in the order of the flattened θ."""
+    return jnp.column_stack([jnp.ones(len(x), x.dtype), x]) if model.intercept else x
+
+
+class Certifier(eqx.Module):
+    delta: float = eqx.field(static=True, default=0.05)
+    shape: Shape = eqx.field(static=True, default="isotropic")
+    scales: tuple[float, ...] | None = eqx.field(static=True, default=None)
+    base_scale: float = eqx.field(static=True, default=1.0)
+    num_steps: int = eqx.field(static=True, default=500)
+    learning_rate: float = eqx.field(static=True, default=0.03)
+    num_draws: int = eqx.field(static=True, default=200_000)
+
+    def __check_init__(self) -> None:
+        check_range("delta", self.delta, 0, 1, open_ends=True)
+        check_range("scales", self.scales or 1, open_ends=True)
+        check_counts(num_steps=self.num_steps, num_draws=self.num_draws)
+        if self.shape not in Shape.__args__:  # type: ignore[attr-defined]
+            raise InputError(f"`shape` must be isotropic, cov_yx or jensen_gap, but got {self.shape!r}.")
+
+    @eqx.filter_jit
+    def learn_prior(self, key: Key, model: Model, init: Theta, rows: Batch) -> _Gaussian:
+        """From the prior's rows alone. Any mean is valid, so an unfinished fit only loosens the certificate."""
+        base = priors.Normal(map_parameters(jnp.zeros_like, init), self.base_scale)
+        method = MAP() if isinstance(model, Linear) else MAP(optax.adam(optax.cosine_decay_schedule(3e-3, 3000)), 3000, _BATCH_SIZE)
+        energy = method.energy(Posterior(model.loss, base, rows), init)
+        centre = method.position(energy, method.iterate(key, energy))
+        prior = _Gaussian(centre, jnp.ones_like(centre))
+        if self.shape == "jensen_gap":
+            check_dense(init, "shape='isotropic'")
+            tilted = Posterior.with_jensen_gap(model.loss, base, rows, rows)
+            geometry = dense_geometry(key, MAP().energy(tilted, energy.theta(centre)))
+            prior = _Gaussian(geometry.centre, geometry.root)
+        elif self.shape == "cov_yx":
+            if type(model) is not Logistic:
+                raise InputError("shape='cov_yx' is for logistic regression. Use 'isotropic' or 'jensen_gap'.")
+            values, vectors = jnp.linalg.eigh(priors.cov_yx(base, rows, count_rows(rows) / 4).covariance)
+            prior = _Gaussian(centre, vectors * jnp.sqrt(jnp.maximum(values, 1e-6 * values[-1])))
+        # At scale 1, a linear model's logits get unit noise, and any other model's parameters do.
+        if isinstance(model, Linear):
+            outputs = lambda noise: model.outputs(ravel(init)[1](prior.colour(noise) - prior.centre), rows[0])
+            size = jnp.sqrt(jnp.mean(jax.vmap(outputs)(jax.random.normal(key, (64, len(centre)), centre.dtype)) ** 2))
+        else:
+            size = jnp.sqrt(jnp.sum(prior.root**2) / len(centre))
+        return _Gaussian(prior.centre, prior.root / jnp.where(size > 0, size, 1))
+
+    def _descend(self, key: Key, objective: Any, size: int, dtype: Any) -> tuple[Vector, Vector]:
+        optimizer = optax.adam(optax.cosine_decay_schedule(self.learning_rate, self.num_steps))
+
+        def step(index: Any, state: Any) -> Any:
+            update, following = optimizer.update(jax.grad(objective)(state[0], jax.random.fold_in(key, index)), state[1])
+            return optax.apply_updates(state[0], update), following
+
+        start = (jnp.zeros(size, dtype),) * 2
+        return jax.lax.fori_loop(0, self.num_steps, step, (start, optimizer.init(start)))[0]
+
+    def _by_draws(self, key: Key, risk: Risk, like: Theta, q: _Gaussian, rows: Batch, passes: int) -> tuple[Scalar, Array]:
+        """The mean loss with an independent θ for every row of every pass, and whether all lay in [0, 1]."""
+        m, unravel = count_rows(rows), ravel(like)[1]
+
+        def one(index: Any) -> Scalar:
+            noise = jax.random.normal(jax.random.fold_in(key, index), q.centre.shape, q.centre.dtype)
+            return risk(unravel(q.colour(noise)), take_rows(rows, index[None] % m))[0]
+
+        size = max(1, min(m, 2**20 // len(q.centre)))
+        values = jax.lax.map(one, jnp.arange(passes * m), batch_size=size)
+        return values.mean(), ((values >= 0) & (values <= 1)).all()
+
+    @eqx.filter_jit
+    def train(self, key: Key, risk: Risk, like: Theta, unit_prior: _Gaussian, rows: Batch, origin: str) -> Certificate:
+        """`origin` says where the prior came from: a `split`, `outside`, or these `same` rows."""
+        model, m, unravel = risk.model, count_rows(rows), ravel(like)[1]
+        default = (1.0,) if origin == "outside" else (0.3, 0.7, 1.5) if isinstance(model, Linear) else (0.01, 0.03, 0.1)
+        scales, closed_form = self.scales or default, type(model) is Logistic and risk.name == "error"
+        delta = self.delta * (1 if closed_form else 1 - _DRAW_SHARE)
+        bound = lambda empirical, kl: pac_bayes_kl(empirical, kl, m, delta, choices=len(scales))
+        train_key, choice_key, draw_key = jax.random.split(key, 3)
+
+        def fit(scale: Scalar) -> tuple[Any, Scalar, Scalar]:
+            prior = _Gaussian(unit_prior.centre, scale * unit_prior.root)
+            if closed_form:
+                signed = _with_intercept(model, rows[0]) * (2 * rows[1] - 1)[:, None]
+                margins, projected = signed @ prior.centre, prior.project(signed)
+                squared = projected**2
+
+            def empirical(q: Any, key: Key) -> Scalar:
+                if closed_form:
+                    variance = squared @ jnp.exp(2 * q[1])
+                    z = (margins + projected @ q[0]) * jax.lax.rsqrt(jnp.where(variance > 0, variance, 1))
+                    return jnp.where(variance == 0, 1, jax.scipy.special.ndtr(-z)).mean()
+                row_key, noise_key = jax.random.split(key)
+                batch, noise = Rows(rows).draw(row_key, _BATCH_SIZE).batch, jax.random.normal(noise_key, (2, len(q[0])), q[0].dtype)
+                losses = jax.vmap(lambda e: risk.smooth(unravel(prior.moved(*q).colour(e)), batch))(jnp.vstack([noise, -noise]))
+                return jnp.clip(losses.mean(), 1e-6, 1)
+
+            q = self._descend(train_key, lambda q, key: bound(empirical(q, key), _kl(*q)), len(prior.centre), prior.centre.dtype)
+            found = empirical(q, choice_key) if closed_form else self._by_draws(choice_key, risk, like, prior.moved(*q), rows, 1)[0]
+            return q, found, bound(jnp.minimum(found, 1), _kl(*q))
+
+        candidates = jnp.array(scales, unit_prior.centre.dtype)
+        fits = jax.lax.map(fit, candidates)
+        best = jnp.argmin(jnp.nan_to_num(fits[2], nan=jnp.inf))
+        q, empirical, _ = take_rows(fits, best)
+        prior = _Gaussian(unit_prior.centre, candidates[best] * unit_prior.root)
+        in_range = jnp.isfinite(empirical)
+        if not closed_form:  # fresh draws, so that the choice above has not seen them
+            passes = -(-self.num_draws // m)
+            mean, in_range = self._by_draws(draw_key, risk, like, prior.moved(*q), rows, passes)
+            empirical = kl_inverse(mean, math.log(2 / (self.delta * _DRAW_SHARE)) / (passes * m))
+        rounded_up = 1 + 256 * jnp.finfo(prior.centre.dtype).eps  # covers the rounding of the two sums
+        empirical, kl = jnp.minimum(empirical * rounded_up, 1), _kl(*q) * rounded_up
+        majority = None
+        if risk.name == "error":
+            majority = 1 - jnp.unique_counts(rows[1], size=m, fill_value=-1).counts.max() / m
+        return Certificate(
+            risk_bound=risk.unit * bound(empirical, kl),
+            empirical_risk=risk.unit * empirical,
+            kl=kl,
+            posterior=prior.moved(*q).as_prior(like),
+            prior=prior.as_prior(like),
+            holdout_risk=risk.unit * risk(unravel(prior.centre), rows).mean(),
+            majority_error=majority,
+            in_range=in_range,
+            m=m,
+            delta=self.delta,
+            choices=len(scales),
+            kind="objective" if origin == "same" else "certificate",
+            loss=risk.name,
+            unit=risk.unit,
+            outside_prior=origin == "outside",
+        )
+
+    def certify_rows(self, key: Key, risk: Risk, init: Theta, prior_rows: Batch, rows: Batch, *, same: bool = False) -> Certificate:
+        prior_key, key = jax.random.split(key)
+        return self.train(key, risk, init, self.learn_prior(prior_key, risk.model, init, prior_rows), rows, "same" if same else "split")
+
+    def certify_outside(self, key: Key, risk: Risk, init: Theta, prior: Any, rows: Batch) -> Certificate:
+        prior = prior.as_gaussian() if isinstance(prior, GaussianFamily) else prior
+        if not isinstance(prior, priors.Normal | priors.MultivariateNormal):
+            raise InputError(f"A certificate needs an exact KL, so its prior must be one Gaussian, not a {type(prior).__name__}.")
+        prior.log_prob(init)  # checks the shapes
+        if isinstance(prior, priors.Normal):
+            return self.train(key, risk, init, _Gaussian(*prior.flat_parameters(init)), rows, "outside")
+        root = prior.colour(jnp.eye(len(prior.root), dtype=prior.root.dtype))
+        return self.train(key, risk, init, _Gaussian(flatten(prior.loc), root), rows, "outside")
+
+
+def split_for_certificate(key: Key, n: int, prior_fraction: float) -> tuple[Array, Array]:
+    """Random, and never stratified: the split must not look at the rows."""
+    check_range("prior_fraction", prior_fraction, 0, 1, open_ends=True)
+    if not 0 < (count := round(prior_fraction * n)) < n:
+        raise InputError(f"With {n} rows, prior_fraction={prior_fraction} leaves one part empty. Use more rows.")
+    order = jax.random.permutation(key, n)
+    return order[:count], order[count:]
+
+
+def certify(
+    key: Key,
+    model: Model,
+    data: Batch,
+    *,
+    delta: float = 0.05,
+    loss: Literal["error", "log_loss"] | LossFn = "error",
+    prior: Any = None,
+    prior_fraction: float = 0.3,
+    shape: Shape = "isotropic",
+    scales: Sequence[float] | None = None,
+    base_scale: float = 1.0,
+    floor: float = 1e-3,
+    num_steps: int = 500,
+    learning_rate: float = 0.03,
+    num_draws: int = 200_000,
+) -> Certificate:
+    """Split the rows, learn a prior on one part, train a posterior on the certificate of the other.
+
+    Print the result for the bound beside its baselines. It assumes independent rows, and features that were
+    not fitted to them: scale with fixed constants, or use `jgprior fit --certify`, which fits the encoding
+    on the prior's rows. Trying k settings and keeping the best needs `delta=δ/k` in each.
+
+    Args:
+        loss: `"error"`; `"log_loss"`, with every probability mixed up to at least `floor`; or your own
+            `(theta, batch) -> losses` in [0, 1].
+        prior: A Gaussian, or the path of a prior file, from elsewhere. All rows are then certified.
+        shape: The prior's covariance: isotropic, the inverse of Cov(yx), or the Laplace fit under π_J.
+        scales: The prior's spreads to try, all paid for: of the logits for a linear model, else of the
+            parameters.
+        base_scale: The L2 prior under which the prior's mean is fitted.
+        num_draws: For the empirical risk, unless it is the error of a `Logistic` model, which is exact.
+    """
+    data = Rows.checked("data", model.loss, data).batch
+    certifier = Certifier(delta, shape, None if scales is None else tuple(np.ravel(scales).tolist()), base_scale, num_steps, learning_rate, num_draws)
+    split_key, init_key, key = jax.random.split(key, 3)
+    init = model.init(init_key)
+    risk = Risk.of(model, loss, floor, init, data)
+    if prior is None:
+        parts = (take_rows(data, rows) for rows in split_for_certificate(split_key, count_rows(data), prior_fraction))
+        return certifier.certify_rows(key, risk, init, *parts).reported()
+    if isinstance(prior, str | os.PathLike):
+        if checksum(data) in priors.describe(prior)["checksums"]:
+            raise InputError(f"{prior} was learned from these very rows, so it cannot certify them. Use other rows, or no prior.")
+        prior = priors.load(prior, like=init, base_only=True)
+    return certifier.certify_outside(key, risk, init, prior, data).reported()

@@ -1,0 +1,69 @@
+"""How a prior does on new tasks, beside no pooling and complete pooling."""
+
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import optax
+
+from jgprior._core.batches import Rows
+from jgprior._core.trees import map_parameters
+from jgprior._core.types import Key, Scalar, Theta, Vector
+from jgprior.inference import Posterior
+from jgprior.inference.map import MAP
+from jgprior.learning.objective import Inner, Setting, Variational, free_energies
+from jgprior.learning.tasks import HeldOut
+from jgprior.priors import Normal
+from jgprior.priors.families import DiagonalGaussian
+
+_BASELINE_SCALES = (0.1, 0.3, 1.0, 3.0)
+_ADAPTATION_STEPS = 400
+
+
+class Comparison(NamedTuple):
+    """The mean loss per held-out row. Each baseline has the best of four prior scales, which flatters it."""
+
+    learned: Scalar
+    no_pooling: Scalar
+    """Each task alone, under a centred normal prior."""
+    complete_pooling: Scalar
+    """One θ for all tasks, fitted to the rows that the prior learned from."""
+
+
+def query_loss(key: Key, inner: Inner, setting: Setting, local: Any, held_out: HeldOut) -> Scalar:
+    def total(arguments: Any) -> Scalar:
+        local, support, query = arguments
+        draws, log_weights = inner.draws(key, setting, local, support)
+        losses = jax.vmap(lambda flat: setting.losses(flat, query))(draws)
+        return jnp.sum(-jax.nn.logsumexp(log_weights[:, None] - losses, axis=0), where=query.mask)
+
+    return jax.lax.map(total, (local, *held_out)).sum() / held_out.query.mask.sum()
+
+
+def _adapted_loss(key: Key, inner: Inner, setting: Setting, held_out: HeldOut) -> Scalar:
+    optimizer = optax.adam(optax.cosine_decay_schedule(0.1, _ADAPTATION_STEPS), b2=0.99)
+
+    def step(index: Any, state: Any) -> Any:
+        energy = lambda local: free_energies(jax.random.fold_in(key, index), inner, setting, local, held_out.support).sum()
+        update, following = optimizer.update(jax.grad(energy)(state[0]), state[1])
+        return optax.apply_updates(state[0], update), following
+
+    if (local := inner.local(key, setting, len(held_out.support))) is not None:
+        local = jax.lax.fori_loop(0, _ADAPTATION_STEPS, step, (local, optimizer.init(local)))[0]
+    return query_loss(key, inner, setting, local, held_out)
+
+
+@eqx.filter_jit
+def compare(key: Key, inner: Inner, setting: Setting, init: Theta, earlier: Rows, held_out: HeldOut) -> Comparison:
+    zero = map_parameters(jnp.zeros_like, init)
+
+    def baselines(scale: Scalar) -> Vector:
+        alone = Setting(DiagonalGaussian(zero, scale), setting.model, jnp.ones_like(setting.lam), None, None, init)
+        energy = MAP().energy(Posterior(setting.loss_fn, Normal(zero, scale), earlier.batch, weights=earlier.weights), init)
+        mode = MAP().iterate(key, energy).z
+        pooled = jax.vmap(lambda task: setting.losses(mode, task).sum())(held_out.query).sum() / held_out.query.mask.sum()
+        return jnp.stack([_adapted_loss(key, Variational(), alone, held_out), pooled])
+
+    best = jnp.nanmin(jax.lax.map(baselines, jnp.array(_BASELINE_SCALES)), axis=0)
+    return Comparison(_adapted_loss(key, inner, setting, held_out), *best)

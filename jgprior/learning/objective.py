@@ -1,0 +1,203 @@
+"""One task's free energy, min over q of λn·E_q L̂ + w·n·E_q J + KL(q‖base), three ways."""
+
+import abc
+import math
+from typing import Any, Literal, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+
+from jgprior._core.batches import Rows
+from jgprior._core.checks import as_float, is_concrete
+from jgprior._core.trees import flatten_samples, ravel, take_sample
+from jgprior._core.types import Key, LossFn, Number, Scalar, Theta, Vector
+from jgprior.errors import InputError
+from jgprior.learning.tasks import Tasks
+from jgprior.models import LinearGaussian
+from jgprior.models.simulators import gap_under
+from jgprior.priors import Mixture
+from jgprior.priors.families import GaussianFamily
+from jgprior.regularizers import jensen_gap
+
+InnerName = Literal["auto", "conjugate", "variational", "particles"]
+_MAX_FOR_FULL_RANK = 40
+
+
+class Setting(eqx.Module):
+    """All that a task's posterior depends on, other than its rows."""
+
+    family: Any
+    model: Any
+    """A `Model`, or a loss function."""
+    lam: Scalar
+    tilt_weight: Any
+    """None when it is known to be zero, which saves computing J."""
+    reference: Any
+    like: Theta
+
+    @property
+    def loss_fn(self) -> LossFn:
+        return getattr(self.model, "loss", self.model)
+
+    def losses(self, flat: Vector, task: Tasks) -> Any:
+        return Rows(task.rows, task.mask).losses(self.loss_fn, ravel(self.like)[1](flat))
+
+    def energy(self, flat: Vector, task: Tasks) -> Scalar:
+        """λn·L̂ + w·n·J."""
+        losses = self.losses(flat, task)
+        if self.tilt_weight is None:
+            return self.lam * losses.sum()
+        if self.reference is None:
+            gap = jensen_gap(losses, self.lam, where=task.mask)
+        else:
+            gap = gap_under(self.reference, self.loss_fn, self.lam)(ravel(self.like)[1](flat))
+        return self.lam * losses.sum() + self.tilt_weight * task.mask.sum() * gap
+
+
+class Inner(eqx.Module):
+    """How a task's posterior is found. `local` is whatever it has to optimise."""
+
+    def local(self, key: Key, setting: Setting, num_tasks: int) -> Any:
+        return None
+
+    @abc.abstractmethod
+    def free_energy(self, key: Key, setting: Setting, local: Any, task: Tasks) -> Scalar: ...
+
+    @abc.abstractmethod
+    def draws(self, key: Key, setting: Setting, local: Any, task: Tasks) -> tuple[Any, Vector]:
+        """Flattened θ from the task's posterior, and their log weights."""
+
+
+def _equal_weights(draws: Any) -> tuple[Any, Vector]:
+    return draws, jnp.full(len(draws), -math.log(len(draws)), draws.dtype)
+
+
+def _antithetic(key: Key, count: int, like: Vector) -> Any:
+    noise = jax.random.normal(key, (count // 2, len(like)), like.dtype)
+    return jnp.vstack([noise, -noise])
+
+
+class Conjugate(Inner):
+    """Exact: a linear-Gaussian model with a set noise scale, a Gaussian family, and no tilt."""
+
+    def _solve(self, setting: Setting, task: Tasks) -> tuple[Scalar, Vector, Any]:
+        energy = lambda noise: setting.energy(setting.family.colour(noise), task) + noise @ noise / 2
+        zero = jnp.zeros_like(ravel(setting.like)[0])
+        root = jnp.linalg.cholesky(jax.hessian(energy)(zero))
+        mode = -jax.scipy.linalg.cho_solve((root, True), jax.grad(energy)(zero))
+        return energy(jax.lax.stop_gradient(mode)) + jnp.log(jnp.diag(root)).sum(), mode, root
+
+    def free_energy(self, key: Key, setting: Setting, local: Any, task: Tasks) -> Scalar:
+        return self._solve(setting, task)[0]
+
+    def draws(self, key: Key, setting: Setting, local: Any, task: Tasks) -> tuple[Any, Vector]:
+        _, mode, root = self._solve(setting, task)
+        noise = mode + jax.scipy.linalg.solve_triangular(root.T, _antithetic(key, 128, mode).T).T
+        return _equal_weights(jax.vmap(setting.family.colour)(noise))
+
+
+class _Local(NamedTuple):
+    mean: Any
+    log_scale: Any
+    mixing: Any
+
+
+class Variational(Inner):
+    """A Gaussian q for each task, descended together with the prior. Any inexact q only raises the objective.
+
+    Under a Gaussian family q is over the family's own noise, so it follows the prior as that moves and shrinks.
+    """
+
+    def local(self, key: Key, setting: Setting, num_tasks: int) -> _Local:
+        flat = ravel(setting.like)[0]
+        mean = jnp.zeros((num_tasks, len(flat)), flat.dtype)
+        if not isinstance(setting.family, GaussianFamily):
+            mean += flatten_samples(setting.family.sample(key, 64)).mean(0)
+        mixing = jnp.zeros((*mean.shape, len(flat)), flat.dtype) if len(flat) <= _MAX_FOR_FULL_RANK else None
+        return _Local(mean, jnp.full_like(mean, -0.7), mixing)
+
+    def _points(self, key: Key, local: _Local, count: int) -> tuple[Any, Any]:
+        noise = _antithetic(key, count, local.mean)
+        mixing = 0 if local.mixing is None else jnp.tril(local.mixing, -1) / len(local.mean) ** 0.5
+        mixed = noise if local.mixing is None else noise + noise @ jnp.transpose(mixing)
+        variances = jnp.exp(2 * local.log_scale) * (1 + (0 if local.mixing is None else jnp.sum(mixing**2, axis=1)))
+        return local.mean + jnp.exp(local.log_scale) * mixed, variances
+
+    def free_energy(self, key: Key, setting: Setting, local: _Local, task: Tasks) -> Scalar:
+        (points, variances), family = self._points(key, local, 4), setting.family
+        entropy = jnp.sum(local.log_scale + 0.5)
+        if isinstance(family, GaussianFamily):
+            energies = jax.vmap(lambda noise: setting.energy(family.colour(noise), task))(points)
+            return energies.mean() + jnp.sum(local.mean**2 + variances) / 2 - entropy
+        energies = jax.vmap(lambda flat: setting.energy(flat, task) - family.log_prob(ravel(setting.like)[1](flat)))(points)
+        return energies.mean() - entropy - len(local.mean) * math.log(2 * math.pi) / 2
+
+    def draws(self, key: Key, setting: Setting, local: _Local, task: Tasks) -> tuple[Any, Vector]:
+        points = self._points(key, local, 128)[0]
+        return _equal_weights(jax.vmap(setting.family.colour)(points) if isinstance(setting.family, GaussianFamily) else points)
+
+
+class Particles(Inner):
+    """q is a reweighting of draws from the prior. It suits networks with few rows per task.
+
+    The estimate errs upward on average. The family's `sample` must be differentiable in its parameters.
+    """
+
+    num_particles: int = eqx.field(static=True, default=128)
+
+    def _weighted(self, key: Key, setting: Setting, task: Tasks, count: int) -> tuple[Any, Vector]:
+        family = setting.family
+        if isinstance(family, Mixture):  # every component gets draws, so that the weights have gradients
+            draws = family.over_components(lambda component: flatten_samples(component.sample(key, count)))
+            draws, log_shares = draws.reshape(-1, draws.shape[-1]), jnp.repeat(jax.nn.log_softmax(family.logits), count)
+        else:
+            draws, log_shares = flatten_samples(family.sample(key, count)), 0
+        return draws, log_shares - math.log(count) - jax.vmap(lambda flat: setting.energy(flat, task))(draws)
+
+    def free_energy(self, key: Key, setting: Setting, local: Any, task: Tasks) -> Scalar:
+        return -jax.nn.logsumexp(self._weighted(key, setting, task, self.num_particles)[1])
+
+    def draws(self, key: Key, setting: Setting, local: Any, task: Tasks) -> tuple[Any, Vector]:
+        draws, log_weights = self._weighted(key, setting, task, 4 * self.num_particles)
+        return draws, jax.nn.log_softmax(log_weights)
+
+
+def choose_inner(name: InnerName, model: Any, family: Any, tilted: bool) -> Inner:
+    owner = getattr(model, "__self__", model)
+    conjugate = type(owner) is LinearGaussian and owner.likelihood.noise_scale is not None
+    conjugate = conjugate and isinstance(family, GaussianFamily) and not tilted
+    if name == "conjugate" and not conjugate:
+        raise InputError("The conjugate form needs LinearGaussian with a noise_scale, a Gaussian family and tilt_weight=0.")
+    if name == "conjugate" or (name == "auto" and conjugate):
+        return Conjugate()
+    if name not in ("auto", "variational", "particles"):
+        raise InputError(f"`inner` must be auto, conjugate, variational or particles, but got {name!r}.")
+    return Particles() if name == "particles" else Variational()
+
+
+def free_energies(key: Key, inner: Inner, setting: Setting, local: Any, tasks: Tasks) -> Vector:
+    # Particles share one set of draws, which makes the cost of drawing independent of the number of tasks.
+    keys = jax.random.split(key, len(tasks))
+    keys, axis = (key, None) if isinstance(inner, Particles) else (keys, 0)
+    return jax.vmap(lambda key, local, task: inner.free_energy(key, setting, local, task), (axis, 0, 0))(keys, local, tasks)
+
+
+def theta_like(family: Any) -> Theta:
+    if not (hasattr(family, "log_prob") and hasattr(family, "sample")):
+        raise InputError("A family is an Equinox module with log_prob and sample, such as priors.FullGaussian(theta).")
+    return take_sample(family.sample(jax.random.key(0), 1), 0)
+
+
+def prior_objective(
+    key: Key, model: Any, family: Any, tasks: Tasks, lam: Number = 1.0, *, tilt_weight: Number = 0.0, reference: Any = None
+) -> Scalar:
+    """The mean over tasks of −ln E_family exp(−λn·L̂ − w·n·J), differentiable in the family: for your own loop.
+
+    It is exact where the model is conjugate, and otherwise an estimate from particles that errs upward.
+    At w = 1 it is λn times the expectation bound; at w = 0, the negative log-marginal of empirical Bayes.
+    """
+    tilted = not (is_concrete(tilt_weight) and tilt_weight == 0)
+    inner = choose_inner("auto", model, family, tilted)
+    setting = Setting(family, model, as_float(lam), tilt_weight if tilted else None, reference, theta_like(family))
+    return free_energies(key, inner if isinstance(inner, Conjugate) else Particles(), setting, None, tasks).mean()

@@ -1,0 +1,65 @@
+"""Losses in [0, 1], which a certificate can cover."""
+
+import math
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jgprior._core.batches import Rows, take_rows
+from jgprior._core.types import Batch, LossFn, Theta
+from jgprior.errors import InputError
+from jgprior.inference.prediction import class_probabilities
+from jgprior.models import Model
+
+Risks = Float[Array, "n"]
+_SHARPNESS = 3.0
+
+
+class Risk(eqx.Module):
+    """The error rate, the bounded log-loss, or the user's own loss."""
+
+    model: Model
+    name: str = eqx.field(static=True)
+    floor: float = eqx.field(static=True)
+    own: LossFn | None = None
+
+    @classmethod
+    def of(cls, model: Model, loss: str | LossFn, floor: float, theta: Theta, data: Batch) -> "Risk":
+        if callable(loss):
+            return cls(model, "loss", floor, loss)
+        if loss not in ("error", "log_loss"):
+            raise InputError(f"`loss` must be 'error', 'log_loss' or a function with values in [0, 1], not {loss!r}.")
+        shape = jax.eval_shape(lambda: class_probabilities(model.predict(theta, take_rows(data, slice(1))[0])))
+        if shape is None:
+            raise InputError(f"The {loss} certificate is for classification. For regression, pass your own loss in [0, 1].")
+        if not 0 < floor * shape.shape[1] < 1:
+            raise InputError(f"`floor` must lie between 0 and 1/{shape.shape[1]}, but got {floor}.")
+        return cls(model, loss, floor)
+
+    @property
+    def unit(self) -> float:
+        """What a risk of 1 is in the loss's own units."""
+        return -math.log(self.floor) if self.name == "log_loss" else 1.0
+
+    def _probabilities(self, theta: Theta, batch: Batch) -> tuple[Any, Any]:
+        probabilities = class_probabilities(self.model.predict(theta, batch[0]))
+        return probabilities, jax.nn.one_hot(batch[1], probabilities.shape[1], dtype=bool)
+
+    def __call__(self, theta: Theta, batch: Batch) -> Risks:
+        if self.own is not None:
+            return Rows(batch).losses(self.own, theta)
+        probabilities, truth = self._probabilities(theta, batch)
+        right = jnp.where(truth, probabilities, 0).sum(1)
+        if self.name == "error":  # a tie or a NaN counts as an error
+            return (~(right > jnp.where(truth, 0, probabilities).max(1))).astype(right.dtype)
+        return jnp.clip(-jnp.log((1 - truth.shape[1] * self.floor) * right + self.floor) / self.unit, 0, 1)
+
+    def smooth(self, theta: Theta, batch: Batch) -> Risks:
+        """What training descends: the error rate has no gradient, so a sharpened softmax stands in for it."""
+        if self.name != "error":
+            return self(theta, batch)
+        probabilities, truth = self._probabilities(theta, batch)
+        return jnp.where(truth, 0, jax.nn.softmax(_SHARPNESS * jnp.log(probabilities + 1e-12))).sum(1)

@@ -1,0 +1,233 @@
+"""The prior file: one .npz archive of plain arrays, with a JSON header. It holds no rows and no code."""
+
+import json
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jgprior._core.batches import checksum
+from jgprior._core.trees import (
+    flatten,
+    flatten_samples,
+    from_named,
+    named_parameters,
+    parameter_axis,
+    ravel,
+    take_sample,
+    unflatten_samples,
+)
+from jgprior._core.types import Batch, LossFn, Penalty, Theta
+from jgprior._files import read_arrays, write_arrays
+from jgprior.errors import InputError
+from jgprior.models.simulators import SimulatedGap, gap_under
+from jgprior.priors.base import Flat, Prior
+from jgprior.priors.families import DiagonalGaussian, FullGaussian, LayerwiseGaussian, LowRankGaussian
+from jgprior.priors.independent import Laplace, Normal
+from jgprior.priors.mixture import Discrete, Mixture
+from jgprior.priors.multivariate import MultivariateNormal
+from jgprior.priors.tilted import L1, Tilted, tilts, untilted
+from jgprior.regularizers import JensenGap, LossVariance
+
+FORMAT_VERSION = 1
+_MAX_DEPTH = 20
+PathLike = str | os.PathLike[str]
+
+# The stored name of each family, how to make a blank one, and its arrays beside `loc`.
+_FAMILIES: dict[str, tuple[type, Any, tuple[str, ...]]] = {
+    "multivariate_normal": (MultivariateNormal, lambda loc, a: MultivariateNormal(loc, root=a["root"]), ("root",)),
+    "diagonal_gaussian": (DiagonalGaussian, lambda loc, a: DiagonalGaussian(loc), ("log_scale",)),
+    "layerwise_gaussian": (LayerwiseGaussian, lambda loc, a: LayerwiseGaussian(loc), ("log_scale",)),
+    "full_gaussian": (FullGaussian, lambda loc, a: FullGaussian(loc), ("log_scale", "mixing")),
+    "low_rank_gaussian": (
+        LowRankGaussian,
+        lambda loc, a: LowRankGaussian(loc, rank=a["factor"].shape[1], key=jax.random.key(0)),
+        ("log_scale", "factor"),
+    ),
+}
+_INDEPENDENT = {"normal": Normal, "laplace": Laplace}
+_REGULARIZERS = {JensenGap: "jensen_gap", SimulatedGap: "jensen_gap", LossVariance: "variance", L1: "l1"}
+
+
+def _encode(prior: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A description of an untilted prior, and its arrays. θ is stored flat."""
+    kind = type(prior)
+    for name, family in _INDEPENDENT.items():
+        if kind is family:
+            return {"kind": name}, dict(zip(("loc", "scale"), prior.flat_parameters(), strict=True))
+    for name, (family, _, fields) in _FAMILIES.items():
+        if kind is family:
+            return {"kind": name}, {"loc": flatten(prior.loc), **{field: getattr(prior, field) for field in fields}}
+    if kind is Flat:
+        return {"kind": "flat"}, {}
+    if kind is Discrete:
+        return {"kind": "discrete"}, {"atoms": flatten_samples(prior.atoms), "logits": prior.logits}
+    if kind is not Mixture:
+        return {"kind": "custom", "name": kind.__name__}, named_parameters(prior)
+    if not isinstance(prior.components, tuple):
+        arrays = prior.over_components(lambda component: _encode(component)[1])
+        description = {"kind": "stacked_mixture", "component": _encode(take_sample(prior.components, 0))[0]}
+        return description, {"logits": prior.logits, **{f"each/{name}": array for name, array in arrays.items()}}
+    parts = [_encode(component) for component in prior.components]
+    arrays = {f"{index}/{name}": array for index, (_, each) in enumerate(parts) for name, array in each.items()}
+    return {"kind": "mixture", "components": [description for description, _ in parts]}, {"logits": prior.logits, **arrays}
+
+
+def _decode(description: Mapping[str, Any], arrays: Mapping[str, Any], theta: Theta, like: Any, depth: int = 0) -> Any:
+    kind = description["kind"]
+    under = lambda prefix: {name.removeprefix(prefix): a for name, a in arrays.items() if name.startswith(prefix)}
+    with_logits = lambda prior: eqx.tree_at(lambda each: each.logits, prior, arrays["logits"])
+    if depth > _MAX_DEPTH:
+        raise InputError(f"The prior nests deeper than the limit of {_MAX_DEPTH} levels.")
+    if kind == "flat":
+        return Flat()
+    if kind == "custom":
+        if not isinstance(like, Prior):
+            raise InputError(f"The file holds a {description['name']}, which is your own family. Pass one as `like=`.")
+        return from_named(arrays, like)
+    if kind == "mixture":
+        parts = [_decode(each, under(f"{i}/"), theta, like, depth + 1) for i, each in enumerate(description["components"])]
+        return with_logits(Mixture(parts))
+    if kind == "stacked_mixture":
+        one = lambda each: _decode(description["component"], each, theta, like, depth + 1)
+        return with_logits(Mixture(eqx.filter_vmap(one, out_axes=parameter_axis)(under("each/"))))
+    if theta is None:
+        raise InputError("This prior is over a module, which a file cannot hold. Pass `like=`, such as model.init(key).")
+    if kind == "discrete":
+        return with_logits(Discrete(unflatten_samples(arrays["atoms"], theta)))
+    unravel = ravel(theta)[1]
+    if kind in _INDEPENDENT:
+        return _INDEPENDENT[kind](unravel(arrays["loc"]), unravel(arrays["scale"]))
+    _, blank, fields = _FAMILIES[kind]
+    return eqx.tree_at(lambda each: [getattr(each, f) for f in fields], blank(unravel(arrays["loc"]), arrays), [arrays[f] for f in fields])
+
+
+def _skeleton(theta: Theta) -> Any:
+    """θ's structure as JSON, if it is made of arrays, dicts, lists and tuples alone."""
+    if eqx.is_inexact_array(theta):
+        return {"shape": list(theta.shape)}
+    if type(theta) is dict and all(isinstance(key, str) for key in theta):
+        return {"dict": {key: _skeleton(value) for key, value in theta.items()}}
+    if type(theta) in (list, tuple):
+        return {type(theta).__name__: [_skeleton(item) for item in theta]}
+    raise TypeError
+
+
+def _zeros(skeleton: Mapping[str, Any], dtype: Any) -> Theta:
+    ((kind, content),) = skeleton.items()
+    if kind == "dict":
+        return {key: _zeros(value, dtype) for key, value in content.items()}
+    return jnp.zeros(content, dtype) if kind == "shape" else {"list": list, "tuple": tuple}[kind](_zeros(each, dtype) for each in content)
+
+
+def _theta_of(prior: Any) -> Theta:
+    return take_sample(prior.sample(jax.random.key(0), 1), 0) if hasattr(prior, "sample") else None
+
+
+def save(
+    path: PathLike, prior: Prior, *, data: Iterable[Batch] = (), encoding: Any = None, source: Mapping[str, Any] | None = None
+) -> None:
+    """Write a prior to one file, whole or not at all.
+
+    Args:
+        data: The batches that it was learned from. Only checksums are stored; `certify` refuses those rows.
+        encoding: Any JSON that says how features are to be encoded.
+        source: Any JSON that says where it came from.
+    """
+    description, arrays = _encode(untilted(prior))
+    theta = _theta_of(untilted(prior))
+    try:
+        skeleton = _skeleton(theta)
+    except TypeError:
+        skeleton = None
+    header = {
+        "format": "jgprior prior",
+        "format_version": FORMAT_VERSION,
+        "base": description,
+        "theta": skeleton,
+        "shapes": None if theta is None else {name: leaf.shape for name, leaf in named_parameters(theta).items()},
+        "tilts": [
+            {
+                "regularizer": _REGULARIZERS.get(type(tilt.regularizer), "custom"),
+                "lam": float(getattr(tilt.regularizer, "lam", 1.0)),
+                "strength": float(tilt.strength),
+                "spare": tilt.spare,
+            }
+            for tilt in reversed(tilts(prior))
+        ],
+        "checksums": [checksum(batch) for batch in data],
+        "encoding": encoding,
+        "source": source or {},
+    }
+    write_arrays(Path(path), {"header": np.frombuffer(json.dumps(header).encode(), np.uint8), **{f"base/{k}": a for k, a in arrays.items()}})
+
+
+def _read(path: PathLike) -> tuple[dict[str, Any], dict[str, Any]]:
+    arrays = read_arrays(Path(path))
+    try:
+        header = json.loads(arrays.pop("header").tobytes())
+        version = header["format_version"]
+    except (KeyError, TypeError, ValueError, RecursionError):
+        raise InputError(f"{path} is not a prior file. Make one with priors.save or `jgprior learn-prior`.") from None
+    if version != FORMAT_VERSION:
+        raise InputError(f"{path} has format version {version}, but this release reads {FORMAT_VERSION}. Upgrade jgprior.")
+    return header, {name.removeprefix("base/"): array for name, array in arrays.items()}
+
+
+def describe(path: PathLike) -> dict[str, Any]:
+    """A prior file's header: `tilts`, `shapes`, `checksums`, `encoding` and `source`."""
+    return _read(path)[0]
+
+
+def load(
+    path: PathLike,
+    *,
+    like: Any = None,
+    loss_fn: LossFn | None = None,
+    reference: Any = None,
+    regularizer: Penalty | None = None,
+    base_only: bool = False,
+) -> Any:
+    """The prior that `save` wrote.
+
+    Args:
+        like: A θ, if it holds a module; or an instance of the family, if that is your own.
+        loss_fn: With `reference`, rebuilds a Jensen-gap or variance tilt.
+        regularizer: Rebuilds any other tilt.
+        base_only: Leave the tilts out.
+    """
+    header, stored = _read(path)
+    try:
+        arrays = {name: jnp.asarray(array) for name, array in stored.items()}
+        theta = _theta_of(like) if isinstance(like, Prior) else like
+        if theta is None and header["theta"] is not None:
+            theta = _zeros(header["theta"], jnp.result_type(*arrays.values()))
+        elif theta is not None and header["shapes"] is not None:
+            from_named({name: np.broadcast_to(0, shape) for name, shape in header["shapes"].items()}, theta)
+        if any(np.isnan(array).any() for array in stored.values()):
+            raise ValueError("it holds NaN")
+        prior = _decode(header["base"], arrays, theta, like)
+        for tilt in [] if base_only else header["tilts"]:
+            prior = Tilted(prior, _regularizer(tilt, loss_fn, reference, regularizer), tilt["strength"], spare=tilt["spare"])
+    except InputError:
+        raise
+    except (KeyError, TypeError, ValueError, IndexError, RecursionError) as error:
+        raise InputError(f"{path} is damaged ({error!r}). Save or learn the prior again.") from None
+    return prior
+
+
+def _regularizer(tilt: Mapping[str, Any], loss_fn: LossFn | None, reference: Any, own: Penalty | None) -> Penalty:
+    kind = tilt["regularizer"]
+    if kind == "l1":
+        return L1()
+    if kind == "custom" and own is not None:
+        return own
+    if kind != "custom" and loss_fn is not None and reference is not None:
+        return gap_under(reference, loss_fn, tilt["lam"]) if kind == "jensen_gap" else LossVariance(loss_fn, reference)
+    needed = "`regularizer=`" if kind == "custom" else "`loss_fn=` and `reference=`"
+    raise InputError(f"This prior has a {kind} tilt, and a file holds no rows or code. Pass {needed}, or base_only=True.")
