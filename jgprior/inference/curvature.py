@@ -79,7 +79,9 @@ class Spectrum(NamedTuple):
 
     def inverse_root(self) -> Matrix:
         """W with WWᵀ = H⁻¹, taking each eigenvalue by its size so that −WWᵀg always descends."""
-        return self.scale[:, None] * self.vectors * jax.lax.rsqrt(jnp.maximum(jnp.abs(self.values), self.floor))
+        # The symmetric root keeps each whitened axis close to one parameter, which NUTS can then rescale.
+        sizes = jax.lax.rsqrt(jnp.maximum(jnp.abs(self.values), self.floor))
+        return (self.scale[:, None] * self.vectors * sizes) @ self.vectors.T
 
 
 class NewtonState(NamedTuple):

@@ -69,6 +69,8 @@ class MAP(Method):
     optimizer: optax.GradientTransformation | None = eqx.field(static=True, default=None)
     max_steps: int = eqx.field(static=True, default=5000)
     batch_size: int | None = eqx.field(static=True, default=None)
+    tolerance: float = eqx.field(static=True, default=0.0)
+    """L-BFGS stops once its steps gain less than this many nats, or than rounding allows."""
     needs_proper_posterior: ClassVar[bool] = False
 
     def __check_init__(self) -> None:
@@ -109,7 +111,7 @@ class MAP(Method):
         if not self._is_lbfgs:
             return take_steps(lambda i, state, rows: self._descend(energy, state, rows), state, begin, end, block)
         f, optimizer = _as_function(smooth_l1(energy) or energy), self._optimizer()
-        tolerance = 1e-8 if state.z.dtype == jnp.float32 else 1e-11
+        tolerance = max(self.tolerance, 1e-8 if state.z.dtype == jnp.float32 else 1e-11)
 
         def step(state: _State) -> _State:
             value, gradient = optax.value_and_grad_from_state(f)(state.z, state=state.optimizer)

@@ -21,6 +21,7 @@ from jgprior.inference.posterior import Posterior
 from jgprior.priors import Prior, Tilted
 from jgprior.regularizers import JensenGap
 
+_TOLERANCE = 1e-6
 _DEFAULT_STRENGTHS = (0.0, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0)
 
 
@@ -92,6 +93,8 @@ def score_candidates(
     method: MAP,
 ) -> CrossValidation:
     """Fit `make_posterior(fold, lam, strength)`, which gives that fold's rows no weight, and score it on them."""
+
+    method = dataclasses.replace(method, tolerance=_TOLERANCE)
 
     def score(fold: Any, lam: Scalar, strength: Scalar) -> tuple[Scalar, Array]:
         posterior = make_posterior(fold, lam, strength)

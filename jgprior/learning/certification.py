@@ -1,5 +1,6 @@
 """Training a Gaussian posterior on its own PAC-Bayes-kl certificate."""
 
+import dataclasses
 import math
 import os
 from collections.abc import Sequence
@@ -23,6 +24,7 @@ from jgprior.inference import Posterior
 from jgprior.inference.geometry import dense_geometry
 from jgprior.inference.laplace import check_dense, gaussian
 from jgprior.inference.map import MAP
+from jgprior.inference.selection import assign_folds, score_candidates
 from jgprior.learning.certificate import Certificate
 from jgprior.learning.risks import Risk
 from jgprior.models import Logistic, Model
@@ -64,14 +66,20 @@ def _with_intercept(model: Linear, x: Any) -> Any:
     return jnp.column_stack([jnp.ones(len(x), x.dtype), x]) if model.intercept else x
 
 
+def _has_closed_form(risk: Risk) -> bool:
+    return type(risk.model) is Logistic and risk.name == "error"
+
+
 class Certifier(eqx.Module):
     delta: float = eqx.field(static=True, default=0.05)
     shape: Shape = eqx.field(static=True, default="isotropic")
     scales: tuple[float, ...] | None = eqx.field(static=True, default=None)
-    base_scale: float = eqx.field(static=True, default=1.0)
-    num_steps: int = eqx.field(static=True, default=500)
+    base_scale: float | None = eqx.field(static=True, default=None)
+    num_steps: int = eqx.field(static=True, default=300)
     learning_rate: float = eqx.field(static=True, default=0.03)
     num_draws: int = eqx.field(static=True, default=200_000)
+    choices: int = eqx.field(static=True, default=1)
+    """Other settings that this one may be picked from."""
 
     def __check_init__(self) -> None:
         check_range("delta", self.delta, 0, 1, open_ends=True)
@@ -80,10 +88,18 @@ class Certifier(eqx.Module):
         if self.shape not in Shape.__args__:  # type: ignore[attr-defined]
             raise InputError(f"`shape` must be isotropic, cov_yx or jensen_gap, but got {self.shape!r}.")
 
+    def _base_scale(self, key: Key, model: Model, init: Theta, rows: Batch) -> Any:
+        """Chosen inside the prior's rows, which costs the certificate nothing."""
+        if self.base_scale or not isinstance(model, Linear) or count_rows(rows) < 20:
+            return self.base_scale or 1.0
+        folds, scales = assign_folds(key, count_rows(rows), 3), jnp.array([0.1, 0.3, 1.0, 3.0, 10.0])
+        make = lambda fold, lam, scale: Posterior(model.loss, priors.Normal(0.0, scale), rows, weights=folds != fold)
+        return score_candidates(make, init, folds, 3, jnp.ones(1), scales, MAP()).strength
+
     @eqx.filter_jit
     def learn_prior(self, key: Key, model: Model, init: Theta, rows: Batch) -> _Gaussian:
         """From the prior's rows alone. Any mean is valid, so an unfinished fit only loosens the certificate."""
-        base = priors.Normal(map_parameters(jnp.zeros_like, init), self.base_scale)
+        base = priors.Normal(map_parameters(jnp.zeros_like, init), self._base_scale(key, model, init, rows))
         method = MAP() if isinstance(model, Linear) else MAP(optax.adam(optax.cosine_decay_schedule(3e-3, 3000)), 3000, _BATCH_SIZE)
         energy = method.energy(Posterior(model.loss, base, rows), init)
         centre = method.position(energy, method.iterate(key, energy))
@@ -132,10 +148,10 @@ class Certifier(eqx.Module):
     def train(self, key: Key, risk: Risk, like: Theta, unit_prior: _Gaussian, rows: Batch, origin: str) -> Certificate:
         """`origin` says where the prior came from: a `split`, `outside`, or these `same` rows."""
         model, m, unravel = risk.model, count_rows(rows), ravel(like)[1]
-        default = (1.0,) if origin == "outside" else (0.3, 0.7, 1.5) if isinstance(model, Linear) else (0.01, 0.03, 0.1)
-        scales, closed_form = self.scales or default, type(model) is Logistic and risk.name == "error"
+        default = (1.0,) if origin == "outside" else (0.05, 0.7) if isinstance(model, Linear) else (0.01, 0.03, 0.1)
+        scales, closed_form = self.scales or default, _has_closed_form(risk)
         delta = self.delta * (1 if closed_form else 1 - _DRAW_SHARE)
-        bound = lambda empirical, kl: pac_bayes_kl(empirical, kl, m, delta, choices=len(scales))
+        bound = lambda empirical, kl: pac_bayes_kl(empirical, kl, m, delta, choices=len(scales) * self.choices)
         train_key, choice_key, draw_key = jax.random.split(key, 3)
 
         def fit(scale: Scalar) -> tuple[Any, Scalar, Scalar]:
@@ -168,7 +184,7 @@ class Certifier(eqx.Module):
         if not closed_form:  # fresh draws, so that the choice above has not seen them
             passes = -(-self.num_draws // m)
             mean, in_range = self._by_draws(draw_key, risk, like, prior.moved(*q), rows, passes)
-            empirical = kl_inverse(mean, math.log(2 / (self.delta * _DRAW_SHARE)) / (passes * m))
+            empirical = kl_inverse(mean, math.log(2 * self.choices / (self.delta * _DRAW_SHARE)) / (passes * m))
         rounded_up = 1 + 256 * jnp.finfo(prior.centre.dtype).eps  # covers the rounding of the two sums
         empirical, kl = jnp.minimum(empirical * rounded_up, 1), _kl(*q) * rounded_up
         majority = None
@@ -185,7 +201,7 @@ class Certifier(eqx.Module):
             in_range=in_range,
             m=m,
             delta=self.delta,
-            choices=len(scales),
+            choices=len(scales) * self.choices,
             kind="objective" if origin == "same" else "certificate",
             loss=risk.name,
             unit=risk.unit,
@@ -194,7 +210,11 @@ class Certifier(eqx.Module):
 
     def certify_rows(self, key: Key, risk: Risk, init: Theta, prior_rows: Batch, rows: Batch, *, same: bool = False) -> Certificate:
         prior_key, key = jax.random.split(key)
-        return self.train(key, risk, init, self.learn_prior(prior_key, risk.model, init, prior_rows), rows, "same" if same else "split")
+        prior = self.learn_prior(prior_key, risk.model, init, prior_rows)
+        if _has_closed_form(risk):  # a rehearsal on the prior's rows moves its mean from the log-loss to the error
+            rehearsal = dataclasses.replace(self, scales=(0.7,)).train(prior_key, risk, init, prior, prior_rows, "same")
+            prior = prior._replace(centre=flatten(rehearsal.posterior.loc))
+        return self.train(key, risk, init, prior, rows, "same" if same else "split")
 
     def certify_outside(self, key: Key, risk: Risk, init: Theta, prior: Any, rows: Batch) -> Certificate:
         prior = prior.as_gaussian() if isinstance(prior, GaussianFamily) else prior
@@ -227,17 +247,18 @@ def certify(
     prior_fraction: float = 0.3,
     shape: Shape = "isotropic",
     scales: Sequence[float] | None = None,
-    base_scale: float = 1.0,
+    base_scale: float | None = None,
     floor: float = 1e-3,
-    num_steps: int = 500,
+    num_steps: int = 300,
     learning_rate: float = 0.03,
     num_draws: int = 200_000,
+    choices: int = 1,
 ) -> Certificate:
     """Split the rows, learn a prior on one part, train a posterior on the certificate of the other.
 
     Print the result for the bound beside its baselines. It assumes independent rows, and features that were
     not fitted to them: scale with fixed constants, or use `jgprior fit --certify`, which fits the encoding
-    on the prior's rows. Trying k settings and keeping the best needs `delta=δ/k` in each.
+    on the prior's rows. If you try k settings and keep the best, pass `choices=k` to each.
 
     Args:
         loss: `"error"`; `"log_loss"`, with every probability mixed up to at least `floor`; or your own
@@ -246,11 +267,12 @@ def certify(
         shape: The prior's covariance: isotropic, the inverse of Cov(yx), or the Laplace fit under π_J.
         scales: The prior's spreads to try, all paid for: of the logits for a linear model, else of the
             parameters.
-        base_scale: The L2 prior under which the prior's mean is fitted.
+        base_scale: The L2 prior under which the prior's mean is fitted. A linear model's default is
+            cross-validated on the prior's rows; any other's is 1.
         num_draws: For the empirical risk, unless it is the error of a `Logistic` model, which is exact.
     """
     data = Rows.checked("data", model.loss, data).batch
-    certifier = Certifier(delta, shape, None if scales is None else tuple(np.ravel(scales).tolist()), base_scale, num_steps, learning_rate, num_draws)
+    certifier = Certifier(delta, shape, None if scales is None else tuple(np.ravel(scales).tolist()), base_scale, num_steps, learning_rate, num_draws, choices)
     split_key, init_key, key = jax.random.split(key, 3)
     init = model.init(init_key)
     risk = Risk.of(model, loss, floor, init, data)

@@ -196,10 +196,14 @@ class Learner(eqx.Module):
         setting = self._setting(state.final if final else state.best, self.tilt_weights[state.best_at[0]])
         return compare(self.key, self.inner, setting, setting.like, earlier, held_out)
 
+    def trained(self, state: _State, held_out: Comparison | None = None) -> LearnedPrior:
+        weight = self.tilt_weights[state.best_at[0]]
+        found = self._setting(state.final, weight)
+        return LearnedPrior(found.family, weight, found.lam, found.model, found.reference, state.objective, state.validation_loss, held_out)
+
     def finish(self, state: _State) -> LearnedPrior:
-        weight, held_out = self.tilt_weights[state.best_at[0]], self.curriculum.held_out
-        found, comparison = self._setting(state.final, weight), held_out and self.compare(state, held_out, final=False)
-        return LearnedPrior(found.family, weight, found.lam, found.model, found.reference, state.objective, state.validation_loss, comparison)
+        held_out = self.curriculum.held_out
+        return self.trained(state, held_out and self.compare(state, held_out, final=False))
 
 
 @functools.cache

@@ -13,11 +13,11 @@ from jgprior._core.trees import count_samples, split_parameters, take_sample
 from jgprior._core.types import Penalty, Thetas
 from jgprior.errors import InputError
 
-DEFAULT_CHUNK_SIZE = 64
+DEFAULT_CHUNK_SIZE = 128
 
 
 def map_samples(fn: Penalty, thetas: Thetas, *, chunk_size: int | None = None) -> Float[Array, "samples"]:
-    """`fn(theta)` for each θ along the leading axis of `thetas`, vmapped `chunk_size` (64) at a time.
+    """`fn(theta)` for each θ along the leading axis of `thetas`, vmapped `chunk_size` (128) at a time.
 
     Memory is that of one chunk, under `grad` too. Each chunk's gradient is taken during the forward pass,
     so nothing is stored or computed twice; `fn` must therefore allow reverse-mode differentiation.

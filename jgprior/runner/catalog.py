@@ -25,6 +25,7 @@ PRIORS = {
     "l2": "jgprior.runner.prior_recipes:l2",
     "l1": "jgprior.runner.prior_recipes:l1",
     "multivariate_normal": "jgprior.runner.prior_recipes:multivariate_normal",
+    "hierarchical": "jgprior.runner.prior_recipes:hierarchical",
     "cov_yx": "jgprior.runner.prior_recipes:cov_yx",
     "g_prior": "jgprior.runner.prior_recipes:g_prior",
     "variance": "jgprior.runner.prior_recipes:variance",
@@ -38,6 +39,16 @@ SIMULATORS = {
 }
 TASKS = {
     "fit": "jgprior.runner.tasks.fit",
+    "bounds": "jgprior.runner.tasks.bounds",
+    "certify": "jgprior.runner.tasks.certify",
+    "learn": "jgprior.runner.tasks.learn",
+}
+FAMILIES = {
+    "diagonal": "jgprior.priors:DiagonalGaussian",
+    "low_rank": "jgprior.priors:LowRankGaussian",
+    "full": "jgprior.priors:FullGaussian",
+    "layerwise": "jgprior.priors:LayerwiseGaussian",
+    "mixture": "jgprior.priors:gaussian_mixture",
 }
 
 

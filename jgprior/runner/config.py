@@ -6,7 +6,8 @@ import hashlib
 import itertools
 import json
 import math
-from collections.abc import Iterable, Mapping
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -87,11 +88,34 @@ def build(document: Mapping[str, Any]) -> Config:
                 raise InputError(f"Bad config: {clash[0]} is set by both the grid and the arm {arm!r}. Keep one.")
             settings = _validated(Settings, overridden(base, {**flattened(changes), **point}), f" in arm {arm!r}" if arm else "")
             checked = flattened(settings.model_dump(mode="json"))
-            trial = Trial(arm, {key: checked.get(key, value) for key, value in point.items()}, settings)
+            # A section given whole is known by its name, unless another on its axis has that name too.
+            shown = [key for key in point if key in grid or _needs_detail(grid, key)]
+            trial = Trial(arm, {key: checked.get(key, point[key]) for key in shown}, settings)
             trials[trial.id] = trial
+    trials = {trial.id: trial for trial in _paying_for_the_grid(list(trials.values()))}
     if study.plot.x and study.plot.x not in (axes := {key for trial in trials.values() for key in trial.point}):
         raise InputError(f"Bad config: plot.x must be a key of the grid. {suggest(study.plot.x, axes)}")
     return Config(study, _with_defaults(base, list(trials.values())), tuple(trials.values()))
+
+
+def _paying_for_the_grid(trials: list[Trial]) -> Iterator[Trial]:
+    """Bounds on the same rows hold together, so that the best of them may be quoted."""
+
+    def rows(settings: Settings) -> Any:
+        is_quoted = settings.task in ("bounds", "certify") and not settings.repeats
+        return (settings.task, settings.seed, settings.data.model_dump_json()) if is_quoted else None
+
+    rivals = Counter(rows(trial.settings) for trial in trials)
+    for trial in trials:
+        choices = trial.settings.choices
+        paid = max(choices, rivals[key]) if (key := rows(trial.settings)) else choices
+        yield dataclasses.replace(trial, settings=trial.settings.model_copy(update={"choices": paid}))
+
+
+def _needs_detail(grid: Mapping[str, list[Any]], key: str) -> bool:
+    axis = f"{key.partition('.')[0]}.name"
+    names = [value.get("name") if isinstance(value, dict) else value for value in grid.get(axis, [None, None])]
+    return len(set(map(str, names))) < len(names)
 
 
 def _with_defaults(base: dict[str, Any], trials: list[Trial]) -> dict[str, Any]:
@@ -101,7 +125,7 @@ def _with_defaults(base: dict[str, Any], trials: list[Trial]) -> dict[str, Any]:
     given = flattened(base)
     if given.get("inference.name", "map") != shared.get("inference.name"):  # each method has keys of its own
         shared = {key: value for key, value in shared.items() if not key.startswith("inference.")}
-    shared = {key: value for key, value in shared.items() if value != {} and ".args." not in key}
+    shared = {key: value for key, value in shared.items() if value != {} and ".args." not in key and key != "choices"}
     return overridden({}, {**shared, **given})
 
 
@@ -129,13 +153,13 @@ def _anchored(value: Any, folder: Path, key: str = "") -> Any:
     if isinstance(value, list):
         return [_anchored(item, folder, key) for item in value]
     role = key.removesuffix(".name").rpartition(".")[2]
-    if not isinstance(value, str) or role not in ("data", "model", "prior", "metrics", "callbacks", "file", "files"):
+    if not isinstance(value, str) or role not in ("data", "model", "prior", "metrics", "callbacks", "file", "files", "family", "loss"):
         return value
     if catalog.is_import_path(value):
         where, _, function = value.rpartition(":")
         path = folder / Path(where if where.endswith(".py") else f"{where}.py").expanduser()
         return f"{path.resolve()}:{function}" if where.endswith(".py") or path.is_file() else value
-    is_file = role in ("file", "files") or (role == "data" and Path(value).suffix)
+    is_file = role in ("file", "files") or (role == "data" and any(mark in value for mark in "./\\"))
     return str((folder / Path(value).expanduser()).resolve()) if is_file else value
 
 

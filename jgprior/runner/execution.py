@@ -17,7 +17,6 @@ from jgprior.runner.planning import Chunk
 from jgprior.runner.stopping import Stop
 from jgprior.runner.tasks import Outcome
 
-_MAX_WIDTH = {"cpu": 16}
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 
 
@@ -38,11 +37,10 @@ def prepare(config: Config, folder: RunFolder, shard: tuple[int, int] = (0, 1)) 
     index, count = shard
     ordered = [trial for family in planning.families(config.trials) for trial in family]
     mine = ordered[index * len(ordered) // count : (index + 1) * len(ordered) // count]
-    run = config.study.run
     checksums: dict[str, str] = {}
     plan: list[Chunk] = []
     for family in planning.families(mine):
-        first, task, width = family[0].settings, _task(family[0]), 1
+        first, task, widths = family[0].settings, _task(family[0]), planning.Widths()
         try:
             if (found := sources.checksums(first)).keys() - checksums.keys():
                 checksums |= found
@@ -50,15 +48,13 @@ def prepare(config: Config, folder: RunFolder, shard: tuple[int, int] = (0, 1)) 
                     say(note)
             if all(folder.is_done(trial.id) for trial in family):
                 continue
-            size = task.check(first)
-            if hasattr(task, "run_together"):
-                limit = _MAX_WIDTH.get(jax.default_backend(), 256) * jax.local_device_count()
-                width = run.chunk_size or max(1, min(limit, int(run.memory_gb * 2**30 // size)))
+            if sizes := task.check(first):
+                widths = planning.widths(config.study.run, *sizes, jax.default_backend(), jax.local_device_count())
         except InputError:
             raise
         except Exception:  # a fault in the user's own code: each trial will meet it again, and record it
-            width = 1
-        plan += planning.chunks(family, width, jax.local_device_count())
+            pass
+        plan += planning.chunks(family, widths, jax.local_device_count())
     folder.open(config, checksums, device)
     return plan
 
@@ -128,6 +124,8 @@ class _Worker:
             "resumed_at_step": resumed_at,
             "details": outcome.details,
         }
+        if outcome.save_prior:
+            outcome.save_prior(self.folder.prior_path(trial.id))
         self.folder.save(record, outcome.arrays)
         self.monitor.finish(trial.label, f"failed: {outcome.error}" if outcome.error else "done")
         for callback in self.config.study.callbacks:

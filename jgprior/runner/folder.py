@@ -121,6 +121,9 @@ class RunFolder:
     def arrays_path(self, trial_id: str) -> Path:
         return self.path / "trials" / f"{trial_id}.npz"
 
+    def prior_path(self, trial_id: str) -> Path:
+        return self.path / "trials" / f"{trial_id}.prior.npz"
+
     def checkpoint_path(self, name: str) -> Path:
         return self.path / "checkpoints" / f"{name}.npz"
 

@@ -6,29 +6,24 @@ from typing import Any
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jgprior import priors
 from jgprior._core.batches import count_rows, join_rows, take_rows
 from jgprior._core.checks import as_float
-from jgprior._core.trees import map_parameters
-from jgprior._core.types import Batch, Key, Scalar, Theta
+from jgprior._core.types import Batch, Scalar, Theta
 from jgprior.data.dataset import Dataset, split_rows
 from jgprior.data.encoding import Encoding
 from jgprior.errors import InputError
 from jgprior.inference import Posterior
 from jgprior.models import Model, Simulator
-from jgprior.runner import catalog
+from jgprior.runner import catalog, prior_files
+from jgprior.runner.bases import make_base
+from jgprior.runner.keys import trial_key
 from jgprior.runner.schema import Settings
 from jgprior.runner.sources import load_source
 
 _SIMULATED_TEST_ROWS = 2000
-
-
-def trial_key(settings: Settings, purpose: str) -> Key:
-    """From the seed alone: it does not depend on the other trials, and arms with one seed are paired."""
-    return jax.random.fold_in(jax.random.key(settings.seed), ("data", "init", "fit").index(purpose))
 
 
 def float_type() -> Any:
@@ -60,6 +55,8 @@ def as_batch(data: Dataset, encoding: Encoding | None) -> Batch | None:
 
 
 def fit_encoding(settings: Settings, data: Dataset, inputs: Any = None) -> Encoding | None:
+    if data.is_table and (stored := prior_files.stored_encoding(settings)):
+        return stored
     # A user's own model, a Poisson one for example, gets the target as it is.
     own_model = catalog.is_import_path(settings.model.name)
     return Encoding.fit(data, inputs=inputs, scale_target=not own_model) if data.is_table else None
@@ -88,7 +85,8 @@ def make_batches(settings: Settings) -> Batches:
 
 
 def make_model(settings: Settings, batch: Batch, num_classes: int | None) -> Model:
-    name = settings.model.name
+    chosen = prior_files.stored_model(settings)
+    name = chosen.name
     if name == "auto":
         supervised = "linear" if num_classes is None else "logistic" if num_classes == 2 else "softmax"
         name = supervised if len(batch) > 1 else "gaussian_mixture"
@@ -96,7 +94,7 @@ def make_model(settings: Settings, batch: Batch, num_classes: int | None) -> Mod
         raise InputError(f"The model {name} is a classifier, but the target is a number. Use linear or mlp.")
     shape = np.shape(batch[0])
     offered = {"num_features": shape[1] if len(shape) > 1 else 1, "num_classes": num_classes}
-    model = catalog.call(catalog.resolve(name, catalog.MODELS), settings.model.args, **offered)
+    model = catalog.call(catalog.resolve(name, catalog.MODELS), chosen.args, **offered)
     if not isinstance(model, Model):
         raise InputError(f"{name} must return an object with the methods init, loss and predict.")
     return model
@@ -162,7 +160,9 @@ def make_problem(settings: Settings, batches: Batches) -> Problem:
     model = make_model(settings, batches.train, batches.num_classes)
     init = model.init(trial_key(settings, "init"))
     train, reference = _reference(settings, batches)
-    base = priors.Normal(map_parameters(jnp.zeros_like, init), settings.prior.base_scale)
-    numbers = map(as_float, (settings.lam, settings.prior.strength, settings.temperature))
-    recipe = settings.prior.name, json.dumps(settings.prior.args), tuple(settings.prior.spare)
-    return Problem(model, init, base, train, reference, *numbers, recipe)
+    base = make_base(settings, model, init, batches.simulator or batches.pool, count_rows(train))
+    name, lam, strength = settings.prior.name, settings.lam, settings.prior.strength
+    if stored := prior_files.stored_tilt(settings):
+        name, (lam, strength) = "jensen_gap" if stored[1] else name, stored
+    recipe = name, json.dumps(settings.prior.args), tuple(settings.prior.spare)
+    return Problem(model, init, base, train, reference, *map(as_float, (lam, strength, settings.temperature)), recipe)

@@ -50,10 +50,35 @@ class Code(Section):
         return self.name in self.built_in or catalog.is_import_path(self.name)
 
 
+class Read(Section):
+    """How a table's file is laid out, where it cannot be worked out."""
+
+    delimiter: str | None = Field(None, min_length=1, max_length=3)
+    """One character, or `tab`."""
+    decimal: Literal[".", ",", "point", "comma"] | None = None
+    encoding: str | None = None
+    header_row: NonNegativeInt | None = None
+    """The line of the column names, from 1. With 0 there is none, and the columns are c1, c2, …"""
+    sheet: str | None = None
+    missing: list[str] | None = None
+    """The texts that mean a missing value, beside an empty cell."""
+
+
 class Data(Code):
     """The rows, and how each seed splits them."""
 
     built_in = (*NAMES, *catalog.SIMULATORS)
+    name: str
+    """A built-in data set or simulator, an import path, or a table: CSV, TSV, Parquet, Excel or .npz."""
+    files: list[str] = []
+    """Further tables with the same columns. Each file is then one group."""
+    target: str | None = None
+    """The table's column to predict."""
+    group: str | None = None
+    """The column that says which task a row belongs to. No group is split between training and testing."""
+    types: dict[str, Literal["number", "category", "ignore"]] = {}
+    """How to read a column, where the guess is wrong."""
+    read: Read = Read()
     n: PositiveInt | None = None
     """Training rows. The default is all that are left."""
     test: NonNegativeFloat = 0.2
@@ -62,6 +87,13 @@ class Data(Code):
     """Rows set aside for a prior's reference."""
     train_on_pool: bool = False
     """Add the pool to the training rows: the baseline that reads the same labels as a prior built on it."""
+
+    @property
+    def is_table(self) -> bool:
+        return not catalog.is_import_path(self.name) and any(mark in self.name for mark in "./\\")
+
+    def _is_known(self) -> bool:
+        return self.is_table or super()._is_known()
 
 
 class Model(Code):
@@ -84,6 +116,10 @@ class Prior(Code):
     """What stands in for the distribution of the data."""
     held_out: Share = 0.5
     """The share of the training rows that `reference: held_out` takes away."""
+    base: Literal["normal", "informative", "learned"] = "normal"
+    """`informative` (π_I) and `learned` (by the `learn` section) come from the simulator or the pool."""
+    file: str | None = None
+    """A prior file to use as the base. It brings its encoding, and with `none` its learned λ and tilt weight."""
     base_scale: PositiveFloat = 10.0
     """The standard deviation of the normal base."""
     spare: list[str] = []
@@ -161,6 +197,82 @@ class Select(Section):
         return self
 
 
+class Annealing(Section):
+    """The effort behind a log-marginal or a bound."""
+
+    num_runs: int = Field(16, ge=2)
+    num_particles: int = Field(64, ge=2)
+    num_moves: PositiveInt = 3
+    max_stages: PositiveInt = 1000
+
+
+class Certify(Section):
+    """For `task: certify`."""
+
+    loss: str = "error"
+    """`error`, `log_loss`, or the import path of a loss in [0, 1]."""
+    prior_fraction: Share = 0.3
+    """The share of the training rows that the prior and the encoding are fitted to."""
+    shape: Literal["isotropic", "cov_yx", "jensen_gap"] = "isotropic"
+    scales: list[PositiveFloat] = []
+    """The prior's spreads to try, all paid for. The default depends on the model."""
+    base_scale: PositiveFloat | None = None
+    """The L2 prior under which the prior's mean is fitted. A linear model's default is cross-validated."""
+    floor: Share = 1e-3
+    """For `log_loss`: the least probability of any class."""
+    num_steps: PositiveInt = 300
+    learning_rate: PositiveFloat = 0.03
+    num_draws: PositiveInt = 200_000
+    reuse_rows: bool = False
+    """Fit the prior to the certified rows themselves. The result is an `objective`, not a certificate."""
+
+
+class Family(Code):
+    built_in = ("auto", *catalog.FAMILIES)
+    name: str = "auto"
+    """diagonal, low_rank, full, layerwise, mixture, or an import path that takes `loc`."""
+
+
+class Learn(Section):
+    """For `task: learn` and `prior.base: learned`."""
+
+    family: Family = Family()
+    """`auto` is full for a linear model of up to 40 parameters, diagonal past that, and layerwise otherwise."""
+    task_rows: PositiveInt | None = None
+    """The rows that a new task will have. The default is 10 for groups, else 50."""
+    tilt_weight: NonNegativeFloat | None = None
+    """w: 1 minimises the bound, 0 is empirical Bayes. By default held-out tasks choose."""
+    inner: Literal["auto", "conjugate", "variational", "particles"] = "auto"
+    num_tasks: PositiveInt = 64
+    """Data sets to draw from a pool or simulator."""
+    validation: float = Field(0.25, ge=0, le=0.9)
+    """The share of tasks, or of the pool, that chooses w and when to stop."""
+    num_steps: PositiveInt = 1000
+    learning_rate: PositiveFloat = 0.03
+    learn_noise: bool = False
+    learn_lam: bool = False
+    vague: float = Field(0.0, ge=0, lt=1)
+    """The weight of a vague component, which protects a task that conflicts with the prior."""
+
+
+class Slurm(Section):
+    """Submit the trials as a job array, through submitit."""
+
+    partition: str | None = None
+    account: str | None = None
+    gpus: NonNegativeInt = 0
+    cpus: PositiveInt = 2
+    memory_gb: PositiveFloat | None = None
+    minutes: PositiveInt = 60
+    """The time limit of each job."""
+    setup: list[str] = []
+    """Shell lines that run first, such as `module load cuda`."""
+    trials_per_job: PositiveInt = 16
+    max_requeues: NonNegativeInt = 20
+    executor: Literal["slurm", "local"] = "slurm"
+    """`local` runs the same jobs as processes on this machine, and waits for them."""
+
+
 class Plot(Section):
     """The main figure."""
 
@@ -193,7 +305,8 @@ class Run(Section):
 class Settings(Section):
     """Everything that decides one trial's result."""
 
-    task: Literal["fit"] = "fit"
+    task: Literal["fit", "bounds", "certify", "learn"] = "fit"
+    """Fit and score a posterior; bound its loss; train a certified predictor; or learn a prior file."""
     seed: int = Field(0, ge=0, lt=2**31)
     """Chooses the split and every random key."""
     data: Data
@@ -210,6 +323,15 @@ class Settings(Section):
     """The most draws of θ that are averaged over and stored."""
     log_marginal: bool = False
     """Also report the log-marginal, with the ELBO and Laplace values."""
+    annealing: Annealing = Annealing()
+    delta: Share = 0.05
+    """The chance that a bound or certificate may fail."""
+    choices: PositiveInt = 1
+    """How many settings a bound may be picked from. A grid or arms over one data set raise it by themselves."""
+    repeats: int | None = Field(None, ge=2)
+    """For `bounds` and `certify` on a simulator: average over this many data sets, and count the failures."""
+    certify: Certify = Certify()
+    learn: Learn = Learn()
     metrics: list[Code] = []
     """Your own: functions of any of `model`, `thetas`, `test` and `train`."""
 
@@ -228,10 +350,25 @@ class Settings(Section):
             raise ValueError(f"prior.reference is {prior.reference}, but data.pool is 0. Give the pool some rows.")
         if prior.name in catalog.PRIORS_WITH_LABELS and prior.reference == "unlabelled":
             raise ValueError(f"the prior {prior.name} reads labels. Of the built-ins, only g_prior works without.")
+        if data.is_table and data.target is None:
+            raise ValueError("a table needs data.target, the column to predict.")
+        if not data.is_table and (data.target or data.group or data.types or data.files):
+            raise ValueError(f"data.target, group, types and files are for a table's file, which {data.name} is not.")
         if data.train_on_pool and not data.pool:
             raise ValueError("data.train_on_pool needs a data.pool.")
         if data.name in catalog.SIMULATORS and data.n is None:
             raise ValueError("a simulator needs data.n, the number of rows to draw.")
+        if self.task != "fit":
+            unused = ["inference", "select", "temperature", "log_marginal"]
+            unused += ["prior.name", "prior.base", "data.train_on_pool"] if self.task != "bounds" else []
+            unused += {"certify": ["lam"], "learn": ["prior.file"]}.get(self.task, [])
+            for key in unused:
+                *path, last = key.split(".")
+                section = getattr(self, path[0]) if path else self
+                if getattr(section, last) != type(section).model_fields[last].default:
+                    raise ValueError(f"{key} has no effect on the task {self.task}. Remove it.")
+        if self.repeats and self.task not in ("bounds", "certify"):
+            raise ValueError("repeats is for the tasks bounds and certify. Use a grid of seeds.")
         return self
 
 
@@ -247,5 +384,6 @@ class Study(Section):
     """Values by dotted key; every combination runs in every arm. `0..9` is a range. A list of grids is their union."""
     plot: Plot = Plot()
     run: Run = Run()
+    slurm: Slurm | None = None
     callbacks: list[Code] = []
     """Functions that are called with each finished trial's record."""

@@ -96,4 +96,4 @@ class TestMapSamples:
         gap = jg.JensenGap(logistic_loss, logistic_rows(0, 5000))
         gradient = jax.jit(jax.grad(lambda thetas: jg.map_samples(gap, thetas).sum()))
         memory = lambda count: gradient.lower(jnp.ones((count, 2))).compile().memory_analysis().temp_size_in_bytes
-        assert memory(2048) < 1.1 * memory(128)
+        assert memory(2048) < 1.1 * memory(256)

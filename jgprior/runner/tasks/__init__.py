@@ -1,6 +1,8 @@
 """What a trial does. Each module has `check(settings)`, and `run(settings, job) -> Outcome`."""
 
 import dataclasses
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 
@@ -12,5 +14,6 @@ class Outcome:
     details: dict[str, Any] = dataclasses.field(default_factory=dict)
     """What the report and `predict` need beyond those."""
     arrays: dict[str, Any] = dataclasses.field(default_factory=dict)
+    save_prior: Callable[[Path], None] | None = None
     error: str | None = None
     """Set if the trial failed."""

@@ -12,23 +12,23 @@ from jgprior._core.checks import as_float
 from jgprior._core.trees import count_parameters
 from jgprior._core.types import Key, Scalar
 from jgprior.errors import InputError
-from jgprior.inference import Posterior, log_marginal
+from jgprior.inference import Annealing, Posterior, log_marginal
 from jgprior.inference.energy import Energy
 from jgprior.inference.map import MAP, check_proper
 from jgprior.inference.marginal import select_by_marginal
 from jgprior.inference.method import Method
 from jgprior.inference.selection import assign_folds, score_candidates
+from jgprior.learning import check_conflict
 from jgprior.priors import cov_yx_matrix
-from jgprior.runner import catalog
+from jgprior.runner import catalog, prior_files
 from jgprior.runner.job import Job
+from jgprior.runner.keys import trial_key
 from jgprior.runner.lanes import Lanes, shape_of
 from jgprior.runner.methods import make_method
-from jgprior.runner.problem import Batches, Problem, make_batches, make_problem, trial_key
+from jgprior.runner.problem import Batches, Problem, make_batches, make_problem
 from jgprior.runner.schema import Settings
 from jgprior.runner.scoring import score, thinned
 from jgprior.runner.tasks import Outcome
-
-HEADLINE = ("test_loss", "test_error", "test_rmse")
 
 
 class _Inputs(eqx.Module):
@@ -51,18 +51,18 @@ class _Choice(NamedTuple):
 def _prepare(settings: Settings, batches: Batches) -> _Inputs:
     problem, select = make_problem(settings, batches), settings.select
     key, fold_key = jax.random.split(trial_key(settings, "fit"))
-    strengths = np.union1d([0.0], select.strength) if select.strength else np.array([settings.prior.strength])
+    strengths = np.union1d([0.0], select.strength) if select.strength else np.array([problem.strength])
     folds, n = None, count_rows(problem.train)
     if select.by == "cross_validation" and (select.strength or select.lam):
         if batches.groups is not None and len(batches.groups) < n:
             raise InputError("Grouped cross-validation cannot be combined with data.train_on_pool.")
         folds = assign_folds(fold_key, n, select.folds, None if batches.groups is None else batches.groups[:n])
-    lams = np.array(select.lam or [settings.lam])
+    lams = np.array(select.lam or [problem.lam])
     return _Inputs(problem, make_method(settings.inference, problem.model), key, folds, lams, strengths, select.folds)
 
 
-def check(settings: Settings) -> int:
-    """Raise now whatever tracing would raise later. Returns a rough count of the bytes that one trial needs."""
+def check(settings: Settings) -> tuple[int, int]:
+    """Raise now whatever tracing would raise later. Returns the bytes of one trial's rows, and of all its work."""
     inputs = _prepare(settings, make_batches(settings))
     problem, method = inputs.problem, inputs.method
     Posterior(problem.model.loss, problem.base, problem.train)  # checks the labels while they are concrete
@@ -74,7 +74,8 @@ def check(settings: Settings) -> int:
     rows, size = max(len(leaf) for leaf in arrays if leaf.ndim), count_parameters(problem.init)
     draws = getattr(method, "num_chains", 1) * getattr(method, "num_samples", settings.draws)
     working = 64 * rows if isinstance(method, MAP) else 512 * rows + 8 * min(size, 1000) ** 2 + 4 * draws * size
-    return 3 * sum(leaf.nbytes for leaf in arrays) + 8 * (working + 200 * size)
+    row_bytes = sum(leaf.nbytes for leaf in arrays)
+    return row_bytes, 3 * row_bytes + 8 * (working + 200 * size)
 
 
 def _fold_posterior(inputs: _Inputs, fold: Any, lam: Scalar, strength: Scalar) -> Posterior:
@@ -123,8 +124,11 @@ def _before_fitting(settings: Settings, inputs: _Inputs) -> _Inputs:
     problem = inputs.problem
     if settings.select.by == "marginal" and settings.select.strength:
         make = lambda strength: _posterior(problem, problem.lam, as_float(strength))
-        chosen = select_by_marginal(inputs.key, make, inputs.strengths).strength
+        chosen = select_by_marginal(inputs.key, make, inputs.strengths, effort=Annealing(**settings.annealing.model_dump())).strength
         inputs = eqx.tree_at(lambda inputs: inputs.problem.strength, inputs, chosen)
+    if prior_files.has_vague_component(settings):
+        conflict = check_conflict(_posterior(problem, problem.lam, problem.strength), problem.init)
+        inputs = eqx.tree_at(lambda inputs: inputs.problem.init, inputs, conflict.init)
     may_be_improper = settings.prior.name == "flat" or catalog.is_import_path(settings.prior.name)
     if may_be_improper and inputs.method.needs_proper_posterior:
         check_proper(_energy(inputs, _Choice(problem.lam, problem.strength)))
@@ -171,7 +175,7 @@ def _outcome(settings: Settings, batches: Batches, inputs: _Inputs, choice: _Cho
         outcome.metrics["validation_loss"] = float(np.nanmin(choice.validation.loss) + np.log(unit))
     outcome.metrics |= {name: np.asarray(value).item() for name, value in fit.summary().items()}
     if settings.log_marginal and not outcome.error:
-        found = log_marginal(marginal_key, _posterior(problem, choice.lam, choice.strength), approximations=True)
+        found = log_marginal(marginal_key, _posterior(problem, choice.lam, choice.strength), effort=Annealing(**settings.annealing.model_dump()), approximations=True)
         values = found.value, found.stderr, found.elbo, found.laplace
         names = "log_marginal", "log_marginal_stderr", "log_marginal_elbo", "log_marginal_laplace"
         outcome.metrics |= {name: np.asarray(value).item() for name, value in zip(names, values, strict=True)}

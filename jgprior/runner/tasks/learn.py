@@ -1,0 +1,88 @@
+"""The task `learn`: a prior file from a pool, a simulator or related tasks."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import jgprior
+from jgprior import priors
+from jgprior.data.dataset import Dataset, split_rows
+from jgprior.data.encoding import Encoding
+from jgprior.errors import InputError
+from jgprior.learning import Tasks, with_vague_component
+from jgprior.learning.descent import Learner
+from jgprior.learning.tasks import HeldOut
+from jgprior.models import Simulator
+from jgprior.runner import catalog
+from jgprior.runner.bases import make_learner_from
+from jgprior.runner.job import Job
+from jgprior.runner.keys import trial_key
+from jgprior.runner.problem import as_batch, classes_of, fit_encoding, make_batches, make_model
+from jgprior.runner.schema import Settings
+from jgprior.runner.sources import load_source
+from jgprior.runner.tasks import Outcome
+
+_TEST_TASKS = 32
+
+
+def _prepare(settings: Settings) -> tuple[Learner, HeldOut | None, Encoding | None]:
+    source, key = load_source(settings), trial_key(settings, "split")
+    grouped = isinstance(source, Dataset) and source.groups is not None
+    n = settings.learn.task_rows or (10 if grouped else 50)
+    if isinstance(source, Simulator):
+        batches = make_batches(settings)
+        model = make_model(settings, batches.train, batches.num_classes)
+        test = HeldOut.drawn(key, source, n, _TEST_TASKS) if settings.data.test else None
+        return make_learner_from(settings, model, source, n), test, None
+    split = split_rows(len(source), settings.seed, n=settings.data.n, test=settings.data.test, groups=source.groups)
+    training, testing = source.take(split.train), source.take(split.test)
+    encoding = fit_encoding(settings, training)
+    rows, test_rows = as_batch(training, encoding), as_batch(testing, encoding)
+    model = make_model(settings, rows, classes_of(source, encoding))
+    if not grouped:
+        return make_learner_from(settings, model, rows, n), test_rows and HeldOut.drawn(key, test_rows, n, _TEST_TASKS), encoding
+    if len(set(training.groups.tolist())) < 2:
+        raise InputError("Learning from related tasks needs at least two groups. For one pool, leave out the group column.")
+    test = test_rows and Tasks.from_groups(test_rows, testing.groups).cut(key, n)
+    return make_learner_from(settings, model, Tasks.from_groups(rows, training.groups), n), test, encoding
+
+
+def check(settings: Settings) -> None:
+    _prepare(settings)
+
+
+def _checksums(source: Any) -> list[str]:
+    """Of the whole, and of each task's rows as a table of their own."""
+    if isinstance(source, Simulator):
+        return []
+    parts = [] if source.groups is None else [source.take(source.groups == group) for group in np.unique(source.groups)[:1000]]
+    return [dataclasses.replace(part, groups=None).checksum for part in (source, *parts)]
+
+
+def run(settings: Settings, job: Job) -> Outcome:
+    learner, test, encoding = _prepare(settings)
+    state = job.iterate(learner.start, learner.advance, learner.total_steps)
+    learned, shift = learner.finish(state).reported(), np.log(encoding.target.scale) if encoding else 0.0
+    outcome = Outcome({"tilt_weight": float(learned.tilt_weight), "lam": float(learned.lam)})
+    if learned.held_out is not None:
+        outcome.metrics["validation_loss"] = float(learned.held_out.learned) + shift
+    if (comparison := learner.compare(state, test, final=True) if test else learned.held_out) is not None:
+        losses = [float(loss) + shift for loss in comparison]
+        outcome.metrics |= {"no_pooling_loss": losses[1], "complete_pooling_loss": losses[2]} | ({"test_loss": losses[0]} if test else {})
+    noise = getattr(getattr(learned.model, "likelihood", None), "noise_scale", None)
+    source = {
+        "jgprior": jgprior.__version__,
+        "data": [Path(name).name for name in settings.data.files or [settings.data.name]],
+        "checksums": _checksums(load_source(settings)),
+        "model": settings.model.model_dump(mode="json") if settings.model.name in ("auto", *catalog.MODELS) else None,
+        "noise_scale": None if noise is None else float(noise),
+        "lam": float(learned.lam),
+        "tilt_weight": float(learned.tilt_weight),
+        "vague": settings.learn.vague,
+        "held_out": outcome.metrics,
+    }
+    base = with_vague_component(learned.base, settings.learn.vague) if settings.learn.vague else learned.base
+    outcome.save_prior = lambda path: priors.save(path, base, encoding=encoding and encoding.to_json(), source=source)
+    return outcome
