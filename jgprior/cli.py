@@ -16,6 +16,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Config keys to change.")]
+Target = Annotated[str, typer.Option(metavar="COL", help="The column to predict.")]
 Folder = Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.")]
 
 
@@ -38,6 +39,48 @@ def run(
         commands.dry_run(loaded, folder)
     else:
         raise typer.Exit(commands.run(loaded, folder, part))
+
+
+@app.command()
+def fit(
+    table: Annotated[Path, typer.Argument(help="CSV, TSV, Parquet, Excel or .npz.")],
+    target: Target,
+    out: Annotated[Path, typer.Option(help="The run folder.")],
+    overrides: Overrides = None,
+    prior: Annotated[Path | None, typer.Option(help="A file from learn-prior.")] = None,
+    certify: Annotated[bool, typer.Option("--certify", help="Train a classifier with a certificate of its error.")] = False,
+) -> None:
+    """Fit a model to your own table, and write a report."""
+    from jgprior.runner import shorthands
+
+    raise typer.Exit(shorthands.fit(table, target, out, prior, certify, overrides or []))
+
+
+@app.command()
+def predict(
+    folder: Folder,
+    table: Annotated[Path, typer.Argument(help="Columns are matched by name; extra ones are ignored.")],
+    overrides: Annotated[list[str] | None, typer.Argument(metavar="[data.read.KEY=VALUE]...", help="The table's layout.")] = None,
+    trial: Annotated[str | None, typer.Option(metavar="ID", help="Which trial, if the run has several.")] = None,
+    allow_code: Annotated[bool, typer.Option("--allow-code", help="Import the run's own model, if it has one.")] = False,
+) -> None:
+    """Write predictions as CSV on standard output, one row per row of the table."""
+    from jgprior.runner import shorthands
+
+    shorthands.predict(folder, table, overrides or [], trial, allow_code)
+
+
+@app.command()
+def learn_prior(
+    arguments: Annotated[list[str], typer.Argument(metavar="TABLE... [KEY=VALUE]...", help="One pool, or one table per task.")],
+    target: Target,
+    out: Annotated[Path, typer.Option(help="The prior file. Its run folder is OUT.run.")],
+    group: Annotated[str | None, typer.Option(metavar="COL", help="The column that names each row's task.")] = None,
+) -> None:
+    """Learn a prior file from earlier data, for `fit --prior`."""
+    from jgprior.runner import shorthands
+
+    raise typer.Exit(shorthands.learn_prior(arguments, target, group, out))
 
 
 @app.command()

@@ -1,3 +1,4 @@
 from .dataset import Dataset as Dataset
 from .encoding import Encoding as Encoding
 from .named import load as load
+from .tables import read_table as read_table

@@ -39,14 +39,24 @@ class Dataset:
         return dataclasses.replace(self, features=pick(self.features), target=pick(self.target), groups=pick(self.groups))
 
     @functools.cached_property
+    def _row_hashes(self) -> np.ndarray:
+        columns = [self.features[name] for name in sorted(self.features.columns)] if self.is_table else [self.features]
+        hashes = np.zeros(len(self), np.uint64)
+        for part in (*columns, self.target, self.groups):
+            if part is not None:
+                part = pd.DataFrame(part.reshape(len(part), -1)) if isinstance(part, np.ndarray) else part
+                hashes = hashes * np.uint64(1_000_003) + pd.util.hash_pandas_object(part, index=False).to_numpy()
+        return hashes
+
+    @property
     def checksum(self) -> str:
         """Of the values, so that neither the file's format nor the order of rows or columns changes it."""
-        parts = [self.features, self.target, self.groups]
-        if self.is_table:
-            parts[0] = self.features[sorted(self.features.columns)]
-        frames = [pd.DataFrame(p.reshape(len(p), -1) if isinstance(p, np.ndarray) else p) for p in parts if p is not None]
-        rows = pd.util.hash_pandas_object(pd.concat([f.reset_index(drop=True) for f in frames], axis=1), index=False)
-        return hashlib.sha256(np.sort(rows.to_numpy()).tobytes()).hexdigest()
+        return hashlib.sha256(np.sort(self._row_hashes).tobytes()).hexdigest()
+
+    @property
+    def ordered_checksum(self) -> str:
+        """This one changes with the order of the rows, as every split does."""
+        return hashlib.sha256(self._row_hashes.tobytes()).hexdigest()
 
 
 class Split(NamedTuple):

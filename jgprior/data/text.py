@@ -1,6 +1,9 @@
 """Bytes to text, however the file was saved."""
 
 import codecs
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
 
 from jgprior.errors import InputError
 
@@ -12,24 +15,32 @@ _MARKS = (
 )
 
 
-def decode(content: bytes, name: str, encoding: str | None = None) -> tuple[str, str]:
-    """The text with Unix line ends, and the encoding that it was read in."""
-    head = content[:2000]
-    if encoding is not None:
-        candidates = [encoding]
-    elif marked := [codec for mark, codec in _MARKS if head.startswith(mark)]:
-        candidates = marked[:1]
-    elif head.count(0) > len(head) / 4:
-        candidates = ["utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"]
-    else:
-        candidates = ["utf-8", "cp1252"]
+def _candidates(head: bytes) -> list[str]:
+    if marked := [codec for mark, codec in _MARKS if head.startswith(mark)]:
+        return marked[:1]
+    if head.count(0) > len(head) / 4:
+        return ["utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"]
+    return ["utf-8-sig", "cp1252"]
+
+
+def find_encoding(path: Path, given: str | None = None) -> str:
+    """The first likely encoding that the whole file is valid in."""
+    with path.open("rb") as file:
+        candidates = [given] if given else _candidates(file.read(2000))
     for codec in candidates:
         try:
-            text = content.decode(codec)
+            with path.open(encoding=codec) as text:
+                if not any("\0" in block.rstrip("\0") for block in iter(partial(text.read, 2**22), "")):
+                    return codec
         except UnicodeError:
             continue
         except LookupError:
             raise InputError(f"There is no text encoding called {codec!r}. Try utf-8, cp1250 or shift_jis.") from None
-        if "\0" not in (text := text.rstrip("\0\x1a").lstrip("\ufeff")):
-            return text.replace("\r\n", "\n").replace("\r", "\n"), codec
-    raise InputError(f"{name} is not text in {' or '.join(candidates)}. Save it again as UTF-8.")
+    raise InputError(f"{path} is not text in {' or '.join(candidates)}. Save it again as UTF-8, or name its encoding.")
+
+
+def read_lines(path: Path, encoding: str) -> Iterator[str]:
+    """With Unix line ends, and without stray byte-order or end-of-file marks."""
+    with path.open(encoding=encoding) as file:
+        for line in file:
+            yield line.lstrip("\ufeff").rstrip("\0\x1a")

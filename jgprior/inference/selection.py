@@ -13,7 +13,8 @@ from jaxtyping import Array, ArrayLike, Float, Int
 
 from jgprior._core.batches import Rows, count_rows, row_bytes
 from jgprior._core.checks import as_float, check_counts, check_range
-from jgprior._core.types import Batch, Key, LossFn, Scalar, Theta
+from jgprior._core.trees import flatten, parameter_axis, unflatten_samples
+from jgprior._core.types import Batch, Key, LossFn, Scalar, Theta, Thetas
 from jgprior.errors import InputError
 from jgprior.inference.map import MAP
 from jgprior.inference.method import Checked
@@ -33,6 +34,8 @@ class CrossValidation(Checked):
     fold_sizes: Float[Array, "folds"]
     converged: Array
     """Per candidate: did every fold's fit converge?"""
+    fits: Float[Array, "candidates folds+1 d"] | None = None
+    """If kept: each candidate's flattened θ without each fold, and last with all rows."""
     posterior: Posterior | None = None
     """On all rows, at the chosen λ and strength."""
 
@@ -56,6 +59,19 @@ class CrossValidation(Checked):
     @property
     def strength(self) -> Scalar:
         return self.strengths[self.best[1]]
+
+    def average(self, like: Theta, *, per_fold: bool = False) -> Thetas:
+        """100 θ that repeat the candidates' fits in proportion to their likelihood on the validation rows.
+
+        Averaging over them predicts better than the one best candidate, whose choice is noisy.
+        """
+        if self.fits is None:
+            raise InputError("The fits were not kept. Pass keep_fits=True.")
+        totals = jnp.nan_to_num(self.fold_losses @ self.fold_sizes, nan=jnp.inf).ravel()
+        chosen = jnp.searchsorted(jnp.cumsum(jax.nn.softmax(-totals)), (jnp.arange(100) + 0.5) / 100)
+        if per_fold:
+            return eqx.filter_vmap(lambda fits: unflatten_samples(fits, like), out_axes=parameter_axis)(self.fits[chosen, :-1])
+        return unflatten_samples(self.fits[chosen, -1], like)
 
     def failure(self) -> str | None:
         finite = jnp.isfinite(self.loss).any()
@@ -91,23 +107,25 @@ def score_candidates(
     lams: Float[Array, "lams"],
     strengths: Float[Array, "strengths"],
     method: MAP,
+    keep_fits: bool = False,
 ) -> CrossValidation:
     """Fit `make_posterior(fold, lam, strength)`, which gives that fold's rows no weight, and score it on them."""
 
     method = dataclasses.replace(method, tolerance=_TOLERANCE)
 
-    def score(fold: Any, lam: Scalar, strength: Scalar) -> tuple[Scalar, Array]:
+    def score(fold: Any, lam: Scalar, strength: Scalar) -> tuple[Scalar, Array, Any]:
         posterior = make_posterior(fold, lam, strength)
         energy = method.energy(posterior, init)
         fit = method.finish(energy, method.iterate(jax.random.key(0), energy))
-        return jnp.mean(Rows(posterior.data).losses(posterior.loss_fn, fit.theta), where=folds == fold), fit.converged
+        loss = jnp.mean(Rows(posterior.data).losses(posterior.loss_fn, fit.theta), where=folds == fold)
+        return loss, fit.converged, flatten(fit.theta) if keep_fits else None
 
     # Folds need about as many steps as each other, so they share a vmap. Candidates do not.
     candidates = [grid.ravel() for grid in jnp.meshgrid(lams, strengths, indexing="ij")]
-    every_fold = lambda candidate: jax.vmap(lambda fold: score(fold, *candidate))(jnp.arange(num_folds))
-    losses, converged = (a.reshape(len(lams), len(strengths), -1) for a in jax.lax.map(every_fold, candidates))
-    sizes = jnp.bincount(folds, length=num_folds).astype(losses.dtype)
-    return CrossValidation(lams, strengths, losses, sizes, converged.all(-1))
+    every_fold = lambda candidate: jax.vmap(lambda fold: score(fold, *candidate))(jnp.arange(num_folds + keep_fits))
+    losses, converged, fits = jax.lax.map(every_fold, candidates)
+    shape, sizes = (len(lams), len(strengths), -1), jnp.bincount(folds, length=num_folds).astype(losses.dtype)
+    return CrossValidation(lams, strengths, losses[:, :num_folds].reshape(shape), sizes, converged.reshape(shape).all(-1), fits)
 
 
 def _reference_folds(data: Batch, reference: Batch, folds: Any) -> np.ndarray:
@@ -150,6 +168,7 @@ def cross_validate(
     num_folds: int = 5,
     spare: Iterable[str] = (),
     max_steps: int = 5000,
+    keep_fits: bool = False,
 ) -> CrossValidation:
     """Choose λ and the strength of a tilt by the validation loss of MAP fits.
 
@@ -162,6 +181,7 @@ def cross_validate(
             leaves the base alone, is always a candidate.
         reference: The default is `data`. Rows that copy a validation row are left out of that fold's.
         groups: One label per row. A group is never split between folds.
+        keep_fits: Also fit every candidate to all rows, for `.average(init)`.
     """
     data = Rows.checked("data", loss_fn, data).batch
     n = count_rows(data)
@@ -175,6 +195,6 @@ def cross_validate(
     reference = data if reference is None else jax.tree.map(jnp.asarray, reference)
     candidates = _Candidates(loss_fn, data, reference, folds, jnp.asarray(shared), prior)
     grid = as_float(np.ravel(lams)), as_float(np.union1d([0.0], strengths))
-    result = score_candidates(candidates, init, folds, num_folds, *grid, MAP(max_steps=max_steps))
+    result = score_candidates(candidates, init, folds, num_folds, *grid, MAP(max_steps=max_steps), keep_fits)
     posterior = Posterior(loss_fn, prior(reference, None, result.lam, result.strength), data, result.lam)
     return dataclasses.replace(result, posterior=posterior).reported()

@@ -25,7 +25,7 @@ PRIORS = {
     "l2": "jgprior.runner.prior_recipes:l2",
     "l1": "jgprior.runner.prior_recipes:l1",
     "multivariate_normal": "jgprior.runner.prior_recipes:multivariate_normal",
-    "hierarchical": "jgprior.runner.prior_recipes:hierarchical",
+    "shared_scale": "jgprior.runner.prior_recipes:shared_scale",
     "cov_yx": "jgprior.runner.prior_recipes:cov_yx",
     "g_prior": "jgprior.runner.prior_recipes:g_prior",
     "variance": "jgprior.runner.prior_recipes:variance",

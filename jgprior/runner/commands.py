@@ -11,6 +11,7 @@ from jgprior.runner.config import Config
 from jgprior.runner.console import say, show_table
 from jgprior.runner.escaping import printable
 from jgprior.runner.folder import RunFolder
+from jgprior.runner.schema import Slurm
 from jgprior.runner.stopping import Interrupted
 
 
@@ -31,6 +32,8 @@ def run(config: Config, folder: RunFolder, shard: tuple[int, int] = (0, 1)) -> i
     """The exit status."""
     from jgprior.runner.execution import execute
 
+    if (slurm := config.study.slurm) and shard == (0, 1):
+        return _submit(config, slurm, folder)
     try:
         failed = execute(config, folder, shard)
     except Interrupted:
@@ -44,6 +47,18 @@ def run(config: Config, folder: RunFolder, shard: tuple[int, int] = (0, 1)) -> i
     else:
         say(f"Shard {shard[0]} of {shard[1]} has ended. When all have, run: jgprior report {folder.path}")
     return 1 if failed else 0
+
+
+def _submit(config: Config, slurm: Slurm, folder: RunFolder) -> int:
+    from jgprior.runner.cluster import submit
+
+    jobs = submit(config, slurm, folder)
+    if jobs and slurm.executor == "slurm":
+        return 0
+    for job in jobs:
+        job.wait()
+    report(folder, exports=False)
+    return 0 if all(folder.is_done(trial.id) for trial in config.trials) else 1
 
 
 def report(folder: RunFolder, *, exports: bool) -> None:

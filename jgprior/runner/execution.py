@@ -24,22 +24,25 @@ def _task(trial: Trial) -> Any:
     return importlib.import_module(catalog.TASKS[trial.settings.task])
 
 
-def prepare(config: Config, folder: RunFolder, shard: tuple[int, int] = (0, 1)) -> list[Chunk]:
+def shard_trials(config: Config, shard: tuple[int, int]) -> list[Trial]:
+    """A run of neighbouring trials, so that those which share a compilation stay together."""
+    (index, count), ordered = shard, [trial for family in planning.families(config.trials) for trial in family]
+    return ordered[index * len(ordered) // count : (index + 1) * len(ordered) // count]
+
+
+def prepare(config: Config, folder: RunFolder, shard: tuple[int, int] = (0, 1), *, check_only: bool = False) -> list[Chunk]:
     """Check everything that can be checked without fitting, open the folder, and plan this shard's work."""
     folder.check(config)
-    device = devices.configure(config.study.run)
+    device = devices.configure(config.study.run.model_copy(update={"device": "cpu"} if check_only else {}))
     import jax
 
     from jgprior.runner import sources
 
     for code in [*config.study.callbacks, *(metric for trial in config.trials for metric in trial.settings.metrics)]:
         catalog.resolve(code.name)
-    index, count = shard
-    ordered = [trial for family in planning.families(config.trials) for trial in family]
-    mine = ordered[index * len(ordered) // count : (index + 1) * len(ordered) // count]
     checksums: dict[str, str] = {}
     plan: list[Chunk] = []
-    for family in planning.families(mine):
+    for family in planning.families(shard_trials(config, shard)):
         first, task, widths = family[0].settings, _task(family[0]), planning.Widths()
         try:
             if (found := sources.checksums(first)).keys() - checksums.keys():
@@ -135,9 +138,9 @@ class _Worker:
                 say(f"Warning: the callback {callback.name} raised {error!r}. The trial is saved.", "yellow")
 
 
-def execute(config: Config, folder: RunFolder, shard: tuple[int, int] = (0, 1)) -> list[Trial]:
+def execute(config: Config, folder: RunFolder, shard: tuple[int, int] = (0, 1), stop: Stop | None = None) -> list[Trial]:
     """Run this shard's unfinished trials, and return those that failed."""
-    with Stop() as stop:
+    with stop or Stop() as stop:
         plan = prepare(config, folder, shard)
         trials = [trial for chunk in plan for trial in chunk.trials if not folder.is_done(trial.id)]
         with folder.claimed(f"shard-{shard[0]}-of-{shard[1]}"), Monitor(len(trials), 0) as monitor:

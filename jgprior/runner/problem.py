@@ -17,7 +17,7 @@ from jgprior.data.encoding import Encoding
 from jgprior.errors import InputError
 from jgprior.inference import Posterior
 from jgprior.models import Model, Simulator
-from jgprior.runner import catalog, prior_files
+from jgprior.runner import catalog, prior_files, schema
 from jgprior.runner.bases import make_base
 from jgprior.runner.keys import trial_key
 from jgprior.runner.schema import Settings
@@ -84,20 +84,29 @@ def make_batches(settings: Settings) -> Batches:
     return Batches(as_batch(training, encoding), pool, test, classes_of(source, encoding), encoding, training.groups)
 
 
-def make_model(settings: Settings, batch: Batch, num_classes: int | None) -> Model:
+def describe_model(settings: Settings, batch: Batch, num_classes: int | None) -> schema.Model:
+    """The model's name and arguments, with `auto` and any prior file's choice settled."""
     chosen = prior_files.stored_model(settings)
-    name = chosen.name
-    if name == "auto":
-        supervised = "linear" if num_classes is None else "logistic" if num_classes == 2 else "softmax"
-        name = supervised if len(batch) > 1 else "gaussian_mixture"
-    if name in ("logistic", "softmax") and num_classes is None:
-        raise InputError(f"The model {name} is a classifier, but the target is a number. Use linear or mlp.")
-    shape = np.shape(batch[0])
-    offered = {"num_features": shape[1] if len(shape) > 1 else 1, "num_classes": num_classes}
-    model = catalog.call(catalog.resolve(name, catalog.MODELS), chosen.args, **offered)
+    if chosen.name != "auto":
+        return chosen
+    supervised = "linear" if num_classes is None else "logistic" if num_classes == 2 else "softmax"
+    return schema.Model(name=supervised if len(batch) > 1 else "gaussian_mixture", args=chosen.args)
+
+
+def build_model(described: schema.Model, num_features: int, num_classes: int | None) -> Model:
+    if described.name in ("logistic", "softmax") and num_classes is None:
+        raise InputError(f"The model {described.name} is a classifier, but the target is a number. Use linear or mlp.")
+    model = catalog.call(catalog.resolve(described.name, catalog.MODELS), described.args, num_features=num_features, num_classes=num_classes)
     if not isinstance(model, Model):
-        raise InputError(f"{name} must return an object with the methods init, loss and predict.")
+        raise InputError(f"{described.name} must return an object with the methods init, loss and predict.")
     return model
+
+
+def make_model(settings: Settings, batch: Batch, num_classes: int | None) -> Model:
+    described = describe_model(settings, batch, num_classes)
+    if described.name == "linear" and num_classes and getattr(load_source(settings), "is_table", False):
+        raise InputError("The model linear needs a numeric target, but this one is classes. Use logistic or softmax, or set data.types.")
+    return build_model(described, (*np.shape(batch[0]), 1)[1], num_classes)
 
 
 class Problem(eqx.Module):

@@ -189,6 +189,8 @@ class Select(Section):
     """Candidates for λ."""
     by: Literal["cross_validation", "marginal"] = "cross_validation"
     folds: int = Field(5, ge=2)
+    average: bool = False
+    """With `map`: average the candidates' fits by their validation likelihood, instead of keeping the best."""
 
     @pydantic.model_validator(mode="after")
     def _fixed_lam(self) -> Self:
@@ -367,6 +369,9 @@ class Settings(Section):
                 section = getattr(self, path[0]) if path else self
                 if getattr(section, last) != type(section).model_fields[last].default:
                     raise ValueError(f"{key} has no effect on the task {self.task}. Remove it.")
+        select = self.select
+        if select.average and not (self.inference.name == "map" and select.by == "cross_validation" and (select.strength or select.lam)):
+            raise ValueError("select.average needs inference: map, and candidates to cross-validate.")
         if self.repeats and self.task not in ("bounds", "certify"):
             raise ValueError("repeats is for the tasks bounds and certify. Use a grid of seeds.")
         return self

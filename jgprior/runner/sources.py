@@ -1,16 +1,21 @@
 """What `data:` names: a data set or a simulator."""
 
 import functools
+import hashlib
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from jgprior.data import named
+from jgprior.data.cells import Layout
 from jgprior.data.dataset import Dataset
+from jgprior.data.encoding import Encoding
+from jgprior.data.tables import read_table
 from jgprior.errors import InputError
 from jgprior.models import Simulator
-from jgprior.runner import catalog
+from jgprior.runner import catalog, prior_files
 from jgprior.runner.config import digest
 from jgprior.runner.schema import Data, Settings
 
@@ -19,15 +24,20 @@ _SPLIT_KEYS = {"n", "test", "pool", "train_on_pool"}
 
 
 def load_source(settings: Settings) -> Source:
-    return _load(settings.data.model_dump_json(exclude=_SPLIT_KEYS), settings.data.name in catalog.SIMULATORS)
+    encoding = prior_files.stored_encoding(settings) if settings.data.is_table else None
+    return _load(settings.data.model_dump_json(exclude=_SPLIT_KEYS), encoding)
 
 
 def checksums(settings: Settings) -> dict[str, str]:
     """Of everything that the trial reads, by name."""
     source, data = load_source(settings), settings.data
+    prior_files.stored_encoding(settings)  # names a missing or damaged prior file
     options = data.model_dump(mode="json", exclude={"name", *_SPLIT_KEYS}, exclude_defaults=True)
     name = f"{data.name} [{digest(options)}]" if options else data.name
-    return {name: source.source if isinstance(source, Simulator) else source.checksum}
+    found = {name: source.source if isinstance(source, Simulator) else source.ordered_checksum}
+    if settings.prior.file:
+        found[settings.prior.file] = hashlib.sha256(Path(settings.prior.file).read_bytes()).hexdigest()
+    return found
 
 
 def notes(settings: Settings) -> tuple[str, ...]:
@@ -35,9 +45,12 @@ def notes(settings: Settings) -> tuple[str, ...]:
 
 
 @functools.lru_cache(maxsize=8)
-def _load(described: str, is_simulator: bool) -> Source:
+def _load(described: str, encoding: Encoding | None) -> Source:
     data = Data.model_validate_json(described)
-    if not is_simulator and not catalog.is_import_path(data.name):
+    if data.is_table:
+        layout = Layout(**data.read.model_dump())
+        return read_table([data.name, *data.files], data.target or "", group=data.group, types=data.types, layout=layout, encoding=encoding)
+    if data.name not in catalog.SIMULATORS and not catalog.is_import_path(data.name):
         return catalog.call(named.load, data.args, name=data.name)
     made = catalog.call(catalog.resolve(data.name, catalog.SIMULATORS), data.args)
     return made if isinstance(made, Dataset | Simulator) else _from_arrays(data.name, made)

@@ -2,6 +2,7 @@
 
 import signal
 import threading
+from collections.abc import Sequence
 from typing import Any, Self
 
 _SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1", "SIGINT") if hasattr(signal, name)]
@@ -18,7 +19,8 @@ class Interrupted(BaseException):
 class Stop:
     """While entered, signals are noted instead of obeyed. A second Ctrl-C stops at once."""
 
-    def __init__(self) -> None:
+    def __init__(self, extra: Sequence[int] = ()) -> None:
+        self._signals = [*_SIGNALS, *extra]
         self.requested: int | None = None
         self._previous: dict[int, Any] = {}
 
@@ -33,7 +35,7 @@ class Stop:
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            self._previous = {number: signal.signal(number, self._note) for number in _SIGNALS}
+            self._previous = {number: signal.signal(number, self._note) for number in self._signals}
         return self
 
     def __exit__(self, *exception: object) -> None:

@@ -124,7 +124,8 @@ def _calibration(run: Run) -> Iterator[Drawing]:
         axes.set(xlabel="stated probability", ylabel="observed frequency", title=_label(", ".join(map(cell, values))))
     if "arm" in run.axes:
         panels[0].legend(frameon=False, fontsize=7)
-    caption = "Calibration on held-out rows: of the predicted class, or of the predicted deciles. The diagonal is perfect."
+    rows = run.records[frame.index[0]]["details"].get("reliability_rows", "the test rows")
+    caption = f"Calibration of the predicted class, or of the predicted deciles, on {rows}. The diagonal is perfect."
     yield Drawing("calibration", caption, figure)
 
 
@@ -142,7 +143,7 @@ def _coefficients(run: Run) -> Iterator[Drawing]:
     axes.plot(mean, range(len(names)), "o", markersize=4)
     axes.set_yticks(range(len(names)), map(_label, names))
     axes.set(xlabel="effect of one standard deviation, or of a category", ylim=(len(names) - 0.5, -0.5))
-    intervals = "with 90% posterior intervals" if with_intervals else "at the mode (a point fit has no intervals)"
+    intervals = "with 90% posterior intervals (for a point fit, Laplace's)" if with_intervals else "at the mode (a point fit has no intervals)"
     which = _describe(run, frame.loc[trial])
     yield Drawing("coefficients", f"The largest coefficients, {intervals}{f', for {which}' if which else ''}.", figure)
 

@@ -13,7 +13,7 @@ _HEADLINE = (
     *("test_loss", "test_error", "test_rmse", "risk_bound", "holdout_bound", "majority_error", "true_risk"),
     *("no_pooling_loss", "complete_pooling_loss", "tilt_weight"),
     *("neg_log_marginal", "overfitting_term", "expectation_bound", "true_loss", "failure_rate", "kind"),
-    *("log_marginal", "log_marginal_elbo", "log_marginal_laplace", "validation_loss"),
+    *("log_marginal", "log_marginal_elbo", "log_marginal_laplace", "validation_loss", "validation_error"),
 )
 
 

@@ -5,20 +5,25 @@ from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jgprior._core.batches import count_rows
 from jgprior._core.checks import as_float
-from jgprior._core.trees import count_parameters
-from jgprior._core.types import Key, Scalar
+from jgprior._core.trees import count_parameters, count_samples, flatten, take_sample, unflatten_samples
+from jgprior._core.types import Key, Scalar, Theta, Thetas
 from jgprior.errors import InputError
 from jgprior.inference import Annealing, Posterior, log_marginal
+from jgprior.inference.curvature import Spectrum, quadratic_model
 from jgprior.inference.energy import Energy
+from jgprior.inference.geometry import MAX_DENSE
 from jgprior.inference.map import MAP, check_proper
 from jgprior.inference.marginal import select_by_marginal
 from jgprior.inference.method import Method
 from jgprior.inference.selection import assign_folds, score_candidates
 from jgprior.learning import check_conflict
+from jgprior.models.base import Conditional
+from jgprior.models.linear import Linear
 from jgprior.priors import cov_yx_matrix
 from jgprior.runner import catalog, prior_files
 from jgprior.runner.job import Job
@@ -27,7 +32,7 @@ from jgprior.runner.lanes import Lanes, shape_of
 from jgprior.runner.methods import make_method
 from jgprior.runner.problem import Batches, Problem, make_batches, make_problem
 from jgprior.runner.schema import Settings
-from jgprior.runner.scoring import score, thinned
+from jgprior.runner.scoring import score, score_out_of_fold, thinned
 from jgprior.runner.tasks import Outcome
 
 
@@ -40,6 +45,8 @@ class _Inputs(eqx.Module):
     lams: Any
     strengths: Any
     num_folds: int = eqx.field(static=True)
+    average: bool = eqx.field(static=True)
+    """Cross-validation's own fits are the result, so `method` has nothing to do."""
 
 
 class _Choice(NamedTuple):
@@ -58,7 +65,7 @@ def _prepare(settings: Settings, batches: Batches) -> _Inputs:
             raise InputError("Grouped cross-validation cannot be combined with data.train_on_pool.")
         folds = assign_folds(fold_key, n, select.folds, None if batches.groups is None else batches.groups[:n])
     lams = np.array(select.lam or [problem.lam])
-    return _Inputs(problem, make_method(settings.inference, problem.model), key, folds, lams, strengths, select.folds)
+    return _Inputs(problem, make_method(settings.inference, problem.model), key, folds, lams, strengths, select.folds, select.average)
 
 
 def check(settings: Settings) -> tuple[int, int]:
@@ -89,7 +96,7 @@ def _choose(inputs: _Inputs) -> _Choice:
         return _Choice(problem.lam, problem.strength)
     method = inputs.method if isinstance(inputs.method, MAP) else MAP()
     candidates = eqx.Partial(_fold_posterior, inputs)
-    found = score_candidates(candidates, problem.init, inputs.folds, inputs.num_folds, inputs.lams, inputs.strengths, method)
+    found = score_candidates(candidates, problem.init, inputs.folds, inputs.num_folds, inputs.lams, inputs.strengths, method, inputs.average)
     return _Choice(found.lam, found.strength, found)
 
 
@@ -108,7 +115,7 @@ def _energy(inputs: _Inputs, choice: _Choice) -> Energy:
 
 def _start(inputs: _Inputs) -> tuple[_Choice, Any]:
     choice = _choose(inputs)
-    return choice, inputs.method.start(inputs.key, _energy(inputs, choice))
+    return choice, None if inputs.average else inputs.method.start(inputs.key, _energy(inputs, choice))
 
 
 def _advance(inputs: _Inputs, state: tuple[_Choice, Any], begin: Any, end: Any) -> tuple[_Choice, Any]:
@@ -116,7 +123,7 @@ def _advance(inputs: _Inputs, state: tuple[_Choice, Any], begin: Any, end: Any) 
 
 
 def _finish(inputs: _Inputs, state: tuple[_Choice, Any]) -> tuple[_Choice, Any]:
-    return state[0], inputs.method.finish(_energy(inputs, state[0]), state[1])
+    return state[0], None if inputs.average else inputs.method.finish(_energy(inputs, state[0]), state[1])
 
 
 def _before_fitting(settings: Settings, inputs: _Inputs) -> _Inputs:
@@ -152,17 +159,42 @@ def run_together(trials: Sequence[Settings], job: Job, *, same_rows: bool) -> li
     rows = lambda inputs: jax.tree.leaves((inputs.problem.train, inputs.problem.reference))
     lanes = Lanes(inputs, rows if same_rows else None)
     advance = lambda state, begin, end: lanes(_advance, state, shared=(begin, end))
-    state = job.iterate(lambda: lanes(_start), advance, inputs[0].method.total_steps)
+    state = job.iterate(lambda: lanes(_start), advance, 0 if inputs[0].average else inputs[0].method.total_steps)
     results = zip(trials, inputs, lanes.unstack(lanes(_finish, state)), strict=True)
     return [_outcome(settings, by_seed[settings.seed], each, *result) for settings, each, result in results]
 
 
+@eqx.filter_jit
+def _averaged(validation: Any, init: Theta, per_fold: bool) -> Thetas:
+    return validation.average(init, per_fold=per_fold)
+
+
+@eqx.filter_jit
+def _spread_at_mode(inputs: _Inputs, choice: _Choice, theta: Theta) -> Theta | None:
+    """Laplace's standard deviations, so that a point fit's coefficients have intervals too."""
+    flat = flatten(theta)
+    if len(flat) > MAX_DENSE:
+        return None
+    energy = Energy(inputs.problem.posterior(choice.lam, choice.strength), theta)
+    root = Spectrum.of(quadratic_model(lambda z: energy(z), flat)[2]).inverse_root()
+    columns = unflatten_samples(root.T, theta)["weight"]
+    if columns.ndim == 3:  # only differences between classes are identified
+        columns -= columns.mean(-1, keepdims=True)
+    return {"weight": jnp.sqrt(jnp.sum(columns**2, axis=0))}
+
+
 def _outcome(settings: Settings, batches: Batches, inputs: _Inputs, choice: _Choice, fit: Any) -> Outcome:
-    checked = [fit] if choice.validation is None else [choice.validation, fit]
+    checked = [result for result in (choice.validation, fit) if result is not None]
     if failures := [failure for result in checked if (failure := result.failure())]:
         return Outcome(error=failures[0])
     problem, (draw_key, marginal_key) = inputs.problem, jax.random.split(jax.random.fold_in(inputs.key, 1))
-    outcome = score(settings, problem.model, thinned(fit.draws(draw_key, settings.draws), settings.draws), batches)
+    thetas = _averaged(choice.validation, problem.init, False) if fit is None else fit.draws(draw_key, settings.draws)
+    spread = None
+    if settings.data.is_table and settings.inference.name == "map" and settings.prior.name != "l1" and isinstance(problem.model, Linear):
+        spread = _spread_at_mode(inputs, choice, take_sample(thetas, count_samples(thetas) // 2))
+    outcome = score(settings, problem.model, thinned(thetas, settings.draws), batches, spread)
+    if fit is None and batches.test is None and batches.num_classes and isinstance(problem.model, Conditional):
+        score_out_of_fold(outcome, problem.model, _averaged(choice.validation, problem.init, True), problem.train, inputs.folds)
     outcome.warnings = [line for result in checked for line in result.problems()]
     if outcome.warnings and (outcome.error or not np.isfinite(getattr(fit, "log_density", 0))):
         outcome.error = outcome.warnings[-1]
@@ -172,8 +204,8 @@ def _outcome(settings: Settings, batches: Batches, inputs: _Inputs, choice: _Cho
         outcome.metrics["chosen_lam"] = float(choice.lam)
     if choice.validation is not None:
         unit = batches.encoding.target.scale if batches.encoding else 1.0
-        outcome.metrics["validation_loss"] = float(np.nanmin(choice.validation.loss) + np.log(unit))
-    outcome.metrics |= {name: np.asarray(value).item() for name, value in fit.summary().items()}
+        outcome.metrics.setdefault("validation_loss", float(np.nanmin(choice.validation.loss) + np.log(unit)))
+    outcome.metrics |= {name: np.asarray(value).item() for name, value in (fit.summary() if fit else {}).items()}
     if settings.log_marginal and not outcome.error:
         found = log_marginal(marginal_key, _posterior(problem, choice.lam, choice.strength), effort=Annealing(**settings.annealing.model_dump()), approximations=True)
         values = found.value, found.stderr, found.elbo, found.laplace
