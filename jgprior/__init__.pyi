@@ -7,6 +7,7 @@ from . import models as models
 from . import priors as priors
 from . import regularizers as regularizers
 from ._core.batches import Stream as Stream
+from ._core.sharding import shard as shard
 from .errors import FitError as FitError
 from .errors import FitWarning as FitWarning
 from .errors import InputError as InputError

@@ -13,7 +13,9 @@ from jgprior.errors import InputError
 
 
 def is_concrete(*trees: Any) -> bool:
-    return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+    """Can this host read the values? Not if they are traced, or lie partly on other hosts."""
+    elsewhere = lambda leaf: isinstance(leaf, jax.Array) and not (leaf.is_fully_addressable or leaf.is_fully_replicated)
+    return not any(isinstance(leaf, jax.core.Tracer) or elsewhere(leaf) for leaf in jax.tree.leaves(trees))
 
 
 def as_float(value: Any) -> Float[Array, "..."]:

@@ -1,6 +1,6 @@
 """Ensembles: several modes, found from different starts in one vmap."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import equinox as eqx
@@ -57,6 +57,9 @@ class Ensemble(Method):
     def batch_size(self) -> int | None:  # type: ignore[override]
         return self.member.batch_size
 
+    def chains(self, state: Any) -> Any:
+        return tuple(jax.tree.leaves(state))
+
     @property
     def total_steps(self) -> int:
         return self.member.total_steps
@@ -101,6 +104,7 @@ def fit_ensemble(
     optimizer: optax.GradientTransformation | None = None,
     max_steps: int = 5000,
     batch_size: int | None = None,
+    devices: Sequence[Any] | None = None,
     progress: Progress | None = None,
 ) -> EnsembleFit:
     """`num_members` MAP fits from different starts, as `.thetas`. The other keywords are those of `fit_map`.
@@ -108,8 +112,9 @@ def fit_ensemble(
     Members differ only where the posterior has several modes, so their spread is not its covariance.
 
     Args:
+        devices: Shard the members over these, such as `jax.devices()`.
         make_init: Draws a start from a key, as `model.init` does. By default each array of `init` gets
             noise of its own root mean square (0.1 if it is all zero).
     """
     method = Ensemble(MAP(optimizer, max_steps, batch_size), num_members, make_init)
-    return run(method, key, posterior, init, progress)
+    return run(method, key, posterior, init, progress, devices)

@@ -188,12 +188,12 @@ def check_proper(energy: Energy) -> None:
             raise FitError(reason)
 
 
-def run(method: Method, key: Key, posterior: Posterior, init: Theta, progress: Progress | None) -> Any:
+def run(method: Method, key: Key, posterior: Posterior, init: Theta, progress: Progress | None, devices: Any = None) -> Any:
     """A method from start to finish, with its problems reported."""
     energy = method.energy(posterior, init)
     if method.needs_proper_posterior:
         check_proper(energy)
-    return method.finish(energy, method.iterate(key, energy, progress)).reported()
+    return method.finish(energy, method.iterate(key, energy, progress, devices)).reported()
 
 
 def fit_map(

@@ -2,7 +2,7 @@
 
 import abc
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import equinox as eqx
@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from jgprior._core.checks import is_concrete
+from jgprior._core.sharding import shard
 from jgprior._core.types import Key, Progress, Theta, Thetas
 from jgprior.errors import FitError, FitWarning
 from jgprior.inference.energy import Energy, Minibatch
@@ -73,9 +74,18 @@ class Method(eqx.Module):
     def energy(self, posterior: Posterior, init: Theta) -> Energy:
         return Energy(posterior, init, self.batch_size)
 
-    def iterate(self, key: Key, energy: Energy, progress: Progress | None = None) -> Any:
+    def chains(self, state: Any) -> Any:
+        """The parts of the state that have a leading axis of independent chains or members."""
+        return ()
+
+    def spread(self, state: Any, devices: Sequence[Any] | None) -> Any:
+        if devices is None or not jax.tree.leaves(self.chains(state)):
+            return state
+        return eqx.tree_at(self.chains, state, shard(self.chains(state), devices))
+
+    def iterate(self, key: Key, energy: Energy, progress: Progress | None = None, devices: Sequence[Any] | None = None) -> Any:
         """The last state."""
-        total, state = self.total_steps, self.start(key, energy)
+        total, state = self.total_steps, self.spread(self.start(key, energy), devices)
         stride = _STREAM_BLOCK_STEPS if energy.is_stream else total // _PROGRESS_UPDATES if progress else total
         stride = max(stride, 1)
         for begin, block in zip(range(0, total, stride), energy.blocks(stride), strict=False):

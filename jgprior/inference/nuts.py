@@ -1,6 +1,7 @@
 """NumPyro's No-U-Turn sampler, in coordinates whitened by the Laplace fit."""
 
 import os
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -80,6 +81,9 @@ class NUTS(Method):
         check_counts(num_chains=self.num_chains, max_tree_depth=self.max_tree_depth)
         check_range("target_accept", self.target_accept, 0, 1, open_ends=True)
 
+    def chains(self, state: Any) -> Any:
+        return (state.chains,)
+
     @property
     def total_steps(self) -> int:
         return self.num_warmup + self.num_samples
@@ -125,10 +129,8 @@ class NUTS(Method):
         chains = jax.vmap(begin)(positions, jax.random.split(chain_key, self.num_chains))
         return strongly_typed(_State(geometry, fallback, chains))
 
-    @eqx.filter_jit
-    def _advance_chain(self, energy: Energy, state: _State, index: Any, begin: Any, end: Any) -> _Chain:
-        chain = jax.tree.map(lambda leaf: leaf[index], state.chains)
-        transition = self._kernel(energy, state.geometry, chain.kernel.z, chain.kernel.rng_key)[1]
+    def _advance_chain(self, energy: Energy, geometry: Geometry, chain: _Chain, begin: Any, end: Any) -> _Chain:
+        transition = self._kernel(energy, geometry, chain.kernel.z, chain.kernel.rng_key)[1]
 
         def step(count: Any, chain: _Chain) -> _Chain:
             kernel, slot = transition(chain.kernel), jnp.maximum(count - self.num_warmup, 0)
@@ -137,12 +139,19 @@ class NUTS(Method):
 
         return strongly_typed(jax.lax.fori_loop(begin, end, step, chain))
 
+    @eqx.filter_jit
+    def _advance_one(self, energy: Energy, state: _State, index: Any, begin: Any, end: Any) -> _Chain:
+        return self._advance_chain(energy, state.geometry, jax.tree.map(lambda leaf: leaf[index], state.chains), begin, end)
+
+    @eqx.filter_jit
+    def _advance_all(self, energy: Energy, state: _State, begin: Any, end: Any) -> _Chain:
+        return jax.vmap(lambda chain: self._advance_chain(energy, state.geometry, chain, begin, end))(state.chains)
+
     def advance(self, energy: Energy, state: _State, begin: Any, end: Any, block: Minibatch | None = None) -> _State:
-        one = lambda index: self._advance_chain(energy, state, index, begin, end)
-        if not is_concrete(energy, state) or jax.default_backend() != "cpu":
-            return state._replace(chains=jax.vmap(one)(jnp.arange(self.num_chains)))
-        # On a CPU, threads beat vmap: no chain waits for another's deeper tree, and every core works.
-        compiled = NUTS._advance_chain.lower(self, energy, state, np.int32(0), begin, end).compile()
+        if not is_concrete(energy, state) or [device.platform for device in state.chains.draws.devices()] != ["cpu"]:
+            return state._replace(chains=self._advance_all(energy, state, begin, end))
+        # On one CPU, threads beat vmap: no chain waits for another's deeper tree, and every core works.
+        compiled = NUTS._advance_one.lower(self, energy, state, np.int32(0), begin, end).compile()
         x64 = jax.config.jax_enable_x64
 
         def on_thread(index: int) -> _Chain:
@@ -179,6 +188,7 @@ def sample_nuts(
     target_accept: float = 0.8,
     max_tree_depth: int = 10,
     whiten: bool = True,
+    devices: Sequence[Any] | None = None,
     progress: Progress | None = None,
 ) -> NUTSSamples:
     """`num_samples` draws from each of `num_chains` chains of NUTS (Hoffman & Gelman 2014).
@@ -186,9 +196,10 @@ def sample_nuts(
     `.diagnostics` has `r_hat`, `ess`, `divergences` and `coordinates`; bad ones also warn.
 
     Args:
+        devices: Shard the chains over these, such as `jax.devices()`.
         whiten: Sample in the coordinates of the Laplace fit, which removes correlation and bad scaling. If
             that fit is poor or θ has over 1,000 entries, the chains run unwhitened, and `coordinates` says
             why. Whitened chains all start near one mode, so they cannot reveal a second.
     """
     method = NUTS(num_samples, num_warmup, num_chains, target_accept, max_tree_depth, whiten)
-    return run(method, key, posterior, init, progress)
+    return run(method, key, posterior, init, progress, devices)

@@ -1,6 +1,7 @@
 """Stochastic-gradient MCMC: underdamped Langevin dynamics on minibatches."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -61,6 +62,9 @@ class SGMCMC(Method):
         check_counts(0, num_warmup=self.num_warmup)
         check_counts(batch_size=self.batch_size, num_chains=self.num_chains, thinning=self.thinning)
         check_range("step_size", self.step_size, open_ends=True)
+
+    def chains(self, state: Any) -> Any:
+        return state.position, state.momentum, state.draws
 
     @property
     def total_steps(self) -> int:
@@ -129,6 +133,7 @@ def sample_sgmcmc(
     num_chains: int = 4,
     thinning: int = 10,
     step_size: float = 0.1,
+    devices: Sequence[Any] | None = None,
     progress: Progress | None = None,
 ) -> Samples:
     """Draws by Langevin dynamics with minibatch gradients, preconditioned by the curvature at the mode.
@@ -138,8 +143,9 @@ def sample_sgmcmc(
     `.diagnostics.kinetic_temperature` measures it.
 
     Args:
+        devices: Shard the chains over these, such as `jax.devices()`.
         num_warmup: Draws to discard. Each draw, kept or not, takes `thinning` steps.
         step_size: In posterior standard deviations.
     """
     method = SGMCMC(batch_size, num_samples, num_warmup, num_chains, thinning, step_size)
-    return run(method, key, posterior, init, progress)
+    return run(method, key, posterior, init, progress, devices)

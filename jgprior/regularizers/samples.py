@@ -30,6 +30,19 @@ def map_samples(fn: Penalty, thetas: Thetas, *, chunk_size: int | None = None) -
     return _map_samples(fn, thetas, min(chunk_size, count_samples(thetas)))
 
 
+def _strided_map(fn: Any, samples: Any, chunk_size: int) -> Any:
+    """Chunks of one size take every k-th sample, so that each is spread over all shards of the sample axis."""
+    count = count_samples(samples)
+    num_chunks = -(-count // chunk_size)
+    padding = -count % num_chunks
+
+    def split(leaf: Any) -> Any:
+        return jnp.concatenate([leaf, leaf[:padding]]).reshape(-1, num_chunks, *leaf.shape[1:]).swapaxes(0, 1)
+
+    results = jax.lax.map(jax.vmap(fn), jax.tree.map(split, samples))
+    return jax.tree.map(lambda leaf: leaf.swapaxes(0, 1).reshape(-1, *leaf.shape[2:])[:count], results)
+
+
 @eqx.filter_jit
 def _map_samples(fn: Penalty, thetas: Thetas, chunk_size: int) -> Float[Array, "samples"]:
     parameters, rest = split_parameters(thetas)
@@ -41,7 +54,7 @@ def _map_samples(fn: Penalty, thetas: Thetas, chunk_size: int) -> Float[Array, "
 
     def in_chunks(constants: Any, parameters: Thetas, transform: Any = jax.checkpoint) -> Any:
         one = eqx.combine(constants, structure)
-        return jax.lax.map(transform(lambda p: one(p)), parameters, batch_size=chunk_size)
+        return _strided_map(transform(lambda p: one(p)), parameters, chunk_size)
 
     def differentiate(primals: Any, tangents: Any) -> Any:
         is_zero = lambda tangent: isinstance(tangent, SymbolicZero)

@@ -7,7 +7,8 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jgprior._core.sharding import shard
 
 
 def shape_of(tree: Any) -> Any:
@@ -20,10 +21,7 @@ def _stack(*leaves: Any) -> Any:
         return leaves[0]
     is_key = jnp.issubdtype(leaves[0].dtype, jax.dtypes.prng_key)
     stacked = jnp.stack(leaves) if is_key else np.stack(leaves)
-    devices = jax.local_devices()
-    if len(devices) == 1 or len(leaves) % len(devices):
-        return jax.device_put(stacked)
-    return jax.device_put(stacked, NamedSharding(Mesh(np.array(devices), "trials"), PartitionSpec("trials")))
+    return jax.device_put(stacked) if len(leaves) % jax.local_device_count() else shard(stacked, jax.local_devices())
 
 
 class Lanes:

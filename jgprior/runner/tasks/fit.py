@@ -1,5 +1,6 @@
 """The task `fit`: choose a strength if asked, fit the posterior, and score it."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -150,6 +151,12 @@ class ShapesDiffer(Exception):
     """These trials cannot share a vmap after all: their splits saw different categories, for example."""
 
 
+def _chain_devices(method: Method) -> list[Any] | None:
+    """A trial that runs alone spreads its chains over as many devices as divide them evenly."""
+    count = math.gcd(getattr(method, "num_chains", getattr(method, "num_members", 1)), jax.local_device_count())
+    return jax.local_devices()[:count] if count > 1 else None
+
+
 def run_together(trials: Sequence[Settings], job: Job, *, same_rows: bool) -> list[Outcome]:
     """Trials that differ only in seed, λ, temperature or strength, in one vmap."""
     by_seed = {seed: make_batches(settings) for seed, settings in {each.seed: each for each in trials}.items()}
@@ -158,7 +165,11 @@ def run_together(trials: Sequence[Settings], job: Job, *, same_rows: bool) -> li
         raise ShapesDiffer
     rows = lambda inputs: jax.tree.leaves((inputs.problem.train, inputs.problem.reference))
     lanes = Lanes(inputs, rows if same_rows else None)
-    advance = lambda state, begin, end: lanes(_advance, state, shared=(begin, end))
+    devices = _chain_devices(inputs[0].method) if len(inputs) == 1 else None
+
+    def advance(state: Any, begin: Any, end: Any) -> Any:
+        return lanes(_advance, (state[0], inputs[0].method.spread(state[1], devices)), shared=(begin, end))
+
     state = job.iterate(lambda: lanes(_start), advance, 0 if inputs[0].average else inputs[0].method.total_steps)
     results = zip(trials, inputs, lanes.unstack(lanes(_finish, state)), strict=True)
     return [_outcome(settings, by_seed[settings.seed], each, *result) for settings, each, result in results]

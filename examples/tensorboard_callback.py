@@ -1,0 +1,16 @@
+"""Log each finished trial to TensorBoard. It needs `pip install tensorboardX`. In a config:
+
+callbacks: [{name: "tensorboard_callback.py:log_trial", args: {folder: logs}}]
+"""
+
+from pathlib import Path
+from typing import Any
+
+from tensorboardX import SummaryWriter
+
+
+def log_trial(record: dict[str, Any], folder: str = "logs") -> None:
+    with SummaryWriter(str(Path(folder, record["id"]))) as writer:
+        for name, value in record["metrics"].items():
+            if isinstance(value, int | float):
+                writer.add_scalar(name, float(value), 0)
