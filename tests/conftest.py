@@ -1,12 +1,27 @@
 import os
+import sys
 from pathlib import Path
 
 import jax
+import jax.experimental.compilation_cache.compilation_cache
 import pytest
 from hypothesis import settings
 
+from jgprior.cli import main
+from jgprior.runner import catalog, sources
+
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_compilations(tmp_path_factory):
+    """Compiling is most of the suite's time, so workers and subprocesses share what they compile."""
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "compiled"
+    jax.config.update("jax_compilation_cache_dir", os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(folder)))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+    jax.experimental.compilation_cache.compilation_cache.reset_cache()
 
 
 @pytest.fixture
@@ -35,3 +50,25 @@ def public_data(monkeypatch):
 @pytest.fixture(autouse=True)
 def private_cache(monkeypatch, tmp_path_factory):
     monkeypatch.setenv("JGPRIOR_CACHE", str(tmp_path_factory.getbasetemp() / "cache"))
+
+
+@pytest.fixture
+def cli(capfd, monkeypatch, tmp_path):
+    """Run the command line in this process, from an empty folder."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    before = jax.config.jax_enable_x64, jax.config.jax_default_matmul_precision
+
+    def invoke(*arguments, status=0):
+        # A new process would start with these empty.
+        sources._load.cache_clear()
+        catalog._module_from_file.cache_clear()
+        with pytest.raises(SystemExit) as ended:
+            main([str(argument) for argument in arguments])
+        printed = capfd.readouterr()
+        assert ended.value.code == status, printed.err
+        return printed
+
+    yield invoke
+    jax.config.update("jax_enable_x64", before[0])
+    jax.config.update("jax_default_matmul_precision", before[1])

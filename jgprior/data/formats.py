@@ -34,11 +34,14 @@ MAX_BYTES = 2 * 2**30
 def _records(path: Path, lines: Iterable[str], delimiter: str, first: int = 1) -> Iterator[Record]:
     if delimiter == " ":
         lines = (line.replace("\t", " ").strip() + "\n" for line in lines)
+    ended: list[bool] = []
+    lines = itertools.chain(lines, iter(lambda: ended.append(True), None))
     reader, number = csv.reader(lines, delimiter=delimiter, skipinitialspace=True), first
     try:
         for cells in reader:
-            if reader.line_num + first - number > 20:
-                raise csv.Error("a quoted cell runs on for over 20 lines")
+            # An unclosed quote swallows the rows below it, delimiters and all.
+            if (extra := reader.line_num + first - number - 1) and (extra > 20 or (ended and cells[-1].endswith("\n"))):
+                raise csv.Error("a quoted cell runs on over the rows below")
             yield number, cells
             number = first + reader.line_num
     except csv.Error as error:

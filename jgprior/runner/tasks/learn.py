@@ -27,7 +27,7 @@ from jgprior.runner.tasks import Outcome
 _TEST_TASKS = 32
 
 
-def _prepare(settings: Settings) -> tuple[Learner, HeldOut | None, Encoding | None]:
+def prepare(settings: Settings) -> tuple[Learner, HeldOut | None, Encoding | None]:
     source, key = load_source(settings), trial_key(settings, "split")
     grouped = isinstance(source, Dataset) and source.groups is not None
     n = settings.learn.task_rows or (10 if grouped else 50)
@@ -50,7 +50,7 @@ def _prepare(settings: Settings) -> tuple[Learner, HeldOut | None, Encoding | No
 
 
 def check(settings: Settings) -> None:
-    _prepare(settings)
+    prepare(settings)
 
 
 def _checksums(source: Any) -> list[str]:
@@ -62,7 +62,7 @@ def _checksums(source: Any) -> list[str]:
 
 
 def run(settings: Settings, job: Job) -> Outcome:
-    learner, test, encoding = _prepare(settings)
+    learner, test, encoding = prepare(settings)
     state = job.iterate(learner.start, learner.advance, learner.total_steps)
     learned, shift = learner.finish(state).reported(), np.log(encoding.target.scale) if encoding else 0.0
     outcome = Outcome({"tilt_weight": float(learned.tilt_weight), "lam": float(learned.lam)})

@@ -1,0 +1,59 @@
+"""A sweep of 8 λ × 8 seeds of logistic regression, beside NumPyro loops, with compilation included.
+
+Each seed draws 300 training rows of German credit. The plain loop builds a new optimiser or sampler for each
+trial; the careful loop compiles once. jgprior's time includes scoring every trial and writing the run folder.
+"""
+
+import tempfile
+from typing import Any
+
+import jax
+import numpy as np
+import numpyro
+from numpyro.infer import MCMC, NUTS, SVI, Trace_ELBO, autoguide
+
+import jgprior as jg
+from experiments.benchmarks.common import cold, min_ess, numpyro_logistic
+from jgprior.runner import config
+from jgprior.runner.execution import execute
+from jgprior.runner.folder import RunFolder
+from jgprior.runner.problem import make_batches
+
+SIZES = {"num_warmup": 300, "num_samples": 500, "num_chains": 1}
+
+
+def numpyro_map(key: Any, x: Any, y: Any, lam: Any) -> dict[str, Any]:
+    guide = autoguide.AutoDelta(numpyro_logistic)
+    svi = SVI(numpyro_logistic, guide, numpyro.optim.Adam(0.03), Trace_ELBO())
+    found = guide.median(svi.run(key, 1000, x, y, lam, progress_bar=False).params)
+    return jax.tree.map(lambda leaf: leaf[None], found)
+
+
+def numpyro_nuts(key: Any, x: Any, y: Any, lam: Any) -> dict[str, Any]:
+    sampler = MCMC(NUTS(numpyro_logistic), **SIZES, progress_bar=False)
+    sampler.run(key, x, y, lam)
+    return sampler.get_samples()
+
+
+def main(quick: bool = False) -> None:
+    grid = {"lam": np.geomspace(0.1, 2, 2 if quick else 8).tolist(), "seed": "0..0" if quick else "0..7"}
+    for inference, one_trial in (({"name": "map"}, numpyro_map), ({"name": "nuts", **SIZES}, numpyro_nuts)):
+        settings = {"data": {"name": "german_credit", "n": 300}, "prior.base_scale": 1, "inference": inference, "grid": grid}
+        sweep = config.build({"name": "sweep", "run": {"x64": False, "compilation_cache": False}, **settings})
+        rows = [make_batches(trial.settings) for trial in sweep.trials]
+        timings, fits = {}, {}
+        with tempfile.TemporaryDirectory() as folder:
+            with cold() as timings["jgprior"]:
+                execute(sweep, RunFolder(folder))
+            run = jg.load_run(folder)
+            fits["jgprior"] = [run.thetas(trial.id) for trial in sweep.trials]
+        for label, fit in (("careful loop", jax.jit(one_trial)), ("plain loop", one_trial)):
+            with cold() as timings[label]:
+                trials = zip(sweep.trials, rows, strict=True)
+                fits[label] = jax.block_until_ready([fit(jax.random.key(t.settings.seed), *r.train, t.settings.lam) for t, r in trials])
+        model = jg.models.Logistic(rows[0].train[0].shape[1])
+        for label, timing in timings.items():
+            loss = np.mean([jg.model_average_loss(model.loss, thetas, r.test) for thetas, r in zip(fits[label], rows, strict=True)])
+            ess = f", min ESS {np.median([min_ess(thetas, 1) for thetas in fits[label]]):.0f}" if inference["name"] == "nuts" else ""
+            ratio = timing.seconds / timings["jgprior"].seconds
+            print(f"{inference['name']:4} {label:12} {timing.seconds:6.1f} s (compiling {timing.compiling:5.1f} s) {ratio:5.1f}×; test loss {loss:.4f}{ess}", flush=True)

@@ -1,0 +1,214 @@
+"""Real processes and real signals."""
+
+import json
+import os
+import resource
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from problems import logistic_loss, logistic_rows
+
+import jgprior as jg
+from jgprior.inference.energy import Energy
+from jgprior.inference.map import MAP
+from jgprior.inference.nuts import NUTS
+from jgprior.inference.sgmcmc import SGMCMC
+from jgprior.runner import config
+from jgprior.runner.job import Job
+from jgprior.runner.stopping import Interrupted, Stop
+from jgprior.runner.tasks import fit, learn
+
+LONG = """
+data: {name: linear_simulator, n: 2000}
+inference: {name: nuts, num_chains: 1, num_warmup: 100, num_samples: 30000}
+run: {checkpoint_seconds: 0}
+"""
+
+
+def launch(*arguments, **options):
+    return subprocess.Popen([sys.executable, "-m", "jgprior", *arguments], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options)
+
+
+def wait_until(condition, alive=lambda: True):
+    deadline = time.monotonic() + 180
+    while not (value := condition()):
+        assert alive(), "the process ended too soon"
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+    return value
+
+
+def steps_saved(folder="runs/c"):
+    return max((int(np.load(path)["done"]) for path in Path(folder).glob("checkpoints/*.npz")), default=0)
+
+
+def test_signals_and_kills_lose_nothing_and_a_second_command_is_refused(cli):
+    Path("c.yaml").write_text(LONG)
+    for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGKILL):
+        before, process = steps_saved(), launch("run", "c.yaml")
+        wait_until(lambda before=before: steps_saved() > before, lambda process=process: process.poll() is None)
+        process.send_signal(signal.SIGSTOP)
+        if number == signal.SIGTERM:
+            assert "Another jgprior" in cli("run", "c.yaml", status=2).err
+        process.send_signal(number)
+        process.send_signal(signal.SIGCONT)
+        message = process.communicate()[1]
+        assert process.returncode == (-number if number == signal.SIGKILL else 128 + number), message
+        assert "1 pending; 1 checkpoint" in cli("status", "runs/c").out
+    saved = steps_saved()
+    cli("run", "c.yaml")
+    cli("run", "c.yaml", "--out", "unbroken")
+    resumed, unbroken = jg.load_run("runs/c"), jg.load_run("unbroken")
+    assert [record["resumed_at_step"] for record in resumed.records.values()] == [saved]
+    np.testing.assert_array_equal(resumed.thetas()["weight"], unbroken.thetas()["weight"])
+    assert not steps_saved()
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"inference": {"name": "map", "optimizer": "adam", "batch_size": 8, "max_steps": 400}, "grid": {"lam": [0.5, 1]}},
+        {"task": "learn", "data.test": 0, "learn": {"tilt_weight": 0, "num_steps": 100, "validation": 0}},
+    ],
+    ids=["vmapped training", "prior learning"],
+)
+@pytest.mark.filterwarnings("ignore::jgprior.errors.FitWarning")
+def test_other_long_work_continues_with_the_unbroken_numbers(tmp_path, settings):
+    trials = [trial.settings for trial in config.build({"name": "c", "data": {"name": "logistic_simulator", "n": 30}, **settings}).trials]
+
+    def attempt(stop):
+        job = Job(tmp_path / "checkpoint.npz", 1e9, stop, lambda done, total: None)
+        if trials[0].task == "fit":
+            return [outcome.arrays["theta/weight"] for outcome in fit.run_together(trials, job, same_rows=True)], job
+        learn.run(trials[0], job).save_prior(tmp_path / "prior.npz")
+        return jg.priors.load(tmp_path / "prior.npz").loc["weight"], job
+
+    unbroken, stop = attempt(Stop())[0], Stop()
+    stop.requested = signal.SIGTERM
+    with pytest.raises(Interrupted):
+        attempt(stop)
+    resumed, job = attempt(Stop())
+    assert job.resumed_at > 0
+    np.testing.assert_array_equal(resumed, unbroken)
+
+
+def test_a_full_disk_leaves_the_folder_loadable(cli):
+    Path("c.yaml").write_text(LONG)
+    limited = f"import resource; resource.setrlimit({resource.RLIMIT_FSIZE}, (50_000, 50_000)); from jgprior.cli import main; main()"
+    environment = {**os.environ, "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "999"}
+    ended = subprocess.run([sys.executable, "-c", limited, "run", "c.yaml"], capture_output=True, text=True, env=environment, check=False)
+    assert ended.returncode == 1
+    assert "File too large" in ended.stderr
+    assert jg.load_run("runs/c").results.status.tolist() == ["missing"]
+    assert not list(Path("runs/c/checkpoints").iterdir())
+
+
+def test_submitits_local_executor_runs_own_code_and_requeues_on_pre_emption(cli):
+    Path("m.py").write_text(
+        "import os, pathlib, jgprior as jg\n"
+        "def model(num_features):\n"
+        "    if 'FROM_SETUP' in os.environ: pathlib.Path('pid').write_text(str(os.getpid()))\n"
+        "    return jg.models.LinearGaussian(num_features)\n"
+    )
+    Path("c.yaml").write_text(LONG + "model: m.py:model\nslurm: {executor: local, setup: [export FROM_SETUP=1]}")
+    process = launch("run", "c.yaml")
+    wait_until(steps_saved, lambda: process.poll() is None)
+    os.kill(first := int(Path("pid").read_text()), signal.SIGUSR2)
+    message = process.communicate(timeout=180)[1]
+    assert process.returncode == 0, message
+    assert int(Path("pid").read_text()) != first
+    assert next(iter(jg.load_run("runs/c").records.values()))["resumed_at_step"] > 0
+
+
+def test_the_array_that_sbatch_is_given(cli, monkeypatch, tmp_path):
+    Path("c.yaml").write_text(
+        "data: iris\ngrid: {seed: 0..4}\nrun: {device: gpu}\n"
+        "slurm: {partition: long, account: lab, gpus: 1, minutes: 90, setup: [module load cuda], trials_per_job: 2}"
+    )
+    for name in ("sbatch", "srun"):
+        Path(name).write_text('#!/bin/sh\ncp "$1" submitted.sh\necho Submitted batch job 7\n')
+        Path(name).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+    assert "Submitted 3 job(s)" in cli("run", "c.yaml").err
+    for line in ("--array=0-2", "--partition=long", "--account=lab", "--gpus-per-node=1", "--time=90", "--signal=USR2", "module load cuda"):
+        assert line in Path("submitted.sh").read_text()
+
+
+SHARDED = """
+import json, sys, jax, numpy as np
+if sys.argv[1:]:
+    jax.distributed.initialize(sys.argv[1], 2, int(sys.argv[2]), cluster_detection_method="deactivate", coordinator_bind_address=sys.argv[1])
+import jgprior as jg
+from problems import logistic_loss, logistic_rows
+rows, thetas = logistic_rows(0, 64), np.linspace(-2, 2, 32, dtype="f").reshape(16, 2)
+gap = jg.JensenGap(logistic_loss, jg.shard(rows), 0.5)
+value, gradient = jax.jit(lambda gap, theta: jax.value_and_grad(gap)(theta))(gap, thetas[3])
+posterior = jg.Posterior(logistic_loss, jg.priors.Tilted(jg.priors.Normal(0.0, 1.0), gap, 64), jg.shard(rows))
+found = {"devices": len(gap.reference[0].sharding.device_set), "gap": [value.item(), *gradient.tolist()], "map": jg.fit_map(posterior, thetas[0]).theta.tolist()}
+if not sys.argv[1:]:
+    values = jg.map_samples(jg.JensenGap(logistic_loss, rows, 0.5), jg.shard(thetas), chunk_size=8)
+    plain = jg.Posterior(logistic_loss, jg.priors.Normal(0.0, 1.0), rows)
+    chains = jg.sample_nuts(jax.random.key(0), plain, thetas[0], devices=jax.devices()).diagnostics.chains
+    found |= {"samples": values.tolist(), "mean": chains.mean((0, 1)).tolist(), "spread": [len(each.sharding.device_set) * (not each.is_fully_replicated) for each in (values, chains)]}
+print("\\n" + json.dumps(found))
+"""
+
+
+def on_virtual_devices(count):
+    return {**os.environ, "JAX_NUM_CPU_DEVICES": str(count), "JAX_PLATFORMS": "cpu", "PYTHONPATH": str(Path(__file__).parents[1])}
+
+
+@pytest.mark.parametrize("hosts", [1, 2])
+def test_sharded_code_gives_one_devices_numbers(hosts, key):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    commands = [[sys.executable, "-c", SHARDED, *([address, str(host)] if hosts > 1 else [])] for host in range(hosts)]
+    processes = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=on_virtual_devices(4 // hosts)) for command in commands]
+    try:
+        printed = [process.communicate(timeout=180)[0] for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    rows, thetas, prior = logistic_rows(0, 64), np.linspace(-2, 2, 32).reshape(16, 2), jg.priors.Normal(0.0, 1.0)
+    gap = jg.JensenGap(logistic_loss, rows, 0.5)
+    mode = jg.fit_map(jg.Posterior(logistic_loss, jg.priors.Tilted(prior, gap, 64), rows), thetas[0]).theta
+    for found in (json.loads(text.splitlines()[-1]) for text in printed):
+        assert found["devices"] == 4
+        np.testing.assert_allclose(found["gap"], [gap(thetas[3]), *jax.grad(gap)(thetas[3])], rtol=1e-5)
+        np.testing.assert_allclose(found["map"], mode, atol=1e-3)
+    if hosts == 1:
+        assert found["spread"] == [4, 4]
+        np.testing.assert_allclose(found["samples"], jax.vmap(gap)(thetas), rtol=1e-5)
+        np.testing.assert_allclose(found["mean"], jg.fit_vi(key, jg.Posterior(logistic_loss, prior, rows), thetas[0]).theta, atol=0.04)
+
+
+def test_trials_spread_over_devices_give_the_same_results(cli):
+    Path("c.yaml").write_text("data: {name: breast_cancer, n: 40}\nprior: l2\ngrid: {seed: 0..5}")
+    process = launch("run", "c.yaml", "--out", "spread", env=on_virtual_devices(4))
+    cli("run", "c.yaml")
+    assert "[6/6]" in process.communicate()[1]
+    assert jg.load_run("spread").folder.manifest["device"] == "4 × cpu"
+    np.testing.assert_allclose(jg.load_run("spread").results.test_loss, jg.load_run("runs/c").results.test_loss, rtol=1e-5)
+
+
+@pytest.mark.parametrize("method", [MAP(), NUTS(), SGMCMC(batch_size=8)], ids=lambda method: type(method).__name__)
+def test_the_kernels_lower_for_cuda_and_tpu(method, key):
+    def kernels(key, rows):
+        posterior = jg.Posterior.with_jensen_gap(logistic_loss, jg.priors.Normal(0.0, 1.0), rows, rows)
+        energy = Energy(posterior, jnp.zeros(2), method.batch_size)
+        thetas = method.finish(energy, method.iterate(key, energy)).draws(key, 1)
+        gradient = jax.grad(lambda thetas: jg.map_samples(posterior.prior.regularizer, thetas).sum())(thetas)
+        return gradient, jg.bounds.kl_inverse(0.1, jg.inverse_rate(logistic_loss(thetas[0], rows), 0.1))
+
+    exported = jax.export.export(jax.jit(kernels), platforms=["cuda", "tpu"])(key, logistic_rows(0, 16))
+    assert exported.platforms == ("cuda", "tpu")
+    assert "stablehlo.while" in exported.mlir_module()
