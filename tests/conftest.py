@@ -10,6 +10,7 @@ from hypothesis import settings
 from jgprior.cli import main
 from jgprior.runner import catalog, sources
 
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # workers share any GPU
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
 

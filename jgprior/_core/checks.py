@@ -18,6 +18,11 @@ def is_concrete(*trees: Any) -> bool:
     return not any(isinstance(leaf, jax.core.Tracer) or elsewhere(leaf) for leaf in jax.tree.leaves(trees))
 
 
+def known_equal(value: Any, number: float) -> bool | None:
+    """None if the value is traced. It compares on the host, because `==` under jit would itself be traced."""
+    return float(value) == number if is_concrete(value) else None
+
+
 def as_float(value: Any) -> Float[Array, "..."]:
     """An array that JAX traces, where `filter_jit` would recompile for each Python number."""
     array = jnp.asarray(float(value) if isinstance(value, int) else value)

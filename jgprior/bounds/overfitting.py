@@ -5,6 +5,7 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jaxtyping import Array
 
@@ -46,7 +47,9 @@ class OverfittingTerm(Checked):
 
 
 def is_same(first: Any, second: Any) -> bool:
-    return is_concrete(first, second) and bool(eqx.tree_equal(first, second))
+    if not is_concrete(first, second) or jax.tree.structure(first) != jax.tree.structure(second):
+        return False
+    return all(np.array_equal(a, b) for a, b in zip(jax.tree.leaves(first), jax.tree.leaves(second), strict=True))
 
 
 def _log_factor(prior: Prior, gap: Penalty, n: Scalar, theta: Theta) -> Scalar:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jgprior._core.batches import Rows
-from jgprior._core.checks import check_counts, check_range, checked_scalar, is_concrete
+from jgprior._core.checks import check_counts, check_range, checked_scalar, is_concrete, known_equal
 from jgprior._core.trees import ravel, take_sample
 from jgprior._core.types import Batch, Key, LossFn, Number, Scalar
 from jgprior.bounds.kinds import Bound, Kind, reuses_rows
@@ -35,7 +35,7 @@ _DRAWS_FOR_TRUE_LOSS = 128
 
 def _check_plain(posterior: Posterior) -> None:
     check_range("lam", posterior.lam, open_ends=True)
-    if posterior.rows.weights is not None or (is_concrete(posterior.temperature) and posterior.temperature != 1):
+    if posterior.rows.weights is not None or known_equal(posterior.temperature, 1) is False:
         raise InputError("These bounds are for n independent rows at temperature 1. Remove weights, where and temperature.")
 
 
@@ -45,8 +45,7 @@ def _allows_one_run(prior: Prior, gap: Any, n: int) -> bool:
         isinstance(prior, Tilted)
         and hasattr(prior.base, "sample")
         and not prior.spare
-        and is_concrete(prior.strength)
-        and bool(prior.strength == n)
+        and known_equal(prior.strength, n) is True
         and is_same(prior.regularizer, gap)
     )
 
@@ -194,14 +193,13 @@ def variational_bound(
     scale, base, thetas = posterior.lam * n, untilted(prior), q.sample(key, num_samples)
     per_draw = {"empirical_loss": map_samples(posterior.total_loss, thetas) / n}
     terms: dict[str, Any] = {"confidence": confidence_cost(delta, choices) / scale}
-    with jax.ensure_compile_time_eval():
-        gap = _gap_of(posterior, None) if isinstance(prior, Tilted) else None
-        if not (_allows_one_run(prior, gap, n) if gap else overfitting is not None and hasattr(prior, "sample")):
-            raise InputError(
-                "The variational form needs π_J at strength exactly n (not traced), or a normalised prior with "
-                "its `overfitting` term. For any other tilt, use high_probability_bound."
-            )
-        kind = _kind(posterior, gap, gap is not None, saw_data)
+    gap = _gap_of(posterior, None) if isinstance(prior, Tilted) else None
+    if not (_allows_one_run(prior, gap, n) if gap else overfitting is not None and hasattr(prior, "sample")):
+        raise InputError(
+            "The variational form needs π_J at strength exactly n (not traced), or a normalised prior with "
+            "its `overfitting` term. For any other tilt, use high_probability_bound."
+        )
+    kind = _kind(posterior, gap, gap is not None, saw_data)
     error = 0.0
     if gap:
         per_draw["jensen_gap"] = map_samples(gap, thetas) / posterior.lam

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jgprior._core.checks import is_concrete
+from jgprior._core.checks import is_concrete, known_equal
 from jgprior._core.trees import ravel, take_sample
 from jgprior._core.types import Key, Scalar, Theta
 from jgprior.errors import InputError
@@ -52,7 +52,7 @@ def unnormalised_marginal(key: Key, posterior: Posterior, effort: Annealing) -> 
     base = untilted(posterior.prior)
     check_annealable(base, "The log-marginal")
     Energy(posterior, None)  # refuses a stream
-    if is_concrete(posterior.temperature) and posterior.temperature != 1:
+    if known_equal(posterior.temperature, 1) is False:
         raise InputError("The log-marginal is defined at temperature 1. Build the posterior without one.")
     return anneal(key, base, eqx.Partial(_log_factor, posterior), effort)
 

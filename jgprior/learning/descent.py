@@ -12,7 +12,7 @@ import optax
 from jaxtyping import Array, Float
 
 from jgprior._core.batches import Rows, count_rows
-from jgprior._core.checks import as_float, check_counts, check_range, checked_scalar
+from jgprior._core.checks import as_float, check_counts, check_range, checked_scalar, known_equal
 from jgprior._core.trees import choose
 from jgprior._core.types import Batch, Key, Number, Progress, Scalar
 from jgprior.errors import InputError
@@ -45,7 +45,7 @@ class LearnedPrior(Checked):
 
     def prior(self, data: Batch) -> Prior:
         """base·exp(−w·n·J) for a new task's data."""
-        if self.tilt_weight == 0:
+        if known_equal(self.tilt_weight, 0):
             return self.base
         reference, loss_fn = data if self.reference is None else self.reference, getattr(self.model, "loss", self.model)
         return Tilted(self.base, gap_under(reference, loss_fn, self.lam), self.tilt_weight * count_rows(data))

@@ -8,6 +8,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.scipy.special import gammaln, xlogy
 from jaxtyping import Array, Float
 
 from jgprior._core.checks import check_counts, checked_scalar
@@ -35,7 +36,7 @@ def _every_dataset(source: FiniteSimulator, n: int) -> tuple[Any, Any]:
     if math.comb(n + size - 1, n) * size > 10 * _MAX_ENUMERATED:
         raise InputError(f"There are too many data sets of {n} rows from {size} outcomes to enumerate. Pass a pool instead.")
     counts = np.array([np.bincount(rows, minlength=size) for rows in itertools.combinations_with_replacement(range(size), n)])
-    return counts, jax.scipy.stats.multinomial.pmf(counts, jnp.full(len(counts), n), probabilities)
+    return counts, jax.nn.softmax((xlogy(counts, probabilities) - gammaln(counts + 1.0)).sum(1))
 
 
 def _discrete(key: Key, loss_fn: LossFn, prior: Prior, source: Any, n: int, lam: Scalar, count: int) -> Discrete:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jgprior._core.batches import Rows
-from jgprior._core.checks import as_float, is_concrete
+from jgprior._core.checks import as_float, known_equal
 from jgprior._core.trees import flatten_samples, ravel, take_sample
 from jgprior._core.types import Key, LossFn, Number, Scalar, Theta, Vector
 from jgprior.errors import InputError
@@ -197,7 +197,7 @@ def prior_objective(
     It is exact where the model is conjugate, and otherwise an estimate from particles that errs upward.
     At w = 1 it is λn times the expectation bound; at w = 0, the negative log-marginal of empirical Bayes.
     """
-    tilted = not (is_concrete(tilt_weight) and tilt_weight == 0)
+    tilted = not known_equal(tilt_weight, 0)
     inner = choose_inner("auto", model, family, tilted)
     setting = Setting(family, model, as_float(lam), tilt_weight if tilted else None, reference, theta_like(family))
     return free_energies(key, inner if isinstance(inner, Conjugate) else Particles(), setting, None, tasks).mean()

@@ -18,6 +18,10 @@ from jgprior.priors.independent import as_location, check_like
 Matrix = Float[Array, "d d"]
 
 
+def _is_symmetric(matrix: np.ndarray) -> bool:
+    return not np.abs(matrix - matrix.T).max() > 1e-3 * np.abs(matrix).max()
+
+
 class MultivariateNormal(eqx.Module):
     """N(loc, precision⁻¹). The matrix is over θ flattened by `jax.flatten_util.ravel_pytree`.
 
@@ -40,7 +44,7 @@ class MultivariateNormal(eqx.Module):
         size, matrix = count_parameters(self.loc), as_float(root if precision is None else precision)
         if matrix.shape[1:] != (size,) or len(matrix) < size or (root is None and len(matrix) > size):
             raise InputError(f"`loc` has {size} parameters, so the matrix must be {(size, size)}, not {matrix.shape}.")
-        if root is None and is_concrete(matrix) and np.abs(matrix - matrix.T).max() > 1e-3 * np.abs(matrix).max():
+        if root is None and is_concrete(matrix) and not _is_symmetric(np.asarray(matrix)):
             raise InputError("`precision` must be symmetric. For a Cholesky factor L, pass root=L.T.")
         self.root = jnp.linalg.cholesky(matrix).T if root is None else jnp.linalg.qr(matrix, mode="r")
         if is_concrete(self.root) and not (np.isfinite(self.root).all() and np.diag(self.root).all()):
