@@ -10,7 +10,15 @@ from typing import Any
 
 import numpy as np
 
-TOLERANCES = {"Jensen gap": 1e-4, "its gradient": 1e-4, "MAP": 1e-3, "Laplace covariance": 1e-2, "NUTS mean": 0.05, "log-marginal": 0.01, "kl inverse": 1e-5}
+TOLERANCES = {
+    "Jensen gap": 1e-4,
+    "its gradient": 1e-4,
+    "MAP": 1e-3,
+    "Laplace covariance": 1e-2,
+    "NUTS mean": 0.05,
+    "log-marginal": 0.01,
+    "kl inverse": 1e-5,
+}
 """Relative, in norm. The samplers' are Monte Carlo error, because rounding sends their chains apart."""
 
 
@@ -56,7 +64,9 @@ def main() -> int:
         print(f"These disagree with the CPU: {', '.join(failed)}")
         return 1
     modules = () if "--compare-only" in sys.argv else ("pytest", "experiments.benchmarks")
-    return max((subprocess.run([sys.executable, "-m", module], check=False).returncode for module in modules), default=0)
+    return max(
+        (subprocess.run([sys.executable, "-m", module], check=False).returncode for module in modules), default=0
+    )
 
 
 if __name__ == "__main__":

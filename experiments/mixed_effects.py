@@ -48,7 +48,11 @@ def logistic_mixed(training: list[Any], support: list[Any], query: list[Any]) ->
         return -np.logaddexp(0, (1 - 2 * y)[..., None] * ((x @ p[:-1])[..., None] + np.exp(p[-1]) * nodes))
 
     joint = lambda p, tasks: log_likelihoods(p, tasks).sum(1) + np.log(weights)
-    best = optimize.minimize(lambda p: -special.logsumexp(joint(p, training), axis=1).sum(), np.zeros(training[0][0].shape[1] + 1), method="L-BFGS-B").x
+    best = optimize.minimize(
+        lambda p: -special.logsumexp(joint(p, training), axis=1).sum(),
+        np.zeros(training[0][0].shape[1] + 1),
+        method="L-BFGS-B",
+    ).x
     posterior = special.log_softmax(joint(best, support), axis=1)
     return float(-special.logsumexp(posterior[:, None] + log_likelihoods(best, query), axis=-1).mean())
 
@@ -66,7 +70,15 @@ def compare(name: str, seed: int, *overrides: str) -> np.ndarray:
 
 if __name__ == "__main__":
     for name in ("exam", "verbal_aggression"):
-        losses = np.array([compare(name, seed, *sys.argv[2:]) for seed in range(int(sys.argv[1]) if sys.argv[1:] else 5)])
-        for label, values in zip(("learned prior", "no pooling", "complete pooling", "mixed effects"), losses.T, strict=True):
+        losses = np.array(
+            [compare(name, seed, *sys.argv[2:]) for seed in range(int(sys.argv[1]) if sys.argv[1:] else 5)]
+        )
+        for label, values in zip(
+            ("learned prior", "no pooling", "complete pooling", "mixed effects"), losses.T, strict=True
+        ):
             paired = values - losses[:, 0]
-            print(f"{name:18} {label:17} {values.mean():.4f} ± {stats.sem(values):.4f}   minus learned: {paired.mean():+.4f} ± {stats.sem(paired):.4f}", flush=True)
+            print(
+                f"{name:18} {label:17} {values.mean():.4f} ± {stats.sem(values):.4f}   minus learned: "
+                f"{paired.mean():+.4f} ± {stats.sem(paired):.4f}",
+                flush=True,
+            )

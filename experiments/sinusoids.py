@@ -19,7 +19,12 @@ NUM_PARTICLES = 8192
 
 def draw_tasks(rng: np.random.Generator, count: int, n: int) -> tuple[np.ndarray, np.ndarray]:
     x, size = rng.uniform(-5, 5, (count, n)), (count, 1)
-    a, u, b, c = rng.uniform(0.7, 1.3, size), rng.normal(0, 0.1, size), rng.normal(0.5, 0.2, size), rng.normal(5, 0.1, size)
+    a, u, b, c = (
+        rng.uniform(0.7, 1.3, size),
+        rng.normal(0, 0.1, size),
+        rng.normal(0.5, 0.2, size),
+        rng.normal(5, 0.1, size),
+    )
     return x[..., None], b * x + a * np.sin(1.5 * (x - u)) + c + rng.normal(0, 0.1, x.shape)
 
 
@@ -46,7 +51,17 @@ def run(seed: int, num_steps: int = 3000, num_test_tasks: int = 50) -> tuple[flo
     family = jg.priors.LayerwiseGaussian(model.init(init_key), 0.05)
     tasks = jg.learning.Tasks.from_batches(list(zip(x, (y - centre) / unit, strict=True)))
     learned = jg.learn_prior(
-        key, model, family, tasks, 5, tilt_weight=0, validation=0, inner="particles", learn_noise=True, num_steps=num_steps, learning_rate=0.02
+        key,
+        model,
+        family,
+        tasks,
+        5,
+        tilt_weight=0,
+        validation=0,
+        inner="particles",
+        learn_noise=True,
+        num_steps=num_steps,
+        learning_rate=0.02,
     )
     scored = lambda model, prior: unit * float(rmse(test_key, model, prior, test_x, (test_y - centre) / unit))
     return scored(model, jg.priors.Normal(family.loc, 0.5)), scored(learned.model, learned.base)

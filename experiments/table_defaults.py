@@ -20,8 +20,23 @@ from jgprior.runner.execution import execute
 from jgprior.runner.folder import RunFolder
 from jgprior.runner.shorthands import table_defaults
 
-CLASSIFICATION = {"breast_cancer": (50, 300), "ionosphere": (50, 200), "sonar": (100,), "wine": (60,), "german_credit": (100, 500), "spambase": (100, 500), "mushroom": (50, 500), "adult": (50, 500)}
-REGRESSION = {"diabetes": (50, 300), "concrete": (50, 500), "energy": (100,), "yacht": (50,), "wine_quality_red": (100,)}
+CLASSIFICATION = {
+    "breast_cancer": (50, 300),
+    "ionosphere": (50, 200),
+    "sonar": (100,),
+    "wine": (60,),
+    "german_credit": (100, 500),
+    "spambase": (100, 500),
+    "mushroom": (50, 500),
+    "adult": (50, 500),
+}
+REGRESSION = {
+    "diabetes": (50, 300),
+    "concrete": (50, 500),
+    "energy": (100,),
+    "yacht": (50,),
+    "wine_quality_red": (100,),
+}
 
 
 def beside_peer(model: Any, thetas: Any, train: Any, test: Any) -> dict[str, float]:
@@ -37,16 +52,34 @@ def beside_peer(model: Any, thetas: Any, train: Any, test: Any) -> dict[str, flo
 def main(folder: Path, seeds: str = "0..7") -> pd.DataFrame:
     frames = []
     for name, tables in (("classification", CLASSIFICATION), ("regression", REGRESSION)):
-        grids = [{"data": [table], "data.n": list(sizes), "data.test": [min(1000, len(jg.data.load(table)) - max(sizes))], "seed": seeds} for table, sizes in tables.items()]
-        settings = {"name": name, **table_defaults(name == "classification", 0), "metrics": ["experiments.table_defaults:beside_peer"], "grid": grids}
+        grids = [
+            {
+                "data": [table],
+                "data.n": list(sizes),
+                "data.test": [min(1000, len(jg.data.load(table)) - max(sizes))],
+                "seed": seeds,
+            }
+            for table, sizes in tables.items()
+        ]
+        settings = {
+            "name": name,
+            **table_defaults(name == "classification", 0),
+            "metrics": ["experiments.table_defaults:beside_peer"],
+            "grid": grids,
+        }
         execute(config.build(settings), RunFolder(folder / name))
         frames.append(jg.load_run(folder / name).results)
     results = pd.concat(frames).assign(difference=lambda frame: frame.ours - frame.peer)
-    table = results.groupby(["data.name", "data.n"], sort=False).agg(ours=("ours", "mean"), peer=("peer", "mean"), paired_error=("difference", "sem"))
+    table = results.groupby(["data.name", "data.n"], sort=False).agg(
+        ours=("ours", "mean"), peer=("peer", "mean"), paired_error=("difference", "sem")
+    )
     return table.assign(ratio=table.ours / table.peer)
 
 
 if __name__ == "__main__":
     table = main(Path(sys.argv[1] if sys.argv[1:] else "runs/table_defaults"))
     print(table.round(3).to_string())
-    print(f"mean loss {table.ours.mean():.3f} against {table.peer.mean():.3f}; ratio: mean {table.ratio.mean():.3f}, worst {table.ratio.max():.3f}")
+    print(
+        f"mean loss {table.ours.mean():.3f} against {table.peer.mean():.3f}; ratio: mean {table.ratio.mean():.3f}, "
+        f"worst {table.ratio.max():.3f}"
+    )

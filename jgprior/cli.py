@@ -48,7 +48,9 @@ def fit(
     out: Annotated[Path, typer.Option(help="The run folder.")],
     overrides: Overrides = None,
     prior: Annotated[Path | None, typer.Option(help="A file from learn-prior.")] = None,
-    certify: Annotated[bool, typer.Option("--certify", help="Train a classifier with a certificate of its error.")] = False,
+    certify: Annotated[
+        bool, typer.Option("--certify", help="Train a classifier with a certificate of its error.")
+    ] = False,
 ) -> None:
     """Fit a model to your own table, and write a report."""
     from jgprior.runner import shorthands
@@ -60,9 +62,13 @@ def fit(
 def predict(
     folder: Folder,
     table: Annotated[Path, typer.Argument(help="Columns are matched by name; extra ones are ignored.")],
-    overrides: Annotated[list[str] | None, typer.Argument(metavar="[data.read.KEY=VALUE]...", help="The table's layout.")] = None,
+    overrides: Annotated[
+        list[str] | None, typer.Argument(metavar="[data.read.KEY=VALUE]...", help="The table's layout.")
+    ] = None,
     trial: Annotated[str | None, typer.Option(metavar="ID", help="Which trial, if the run has several.")] = None,
-    allow_code: Annotated[bool, typer.Option("--allow-code", help="Import the run's own model, if it has one.")] = False,
+    allow_code: Annotated[
+        bool, typer.Option("--allow-code", help="Import the run's own model, if it has one.")
+    ] = False,
 ) -> None:
     """Write predictions as CSV on standard output, one row per row of the table."""
     from jgprior.runner import shorthands
@@ -72,7 +78,9 @@ def predict(
 
 @app.command()
 def learn_prior(
-    arguments: Annotated[list[str], typer.Argument(metavar="TABLE... [KEY=VALUE]...", help="One pool, or one table per task.")],
+    arguments: Annotated[
+        list[str], typer.Argument(metavar="TABLE... [KEY=VALUE]...", help="One pool, or one table per task.")
+    ],
     target: Target,
     out: Annotated[Path, typer.Option(help="The prior file. Its run folder is OUT.run.")],
     group: Annotated[str | None, typer.Option(metavar="COL", help="The column that names each row's task.")] = None,

@@ -21,7 +21,8 @@ def blocks(name, language):
 @pytest.mark.parametrize("name", [name for name in PAGES if blocks(name, "python")])
 def test_python_examples_run_and_their_assertions_hold(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert "assert " in (code := "\n".join(blocks(name, "python")))
+    code = "\n".join(blocks(name, "python"))
+    assert "assert " in code
     exec(compile(code, name, "exec"), {"__name__": "example"})
 
 
@@ -39,7 +40,9 @@ def test_configs_are_valid_and_links_lead_somewhere(name, cli):
 def test_the_commands_for_a_table(cli):
     x = np.random.default_rng(0).normal(size=200).round(3)
     for name in ("patients", "new_patients", "registry"):
-        pd.DataFrame({"x": x, "outcome": np.where(np.sin(9 * x) < 2 * x, "well", "ill")}).to_csv(f"{name}.csv", index=False)
+        pd.DataFrame({"x": x, "outcome": np.where(np.sin(9 * x) < 2 * x, "well", "ill")}).to_csv(
+            f"{name}.csv", index=False
+        )
     for line in "".join(blocks("tables.md", "sh")).splitlines():
         printed = cli(*shlex.split(line.partition(" > ")[0])[1:])
         assert re.search("p_well|trials", printed.out)

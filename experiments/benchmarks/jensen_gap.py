@@ -35,7 +35,11 @@ def main(quick: bool = False) -> None:
     times = interleaved({name: lambda f=f: f(thetas, batch, 1.0) for name, f in compiled.items()}, 2 if quick else 21)
     memory = {name: f.memory_analysis().temp_size_in_bytes / 1e6 for name, f in compiled.items()}
     for name in passes:
-        print(f"{name:24} {1e3 * np.median(times[name]):5.0f} ms {memory[name]:5.0f} MB   compile {compiling[name]:.1f} s")
-    ratio = lambda a, b: "{1:.2f}× (quartiles {0:.2f} to {2:.2f})".format(*np.percentile(times[a] / times[b], [25, 50, 75]))
+        print(
+            f"{name:24} {1e3 * np.median(times[name]):5.0f} ms {memory[name]:5.0f} MB   compile {compiling[name]:.1f} s"
+        )
+    ratio = lambda a, b: "{1:.2f}× (quartiles {0:.2f} to {2:.2f})".format(
+        *np.percentile(times[a] / times[b], [25, 50, 75])
+    )
     print(f"speed over the vmap: {ratio(peer, ours)}; time over the mean loss: {ratio(ours, floor)}")
     print(f"memory: 1/{memory[peer] / memory[ours]:.1f} of the vmap's")

@@ -38,7 +38,12 @@ def numpyro_nuts(key: Any, x: Any, y: Any, lam: Any) -> dict[str, Any]:
 def main(quick: bool = False) -> None:
     grid = {"lam": np.geomspace(0.1, 2, 2 if quick else 8).tolist(), "seed": "0..0" if quick else "0..7"}
     for inference, one_trial in (({"name": "map"}, numpyro_map), ({"name": "nuts", **SIZES}, numpyro_nuts)):
-        settings = {"data": {"name": "german_credit", "n": 300}, "prior.base_scale": 1, "inference": inference, "grid": grid}
+        settings = {
+            "data": {"name": "german_credit", "n": 300},
+            "prior.base_scale": 1,
+            "inference": inference,
+            "grid": grid,
+        }
         sweep = config.build({"name": "sweep", "run": {"x64": False, "compilation_cache": False}, **settings})
         rows = [make_batches(trial.settings) for trial in sweep.trials]
         timings, fits = {}, {}
@@ -50,10 +55,22 @@ def main(quick: bool = False) -> None:
         for label, fit in (("careful loop", jax.jit(one_trial)), ("plain loop", one_trial)):
             with cold() as timings[label]:
                 trials = zip(sweep.trials, rows, strict=True)
-                fits[label] = jax.block_until_ready([fit(jax.random.key(t.settings.seed), *r.train, t.settings.lam) for t, r in trials])
+                fits[label] = jax.block_until_ready(
+                    [fit(jax.random.key(t.settings.seed), *r.train, t.settings.lam) for t, r in trials]
+                )
         model = jg.models.Logistic(rows[0].train[0].shape[1])
         for label, timing in timings.items():
-            loss = np.mean([jg.model_average_loss(model.loss, thetas, r.test) for thetas, r in zip(fits[label], rows, strict=True)])
-            ess = f", min ESS {np.median([min_ess(thetas, 1) for thetas in fits[label]]):.0f}" if inference["name"] == "nuts" else ""
+            loss = np.mean(
+                [jg.model_average_loss(model.loss, thetas, r.test) for thetas, r in zip(fits[label], rows, strict=True)]
+            )
+            ess = (
+                f", min ESS {np.median([min_ess(thetas, 1) for thetas in fits[label]]):.0f}"
+                if inference["name"] == "nuts"
+                else ""
+            )
             ratio = timing.seconds / timings["jgprior"].seconds
-            print(f"{inference['name']:4} {label:12} {timing.seconds:6.1f} s (compiling {timing.compiling:5.1f} s) {ratio:5.1f}×; test loss {loss:.4f}{ess}", flush=True)
+            print(
+                f"{inference['name']:4} {label:12} {timing.seconds:6.1f} s (compiling {timing.compiling:5.1f} s) "
+                f"{ratio:5.1f}×; test loss {loss:.4f}{ess}",
+                flush=True,
+            )

@@ -29,9 +29,7 @@ def as_float(value: Any) -> Float[Array, "..."]:
     return array if jnp.issubdtype(array.dtype, jnp.floating) else array.astype(float)
 
 
-def check_range(
-    name: str, value: Any, low: float = 0.0, high: float = np.inf, *, open_ends: bool = False
-) -> None:
+def check_range(name: str, value: Any, low: float = 0.0, high: float = np.inf, *, open_ends: bool = False) -> None:
     if not is_concrete(value):
         return
     array = np.asarray(value, dtype=float)

@@ -87,9 +87,7 @@ def select_named(theta: Theta, names: Iterable[str]) -> Theta:
     for name in names:
         if not any(f".{name}." in f".{path}." for path in paths):
             raise InputError(f"theta has no parameter named {name!r}. {suggest(name, paths)}")
-    return jax.tree.map_with_path(
-        lambda path, _: any(f".{name}." in f".{path_name(path)}." for name in names), theta
-    )
+    return jax.tree.map_with_path(lambda path, _: any(f".{name}." in f".{path_name(path)}." for name in names), theta)
 
 
 def as_pytree(fn: Callable[..., Any]) -> Callable[..., Any]:

@@ -46,7 +46,10 @@ def deviation_bound(
     if lam is not None:
         lam = checked_scalar("lam", lam, positive=True)
         terms = {"jensen_gap": gap_under(reference, loss_fn, lam)(theta) / lam, "confidence": level / lam}
-    elif isinstance(gap := getattr(found := gap_under(reference, loss_fn, 1.0), "gap", found), JensenGap) and not gap.rows.is_stream:
+    elif (
+        isinstance(gap := getattr(found := gap_under(reference, loss_fn, 1.0), "gap", found), JensenGap)
+        and not gap.rows.is_stream
+    ):
         terms = {"inverse_rate": inverse_rate(gap.rows.losses(gap.loss_fn, theta), level, weights=gap.rows.weights)}
     else:  # any λ gives a true bound, so a fine grid errs only upward
         at = lambda lam: (gap_under(reference, loss_fn, lam)(theta) + level) / lam

@@ -84,7 +84,9 @@ def confidence_cost(delta: ArrayLike, choices: int) -> Values:
     return jnp.log(float(choices)) - jnp.log(as_float(delta))
 
 
-def pac_bayes_kl(empirical_risk: ArrayLike, kl: ArrayLike, m: ArrayLike, delta: ArrayLike, *, choices: int = 1) -> Values:
+def pac_bayes_kl(
+    empirical_risk: ArrayLike, kl: ArrayLike, m: ArrayLike, delta: ArrayLike, *, choices: int = 1
+) -> Values:
     """With probability 1 − δ, E_q risk ≤ kl⁻¹(E_q empirical risk, (KL(q‖prior) + ln(2√m/δ))/m).
 
     Seeger (2002) and Maurer (2004). The loss must lie in [0, 1], and the prior must not have seen the m rows.
@@ -97,7 +99,10 @@ def pac_bayes_kl(empirical_risk: ArrayLike, kl: ArrayLike, m: ArrayLike, delta: 
     check_range("kl", jnp.minimum(kl, 1))
     check_range("m", m, 1)
     m, kl = as_float(m), as_float(kl)
-    return kl_inverse(empirical_risk, (jnp.where(kl < 0, jnp.nan, kl) + jnp.log(2 * jnp.sqrt(m)) + confidence_cost(delta, choices)) / m)
+    return kl_inverse(
+        empirical_risk,
+        (jnp.where(kl < 0, jnp.nan, kl) + jnp.log(2 * jnp.sqrt(m)) + confidence_cost(delta, choices)) / m,
+    )
 
 
 def holdout_bound(num_errors: int, m: int, delta: float) -> float:
@@ -125,7 +130,10 @@ def gaussian_kl(q: Normal | MultivariateNormal, p: Normal | MultivariateNormal) 
         (q_loc, q_scale), (p_loc, p_scale) = q.flat_parameters(), p.flat_parameters(q.loc)
         return jnp.sum(((q_loc - p_loc) / p_scale) ** 2 + exp_remainder(2 * jnp.log(q_scale / p_scale))) / 2
     check_like(q.loc, p.loc)
-    q_root, p_root = (each.root if isinstance(each, MultivariateNormal) else jnp.diag(1 / each.flat_parameters()[1]) for each in (q, p))
+    q_root, p_root = (
+        each.root if isinstance(each, MultivariateNormal) else jnp.diag(1 / each.flat_parameters()[1])
+        for each in (q, p)
+    )
     ratio = jax.scipy.linalg.solve_triangular(q_root.T, p_root.T, lower=True)
     shift = p_root @ (flatten(q.loc) - flatten(p.loc))
     return (shift @ shift + jnp.sum(jnp.tril(ratio, -1) ** 2) + exp_remainder(jnp.log(jnp.diag(ratio) ** 2)).sum()) / 2

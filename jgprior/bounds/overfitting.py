@@ -47,9 +47,12 @@ class OverfittingTerm(Checked):
 
 
 def is_same(first: Any, second: Any) -> bool:
-    if not is_concrete(first, second) or jax.tree.structure(first) != jax.tree.structure(second):
-        return False
-    return all(np.array_equal(a, b) for a, b in zip(jax.tree.leaves(first), jax.tree.leaves(second), strict=True))
+    """Compared on the host, so that it can be decided under jit too."""
+    flattened: Any = map(jax.tree.flatten, (first, second))
+    (leaves, structure), (others, other_structure) = flattened
+    return (
+        is_concrete(leaves, others) and bool(structure == other_structure) and all(map(np.array_equal, leaves, others))
+    )
 
 
 def _log_factor(prior: Prior, gap: Penalty, n: Scalar, theta: Theta) -> Scalar:
@@ -106,7 +109,9 @@ def estimate_overfitting(key: Key, prior: Prior, gap: Penalty, n: Number, effort
     return OverfittingTerm(value, stderr, ratio, (run, normaliser) if normaliser else (run,), exact)
 
 
-def overfitting_term(key: Key, prior: Prior, gap: Penalty, n: Number, *, effort: Annealing = DEFAULT_EFFORT) -> OverfittingTerm:
+def overfitting_term(
+    key: Key, prior: Prior, gap: Penalty, n: Number, *, effort: Annealing = DEFAULT_EFFORT
+) -> OverfittingTerm:
     """R = ln E_prior exp(n·gap(θ)) by annealing, with `.stderr`; or `inf`, with a `.reason`.
 
     R is ruled by the prior's far tail, and is often infinite. Both the search for such a tail and the

@@ -36,7 +36,9 @@ _DRAWS_FOR_TRUE_LOSS = 128
 def _check_plain(posterior: Posterior) -> None:
     check_range("lam", posterior.lam, open_ends=True)
     if posterior.rows.weights is not None or known_equal(posterior.temperature, 1) is False:
-        raise InputError("These bounds are for n independent rows at temperature 1. Remove weights, where and temperature.")
+        raise InputError(
+            "These bounds are for n independent rows at temperature 1. Remove weights, where and temperature."
+        )
 
 
 def _allows_one_run(prior: Prior, gap: Any, n: int) -> bool:
@@ -59,7 +61,9 @@ def _gap_of(posterior: Posterior, reference: Batch | Simulator | None) -> Any:
         own, wanted = (gap.loss_fn, gap.lam), (posterior.loss_fn, posterior.lam)
         if not is_concrete(own, wanted) or is_same(own, wanted):
             return gap
-    raise InputError("Pass a `reference`: this prior is not tilted by the Jensen gap of the posterior's own loss and λ.")
+    raise InputError(
+        "Pass a `reference`: this prior is not tilted by the Jensen gap of the posterior's own loss and λ."
+    )
 
 
 def _kind(posterior: Posterior, gap: Any, safe_r: bool, saw_data: bool) -> Kind:
@@ -93,13 +97,20 @@ def high_probability_bound(
     _check_plain(posterior)
     gap, n, prior = _gap_of(posterior, reference), posterior.rows.count, posterior.prior
     run_key, normaliser_key, term_key = jax.random.split(key, 3)
-    scale, cost, run = posterior.lam * n, confidence_cost(delta, choices), unnormalised_marginal(run_key, posterior, effort)
+    scale, cost, run = (
+        posterior.lam * n,
+        confidence_cost(delta, choices),
+        unnormalised_marginal(run_key, posterior, effort),
+    )
     if _allows_one_run(prior, gap, n):
         terms = {"one_run": -run.value / scale, "confidence": cost / scale}
         checks: Any = (LogMarginal(run.value, run.stderr, run, None),)
         return Bound(terms, run.stderr / scale, _kind(posterior, gap, True, saw_data), delta, checks).reported()
     normaliser = log_normaliser(normaliser_key, prior, effort)
-    marginal, term = LogMarginal(*divide(run, normaliser), run, normaliser), estimate_overfitting(term_key, prior, gap, n, effort)
+    marginal, term = (
+        LogMarginal(*divide(run, normaliser), run, normaliser),
+        estimate_overfitting(term_key, prior, gap, n, effort),
+    )
     terms = {"neg_log_marginal": -marginal.value / scale, "overfitting": term.value / scale, "confidence": cost / scale}
     stderr = jnp.hypot(marginal.stderr, term.stderr) / scale
     return Bound(terms, stderr, _kind(posterior, gap, term.exact, saw_data), delta, (marginal, term)).reported()
@@ -130,10 +141,14 @@ def _simulate(keys: Key, loss_fn: LossFn, prior: Prior, source: Any, n: int, lam
     def one(key: Key) -> Any:
         data_key, run_key = jax.random.split(key)
         run = unnormalised_marginal(run_key, Posterior(loss_fn, prior, draw_rows(data_key, source, n), lam), effort)
-        kept = slice(None, None, 1 if isinstance(base, Discrete) else max(1, len(run.particles) // _DRAWS_FOR_TRUE_LOSS))
+        kept = slice(
+            None, None, 1 if isinstance(base, Discrete) else max(1, len(run.particles) // _DRAWS_FOR_TRUE_LOSS)
+        )
         losses = jax.vmap(lambda z: population.losses(loss_fn, unravel(z)))(run.particles[kept])
         averaged = -jax.nn.logsumexp(jax.nn.log_softmax(run.log_weights[kept])[:, None] - losses, axis=0)
-        return eqx.tree_at(lambda run: (run.particles, run.log_weights), run, (None, None)), population.total(averaged) / population.total_weight
+        return eqx.tree_at(lambda run: (run.particles, run.log_weights), run, (None, None)), population.total(
+            averaged
+        ) / population.total_weight
 
     return jax.lax.map(one, keys)
 
@@ -156,7 +171,10 @@ def expectation_bound(
     """
     check_counts(2, num_datasets=num_datasets)
     check_counts(n=n)
-    lam, source = checked_scalar("lam", lam, positive=True), source if isinstance(source, Simulator) else jax.tree.map(jnp.asarray, source)
+    lam, source = (
+        checked_scalar("lam", lam, positive=True),
+        source if isinstance(source, Simulator) else jax.tree.map(jnp.asarray, source),
+    )
     gap, scale = gap_under(source, loss_fn, lam), lam * n
     data_key, normaliser_key, term_key = jax.random.split(key, 3)
     term, one_run = estimate_overfitting(term_key, prior, gap, n, effort), _allows_one_run(prior, gap, n)
@@ -168,7 +186,9 @@ def expectation_bound(
     stderr = jnp.hypot(runs.value.std(ddof=1) / num_datasets**0.5, error) / scale
     kind: Kind = "bound" if isinstance(source, Simulator) and (one_run or term.exact) else "estimate"
     checks = _ManyRuns(runs), term
-    return ExpectationBound(terms, stderr, kind, None, checks, (log_z - runs.value + term.value) / scale, true_losses).reported()
+    return ExpectationBound(
+        terms, stderr, kind, None, checks, (log_z - runs.value + term.value) / scale, true_losses
+    ).reported()
 
 
 def variational_bound(
@@ -200,7 +220,7 @@ def variational_bound(
             "its `overfitting` term. For any other tilt, use high_probability_bound."
         )
     kind = _kind(posterior, gap, gap is not None, saw_data)
-    error = 0.0
+    error: Any = 0.0
     if gap:
         per_draw["jensen_gap"] = map_samples(gap, thetas) / posterior.lam
     elif overfitting is not None:
@@ -209,6 +229,6 @@ def variational_bound(
         terms["kl"] = gaussian_kl(q, base) / scale
     else:
         per_draw["kl"] = (map_samples(q.log_prob, thetas) - map_samples(base.log_prob, thetas)) / scale
-    stderr = jnp.hypot(jax.lax.stop_gradient(sum(per_draw.values())).std() / num_samples**0.5, error)
+    stderr = jnp.hypot(jax.lax.stop_gradient(jnp.asarray(sum(per_draw.values()))).std() / num_samples**0.5, error)
     terms |= {name: values.mean() for name, values in per_draw.items()}
     return Bound(terms, stderr, kind, delta, () if gap or overfitting is None else (overfitting,))

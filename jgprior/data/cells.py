@@ -70,10 +70,14 @@ def _find_header(sample: list[Record], expected: Sequence[str]) -> int:
     """The first row that is about as wide as the body and, if any is, names an expected column."""
     width = len({place for _, cells in sample[len(sample) // 2 :] for place, cell in enumerate(cells) if cell.strip()})
     wanted = set(map(loosely, expected))
-    hits = [len(wanted & set(map(loosely, cells))) if 2 * count_filled(cells) > width else 0 for _, cells in sample[:50]]
+    hits = [
+        len(wanted & set(map(loosely, cells))) if 2 * count_filled(cells) > width else 0 for _, cells in sample[:50]
+    ]
     if max(hits):
         return max(range(len(hits)), key=lambda index: (hits[index], count_filled(sample[index][1]), -index))
-    return next((index for index, (_, cells) in enumerate(sample) if count_filled(cells) >= max(width - 1, min(width, 2))), 0)
+    return next(
+        (index for index, (_, cells) in enumerate(sample) if count_filled(cells) >= max(width - 1, min(width, 2))), 0
+    )
 
 
 def from_records(path: Path, records: Iterator[Record], layout: Layout, expected: Sequence[str]) -> Cells:
@@ -89,7 +93,9 @@ def from_records(path: Path, records: Iterator[Record], layout: Layout, expected
             raise InputError(f"Row {layout.header_row} of {path} is blank or too far down to be its header.")
         start = 1 + (_find_header(sample, expected) if layout.header_row is None else numbers.index(layout.header_row))
         header = list(map(tidy, sample[start - 1][1]))
-    notes = [f"{path.name}: the column names are in row {sample[start - 1][0]}; the rows above it were skipped."] * (start > 1)
+    notes = [f"{path.name}: the column names are in row {sample[start - 1][0]}; the rows above it were skipped."] * (
+        start > 1
+    )
     rows, chunks, body = [], [], _body(path, itertools.chain(sample[start:], records), header, notes)
     while block := list(itertools.islice(body, max(1, 500_000 // len(header)))):
         rows.append(np.array([number for number, _ in block]))
@@ -109,7 +115,9 @@ def _body(path: Path, records: Iterator[Record], header: list[str], notes: list[
     for number, cells in records:
         lead = cells[0].strip()
         is_lone = width > 2 and bool(lead) and not any(map(str.strip, cells[1:]))
-        if (is_lone and lead.startswith(("#", "//"))) or (cells[first:] and tidy(cells[first]) == header[first] and list(map(tidy, cells))[:named] == header[:named]):
+        if (is_lone and lead.startswith(("#", "//"))) or (
+            cells[first:] and tidy(cells[first]) == header[first] and list(map(tidy, cells))[:named] == header[:named]
+        ):
             skipped.append(number)
         elif (is_lone and (len(cells) == 1 or " " in lead)) or _TOTALS.fullmatch(lead):
             held.append((number, cells))
@@ -118,7 +126,10 @@ def _body(path: Path, records: Iterator[Record], header: list[str], notes: list[
                 yield row if len(row[1]) == width else _fitted(path, row, header, named)
             held = []
     if skipped := sorted(skipped + [number for number, _ in held]):
-        notes.append(f"{path.name}: skipped {len(skipped)} row(s) of comments, totals or repeated names: {', '.join(map(str, skipped[:10]))}.")
+        notes.append(
+            f"{path.name}: skipped {len(skipped)} row(s) of comments, totals or repeated names: "
+            f"{', '.join(map(str, skipped[:10]))}."
+        )
 
 
 def _fitted(path: Path, record: Record, header: list[str], named: int) -> Record:
@@ -140,5 +151,3 @@ def name_columns(path: Path, header: Sequence[str], columns: Sequence[pa.Chunked
         if name or any(cell.strip() for cell in column.unique().cast(pa.string()).drop_null().to_pylist()):
             named[name or f"Unnamed: {place}"] = column
     return named
-
-

@@ -20,7 +20,9 @@ _PLAIN = r"[+-]?(\d+{m}?\d*|{m}\d+)([eE][+-]?\d+)?"
 _GROUPED = r"[+-]?[1-9]\d{{0,2}}(({g}\d{{2}})*{g}\d{{3}}|({g}\d{{3}})+)({m}\d*)?"
 _STYLES = {
     ".": "^({}|{})$".format(_PLAIN.format(m=r"\."), _GROUPED.format(m=r"\.", g="[, '’]")),
-    ",": "^({}|{}|{})$".format(_PLAIN.format(m=","), _GROUPED.format(m=",", g="[. '’]"), r"[+-]?\d(\d*\.\d+)[eE][+-]?\d+"),
+    ",": "^({}|{}|{})$".format(
+        _PLAIN.format(m=","), _GROUPED.format(m=",", g="[. '’]"), r"[+-]?\d(\d*\.\d+)[eE][+-]?\d+"
+    ),
 }
 
 
@@ -57,7 +59,8 @@ class ColumnReader:
         self._surveys: dict[str, Survey] = {}
 
     def _where(self, name: str, index: Any) -> str:
-        return f"{self.cells.path}, row {self.cells.rows[index]}, column {name!r}: {str(self.cells.columns[name][int(index)].as_py())[:60]!r}"
+        text = str(self.cells.columns[name][int(index)].as_py())
+        return f"{self.cells.path}, row {self.cells.rows[index]}, column {name!r}: {text[:60]!r}"
 
     def _missing(self, defaults: Sequence[str]) -> list[str]:
         return list(defaults) if self.layout.missing is None else ["", *(text.lower() for text in self.layout.missing)]
@@ -67,14 +70,18 @@ class ColumnReader:
             return pc.utf8_trim_whitespace(self.cells.columns[name].cast(pa.string()))
         except pa.ArrowException:
             kind = self.cells.columns[name].type
-            raise InputError(f"Column {name!r} of {self.cells.path} holds {kind}, not numbers or text. Set data.types.{name}=ignore.") from None
+            raise InputError(
+                f"Column {name!r} of {self.cells.path} holds {kind}, not numbers or text. Set data.types.{name}=ignore."
+            ) from None
 
     def survey(self, name: str) -> Survey:
         if name not in self._surveys:
             text = self._text(name)
             absent = pc.or_(pc.is_null(text), pc.is_in(pc.utf8_lower(text), pa.array(self._missing(_MISSING_NUMBERS))))
             present, percent = ~absent.to_numpy(zero_copy_only=False), _matches(text, "%$")
-            if _matches(text, r"[^0-9.eE+-]")[present].any():  # currency, accounting brackets, odd spaces and minus signs
+            if _matches(text, r"[^0-9.eE+-]")[
+                present
+            ].any():  # currency, accounting brackets, odd spaces and minus signs
                 for pattern, replacement in (
                     ("[\u00a0\u202f\u2009]", " "),
                     ("^[−–]", "-"),
@@ -85,7 +92,11 @@ class ColumnReader:
                 ):
                     text = pc.replace_substring_regex(text, pattern, replacement)
             # One at a time: a survey holds a copy of its column.
-            self._surveys = {name: Survey(text, present, {m: present & _matches(text, p) for m, p in _STYLES.items()}, percent & present)}
+            self._surveys = {
+                name: Survey(
+                    text, present, {m: present & _matches(text, p) for m, p in _STYLES.items()}, percent & present
+                )
+            }
         return self._surveys[name]
 
     def looks_numeric(self, name: str) -> bool:
@@ -100,7 +111,13 @@ class ColumnReader:
         if not (doubtful := _matches(found.text, "[.,]") & found.numeric & ~_matches(found.text, "[eE]")).any():
             return "."
         # Cells such as 1,234 or 1.234: only the other columns, or the delimiter, can say which is meant.
-        others = set().union(*(self.survey(other).evidence for other, column in self.cells.columns.items() if pa.types.is_string(column.type) and self.looks_numeric(other)))
+        others = set().union(
+            *(
+                self.survey(other).evidence
+                for other, column in self.cells.columns.items()
+                if pa.types.is_string(column.type) and self.looks_numeric(other)
+            )
+        )
         if len(others) == 1:
             return others.pop()
         if self.cells.delimiter != ";" and not _matches(found.text, ",").any():
@@ -124,16 +141,22 @@ class ColumnReader:
                     f"list it in data.read.missing=[...], or set data.types.{name}=category or =ignore."
                 )
             if found.percent.any() and (bare := found.present & ~found.percent).any():
-                raise InputError(f"{self._where(name, bare.argmax())} has no %, but other cells do. Write them all one way.")
+                raise InputError(
+                    f"{self._where(name, bare.argmax())} has no %, but other cells do. Write them all one way."
+                )
             text = pc.if_else(pa.array(found.present), found.text, None)
             if mark == ",":
                 plain = pc.replace_substring(pc.replace_substring_regex(text, "[. '’]", ""), ",", ".")
                 text = pc.if_else(pc.match_substring_regex(text, r"\..*[eE]"), text, plain)
             elif _matches(text, "[, '’]").any():
                 text = pc.replace_substring_regex(text, "[, '’]", "")
-            values = pc.utf8_ltrim(text, "+").cast(pa.float64()).to_numpy(zero_copy_only=False) / np.where(found.percent, 100, 1)
+            values = pc.utf8_ltrim(text, "+").cast(pa.float64()).to_numpy(zero_copy_only=False) / np.where(
+                found.percent, 100, 1
+            )
         if (huge := np.abs(values) > 1e150).any():
-            raise InputError(f"{self._where(name, huge.argmax())} is infinite or too large. Correct it, or leave it empty.")
+            raise InputError(
+                f"{self._where(name, huge.argmax())} is infinite or too large. Correct it, or leave it empty."
+            )
         codes = [float(text) for text in self.layout.missing or () if re.fullmatch(_PLAIN.format(m=r"\."), text)]
         return pd.Series(np.where(np.isin(values, codes), np.nan, values) if codes else values, name=name)
 
@@ -156,5 +179,7 @@ class ColumnReader:
 
 def _canonical_number(text: str) -> str:
     if match := re.fullmatch(r"\+?(-?\d+)(?:[.,](\d{1,2}|0+|\d{4,}))?|(-?\d+\.\d+)e0", text):
-        return match[3] or f"{int(match[1]) if len(match[1]) < 30 else match[1]}.{match[2] or ''}".rstrip("0").rstrip(".")
+        return match[3] or f"{int(match[1]) if len(match[1]) < 30 else match[1]}.{match[2] or ''}".rstrip("0").rstrip(
+            "."
+        )
     return text

@@ -35,8 +35,13 @@ class Dataset:
         return isinstance(self.features, pd.DataFrame)
 
     def take(self, rows: Any) -> "Dataset":
-        pick = lambda part: None if part is None else getattr(part, "iloc", part)[rows]
-        return dataclasses.replace(self, features=pick(self.features), target=pick(self.target), groups=pick(self.groups))
+
+        def pick(part: Any) -> Any:
+            return None if part is None else getattr(part, "iloc", part)[rows]
+
+        return dataclasses.replace(
+            self, features=pick(self.features), target=pick(self.target), groups=pick(self.groups)
+        )
 
     @functools.cached_property
     def _row_hashes(self) -> np.ndarray:

@@ -34,7 +34,9 @@ class Column:
             if missing == 1:
                 return cls(name, scale=0.0)
             # A constant column gets scale 0 and encodes as 0: nothing can be learned about its other values.
-            return cls(name, None, (), float(values.mean()), float(values.std(ddof=0) * (values.nunique() > 1)), missing)
+            return cls(
+                name, None, (), float(values.mean()), float(values.std(ddof=0) * (values.nunique() > 1)), missing
+            )
         shares = values.value_counts(sort=False).sort_index(key=lambda index: index.astype(str)) / len(values)
         if not declared:
             shares = shares[(shares > 0) & (shares.rank(ascending=False, method="first") <= MAX_LEVELS)]
@@ -154,5 +156,8 @@ class Encoding:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Encoding":
-        column = lambda fields: Column(**{k: tuple(v) if isinstance(v, list) else v for k, v in fields.items()})
+        def column(fields: dict[str, Any]) -> Column:
+            levels = None if fields["levels"] is None else tuple(fields["levels"])
+            return dataclasses.replace(Column(**fields), levels=levels, shares=tuple(fields["shares"]))
+
         return cls(tuple(map(column, stored["columns"])), column(stored["target"]))

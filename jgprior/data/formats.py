@@ -60,7 +60,9 @@ def _guess_delimiter(path: Path, lines: list[str]) -> str:
     scores = {delimiter: regularity(delimiter) for delimiter in "\t;|,"}
     if max(scores.values()) < 0.5 and path.suffix.lower() != ".csv" and regularity(" ") > 0.9:
         return " "
-    return next(d for d, score in scores.items() if score >= 0.8 * max(scores.values())) if any(scores.values()) else ","
+    return (
+        next(d for d, score in scores.items() if score >= 0.8 * max(scores.values())) if any(scores.values()) else ","
+    )
 
 
 def _from_text(path: Path, layout: Layout, expected: Sequence[str]) -> Cells:
@@ -79,7 +81,9 @@ def _from_text(path: Path, layout: Layout, expected: Sequence[str]) -> Cells:
         check_size(path, count - SAMPLE_ROWS, head[-1].count(delimiter) + 1)
     cells = from_records(path, _records(path, itertools.chain(head, lines), delimiter, first), layout, expected)
     if encoding == "cp1252" and not layout.encoding:
-        cells.notes.append(f"{path.name} is not UTF-8, so it was read as Windows-1252; data.read.encoding changes that.")
+        cells.notes.append(
+            f"{path.name} is not UTF-8, so it was read as Windows-1252; data.read.encoding changes that."
+        )
     return cells._replace(delimiter=delimiter)
 
 
@@ -95,7 +99,10 @@ def _excel_records(path: Path, values: Any, formulas: Any) -> Iterator[Record]:
     for number, (row, written) in enumerate(zip(values.values, formulas.values, strict=True), start=1):
         for place, (value, formula) in enumerate(zip(row, written, strict=True)):
             if value is None and formula is not None and '""' not in str(formula):
-                raise InputError(f"{path}, row {number}, column {place + 1} is a formula with no stored result. Open the file in a spreadsheet and save it.")
+                raise InputError(
+                    f"{path}, row {number}, column {place + 1} is a formula with no stored result. Open the file in a "
+                    "spreadsheet and save it."
+                )
         yield number, list(map(_excel_text, row)) or [""]
 
 
@@ -103,17 +110,33 @@ def _from_excel(path: Path, layout: Layout, expected: Sequence[str]) -> Cells:
     import openpyxl
 
     with path.open("rb") as first, path.open("rb") as second:
-        values, formulas = (openpyxl.load_workbook(file, read_only=True, data_only=file is first) for file in (first, second))
-        heads = {sheet.title: [cells for _, cells in itertools.islice(_excel_records(path, sheet, sheet), 50)] for sheet in values.worksheets if sheet.sheet_state == "visible" or sheet.title == layout.sheet}
+        values, formulas = (
+            openpyxl.load_workbook(file, read_only=True, data_only=file is first) for file in (first, second)
+        )
+        heads = {
+            sheet.title: [cells for _, cells in itertools.islice(_excel_records(path, sheet, sheet), 50)]
+            for sheet in values.worksheets
+            if sheet.sheet_state == "visible" or sheet.title == layout.sheet
+        }
         if layout.sheet is not None and layout.sheet not in heads:
             raise InputError(f"{path} has no sheet {layout.sheet!r}. {suggest(layout.sheet, heads)}")
         filled = [title for title, rows in heads.items() if any(map(count_filled, rows))] or list(heads)[:1]
         wanted = set(map(loosely, expected))
-        matching = [title for title in filled if any(wanted & set(map(loosely, cells)) and count_filled(cells) > 1 for cells in heads[title])]
+        matching = [
+            title
+            for title in filled
+            if any(wanted & set(map(loosely, cells)) and count_filled(cells) > 1 for cells in heads[title])
+        ]
         if len(titles := [layout.sheet] if layout.sheet else matching or filled) != 1:
-            raise InputError(f"{path} has several sheets that could be the table: {', '.join(titles)}. Choose one with data.read.sheet=NAME.")
+            raise InputError(
+                f"{path} has several sheets that could be the table: {', '.join(titles)}. Choose one with "
+                "data.read.sheet=NAME."
+            )
         width = max(map(len, heads[titles[0]]), default=0)
-        records = ((number, cells + [""] * (width - len(cells))) for number, cells in _excel_records(path, values[titles[0]], formulas[titles[0]]))
+        records = (
+            (number, cells + [""] * (width - len(cells)))
+            for number, cells in _excel_records(path, values[titles[0]], formulas[titles[0]])
+        )
         return from_records(path, records, layout, expected)
 
 
@@ -122,7 +145,13 @@ def _from_typed(path: Path, columns: dict[str, Any]) -> Cells:
     if len(lengths) != 1 or not max(lengths):
         raise InputError(f"{path} is empty, or its columns differ in length. Each needs one entry per row.")
     check_size(path, max(lengths), len(columns))
-    return Cells(path, name_columns(path, list(map(tidy, columns)), list(columns.values())), np.arange(max(lengths)) + 1, None, [])
+    return Cells(
+        path,
+        name_columns(path, list(map(tidy, columns)), list(columns.values())),
+        np.arange(max(lengths)) + 1,
+        None,
+        [],
+    )
 
 
 def _from_parquet(path: Path) -> Cells:

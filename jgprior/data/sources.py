@@ -29,7 +29,9 @@ def _uci(path: str, folder: str, sha256: str, **layout: object) -> File:
 
 
 def _regression(name: str, sha256: str, url: str | None = None) -> File:
-    return File(f"{name}/data.txt", url or f"{_GAL}/{name}/data/data.txt", sha256, separator=r"\s+", is_classification=False)
+    return File(
+        f"{name}/data.txt", url or f"{_GAL}/{name}/data/data.txt", sha256, separator=r"\s+", is_classification=False
+    )
 
 
 def _wine(colour: str, sha256: str) -> File:
@@ -50,18 +52,44 @@ _MUSHROOM = {
 }
 
 FILES = {
-    "adult": _uci("adult/adult.data", "adult", "5b00264637dbfec36bdeaab5676b0b309ff9eb788d63554ca0a249491c86603d", **_ADULT),
-    "adult_test": _uci("adult/adult.test", "adult", "a2a9044bc167a35b2361efbabec64e89d69ce82d9790d2980119aac5fd7e9c05", **_ADULT),
-    "mushroom": _uci("mushroom/agaricus-lepiota.data", "mushroom", "e65d082030501a3ebcbcd7c9f7c71aa9d28fdfff463bf4cf4716a3fe13ac360e", **_MUSHROOM),
-    "german_credit": _uci("german_credit/german.data-numeric", "statlog/german", "2752b044394958ab6dd193a0b56ca0f0b3a2d8bc7cb8c008e35a5e84bbec02f8", separator=r"\s+"),
-    "ionosphere": _uci("ionosphere/ionosphere.data", "ionosphere", "46d52186b84e20be52918adb93e8fb9926b34795ff7504c24350ae0616a04bbd"),
-    "sonar": _uci("sonar/sonar.all-data", "undocumented/connectionist-bench/sonar", "e90434cdbf00fcf93ffa911fe447ae25606979658e60f1d32e155c3b5240234d"),
-    "spambase": _uci("spambase/spambase.data", "spambase", "b1ef93de71f97714d3d7d4f58fc9f718da7bbc8ac8a150eff2778616a8097b12"),
+    "adult": _uci(
+        "adult/adult.data", "adult", "5b00264637dbfec36bdeaab5676b0b309ff9eb788d63554ca0a249491c86603d", **_ADULT
+    ),
+    "adult_test": _uci(
+        "adult/adult.test", "adult", "a2a9044bc167a35b2361efbabec64e89d69ce82d9790d2980119aac5fd7e9c05", **_ADULT
+    ),
+    "mushroom": _uci(
+        "mushroom/agaricus-lepiota.data",
+        "mushroom",
+        "e65d082030501a3ebcbcd7c9f7c71aa9d28fdfff463bf4cf4716a3fe13ac360e",
+        **_MUSHROOM,
+    ),
+    "german_credit": _uci(
+        "german_credit/german.data-numeric",
+        "statlog/german",
+        "2752b044394958ab6dd193a0b56ca0f0b3a2d8bc7cb8c008e35a5e84bbec02f8",
+        separator=r"\s+",
+    ),
+    "ionosphere": _uci(
+        "ionosphere/ionosphere.data", "ionosphere", "46d52186b84e20be52918adb93e8fb9926b34795ff7504c24350ae0616a04bbd"
+    ),
+    "sonar": _uci(
+        "sonar/sonar.all-data",
+        "undocumented/connectionist-bench/sonar",
+        "e90434cdbf00fcf93ffa911fe447ae25606979658e60f1d32e155c3b5240234d",
+    ),
+    "spambase": _uci(
+        "spambase/spambase.data", "spambase", "b1ef93de71f97714d3d7d4f58fc9f718da7bbc8ac8a150eff2778616a8097b12"
+    ),
     "wine_quality_red": _wine("red", "4a402cf041b025d4566d954c3b9ba8635a3a8a01e039005d97d6a710278cf05e"),
     "wine_quality_white": _wine("white", "76c3f809815c17c07212622f776311faeb31e87610d52c26d87d6e361b169836"),
     "concrete": _regression("concrete", "43d290fd2c2a399ad7e62c45cab5337ba94ece69ebdcf5875aa668cb886243de"),
     "energy": _regression("energy", "7f8bf024cea437267d56be99b7af7bb3faebec8a7bccfbb20d06d52d9372a950"),
-    "yacht": _regression("yacht", "00dfecc0fc01ddd4c90b558a3ac11b246df8ebcfea130724223475a9a67f0ea1", f"{_UCI}/00243/yacht_hydrodynamics.data"),
+    "yacht": _regression(
+        "yacht",
+        "00dfecc0fc01ddd4c90b558a3ac11b246df8ebcfea130724223475a9a67f0ea1",
+        f"{_UCI}/00243/yacht_hydrodynamics.data",
+    ),
 }
 BUNDLED = ("breast_cancer", "diabetes", "digits", "iris", "wine")
 """These come with scikit-learn."""

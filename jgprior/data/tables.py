@@ -17,7 +17,9 @@ from jgprior.errors import InputError, suggest
 
 MAX_CLASSES = 100
 _MAX_NUMBERED_CLASSES = 10
-_ID_NAME = re.compile(r"(?i:(.*[\s_.-])?(id|uuid|guid)|id[\s_.-].*|index|idx|row(num(ber)?|names?)?|unnamed: \d+)|.*[a-z]I[Dd]")
+_ID_NAME = re.compile(
+    r"(?i:(.*[\s_.-])?(id|uuid|guid)|id[\s_.-].*|index|idx|row(num(ber)?|names?)?|unnamed: \d+)|.*[a-z]I[Dd]"
+)
 _DEFAULT_LAYOUT = Layout()
 
 
@@ -31,7 +33,11 @@ def _require(reader: ColumnReader, name: str, role: str) -> str:
     columns = reader.cells.columns
     if (found := _match(name, columns)) is None:
         headless = 2 * sum(bool(re.fullmatch(r"[-+\d.,eE]+", each)) for each in columns) >= len(columns)
-        advice = "If it has no header, set data.read.header_row=0: the columns are then c1, c2, …" if headless else suggest(name, columns)
+        advice = (
+            "If it has no header, set data.read.header_row=0: the columns are then c1, c2, …"
+            if headless
+            else suggest(name, columns)
+        )
         raise InputError(f"{reader.cells.path} has no column {name!r} ({role}). {advice}")
     return found
 
@@ -56,11 +62,14 @@ def _describe(values: pd.Series) -> str:
     if values.dtype.kind == "f":
         return f"numbers from {values.min():g} to {values.max():g}{missing}"
     levels = list(values.cat.categories)
-    return f"{len(levels)} categories ({', '.join(level[:20] for level in levels[:4])}{', …' * (len(levels) > 4)}){missing}"
+    examples = ", ".join(level[:20] for level in levels[:4]) + ", …" * (len(levels) > 4)
+    return f"{len(levels)} categories ({examples}){missing}"
 
 
 def _read_as(reader: ColumnReader, name: str, column: Column) -> pd.Series:
-    return (reader.numbers(name) if column.levels is None else reader.categories(name, column.levels)).rename(column.name)
+    return (reader.numbers(name) if column.levels is None else reader.categories(name, column.levels)).rename(
+        column.name
+    )
 
 
 def _known_features(reader: ColumnReader, encoding: Encoding, owner: str) -> pd.DataFrame:
@@ -71,10 +80,14 @@ def _known_features(reader: ColumnReader, encoding: Encoding, owner: str) -> pd.
             f"{owner} was made for other columns: {reader.cells.path} lacks {', '.join(map(repr, absent[:20]))}. "
             + (f"It has {', '.join(map(repr, unused[:20]))} instead. Rename or add them." if unused else "Add them.")
         )
-    return pd.DataFrame({column.name: _read_as(reader, found[column.name] or "", column) for column in encoding.columns})
+    return pd.DataFrame(
+        {column.name: _read_as(reader, found[column.name] or "", column) for column in encoding.columns}
+    )
 
 
-def read_features(path: str | os.PathLike[str], encoding: Encoding, layout: Layout = _DEFAULT_LAYOUT) -> tuple[pd.DataFrame, list[str]]:
+def read_features(
+    path: str | os.PathLike[str], encoding: Encoding, layout: Layout = _DEFAULT_LAYOUT
+) -> tuple[pd.DataFrame, list[str]]:
     """The columns that an encoding needs, by name and in any order, and notes on what was unusual."""
     reader = ColumnReader(read_cells(Path(path), layout, [column.name for column in encoding.columns]), layout)
     features = _known_features(reader, encoding, "The model")
@@ -92,7 +105,9 @@ def _read_target(reader: ColumnReader, name: str, kind: str | None) -> pd.Series
     return values if kind == "number" or not (few or len(distinct) <= 2) else reader.categories(name)
 
 
-def _guess_features(reader: ColumnReader, names: Iterable[str], types: Mapping[str, str], notes: list[str]) -> pd.DataFrame:
+def _guess_features(
+    reader: ColumnReader, names: Iterable[str], types: Mapping[str, str], notes: list[str]
+) -> pd.DataFrame:
     features = {}
     for name in names:
         if (kind := types.get(name)) == "ignore":
@@ -110,11 +125,17 @@ def _guess_features(reader: ColumnReader, names: Iterable[str], types: Mapping[s
     return pd.DataFrame(features, copy=False)
 
 
-def _read_one(path: Path, target: str, group: str | None, types: Mapping[str, str], layout: Layout, encoding: Encoding | None) -> Dataset:
+def _read_one(
+    path: Path, target: str, group: str | None, types: Mapping[str, str], layout: Layout, encoding: Encoding | None
+) -> Dataset:
     reader = ColumnReader(read_cells(path, layout, [target]), layout)
     name, group = _require(reader, target, "the target"), group and _require(reader, group, "the group")
     types = {_require(reader, key, "named in data.types"): kind for key, kind in types.items()}
-    notes = [*reader.cells.notes, f"{path.name}: {len(reader.cells.rows):,} rows. To read a column otherwise: data.types.NAME=number, category or ignore."]
+    notes = [
+        *reader.cells.notes,
+        f"{path.name}: {len(reader.cells.rows):,} rows. To read a column otherwise: data.types.NAME=number, category "
+        "or ignore.",
+    ]
     others = [each for each in reader.cells.columns if each not in (name, group)]
     if encoding is None:
         labels, features = _read_target(reader, name, types.get(name)), _guess_features(reader, others, types, notes)
@@ -122,7 +143,9 @@ def _read_one(path: Path, target: str, group: str | None, types: Mapping[str, st
         features, labels = _known_features(reader, encoding, "The prior"), _read_as(reader, name, encoding.target)
         used = {loosely(each) for each in features}
         notes += [f"  {each}: {_describe(values)}" for each, values in features.items()]
-        notes += [f"  {each}: ignored, because the prior does not have it" for each in others if loosely(each) not in used]
+        notes += [
+            f"  {each}: ignored, because the prior does not have it" for each in others if loosely(each) not in used
+        ]
         notes += [f"Warning: {line}" for line in encoding.surprises(features)]
     if features.columns.empty:
         raise InputError(f"{path} has no column to predict from.\n" + "\n".join(notes))
@@ -133,30 +156,48 @@ def _read_one(path: Path, target: str, group: str | None, types: Mapping[str, st
     known = (labels.notna() if groups is None else labels.notna() & groups.notna()).to_numpy()
     if not known.all():
         rows = ", ".join(map(str, reader.cells.rows[~known][:10]))
-        notes.append(f"Warning: left out {(~known).sum()} row(s) with no {name!r}{f' or {group!r}' if group else ''}: {rows}.")
+        notes.append(
+            f"Warning: left out {(~known).sum()} row(s) with no {name!r}{f' or {group!r}' if group else ''}: {rows}."
+        )
     data = Dataset(features, labels, None if groups is None else np.asarray(groups, str), notes=tuple(notes))
     return data if known.all() else data.take(known)
 
 
 def _joined(parts: Sequence[Dataset], paths: Sequence[Path]) -> Dataset:
     """Each file is one group. Columns must agree; categories that do not are named."""
-    frames, notes = [pd.concat([part.features, part.target.rename(parts[0].target.name)], axis=1) for part in parts], list(parts[0].notes)
+    frames, notes = (
+        [pd.concat([part.features, part.target.rename(parts[0].target.name)], axis=1) for part in parts],
+        list(parts[0].notes),
+    )
     for frame, part, path in zip(frames[1:], parts[1:], paths[1:], strict=True):
         frame.columns = [_match(name, frames[0].columns) or name for name in frame.columns]
         faults = [f"it lacks {name!r}" for name in frames[0] if name not in frame]
         faults += [f"only it has {name!r}" for name in frame if name not in frames[0]]
-        faults += [f"{name!r} is numbers in one and categories in the other" for name in frame if name in frames[0] and frame[name].dtype.kind != frames[0][name].dtype.kind]
+        faults += [
+            f"{name!r} is numbers in one and categories in the other"
+            for name in frame
+            if name in frames[0] and frame[name].dtype.kind != frames[0][name].dtype.kind
+        ]
         if faults:
-            raise InputError(f"The usable columns of {path} do not match those of {paths[0]}: {'; '.join(faults)}. Rename them, or set data.types.NAME.")
+            raise InputError(
+                f"The usable columns of {path} do not match those of {paths[0]}: {'; '.join(faults)}. Rename them, or "
+                "set data.types.NAME."
+            )
         notes += [note for note in part.notes if not note.startswith("  ")]
     joined = pd.concat(frames, ignore_index=True)
     for name in [name for name in joined if frames[0][name].dtype.kind != "f"]:
         joined[name] = joined[name].astype(object).astype("category")
         for frame, path in zip(frames, paths, strict=True):
             if absent := sorted(set(joined[name].cat.categories) - set(frame[name].cat.categories)):
-                notes.append(f"Warning: {path.name} has no {', '.join(map(repr, absent[:10]))} in column {name!r}, but another file does.")
+                notes.append(
+                    f"Warning: {path.name} has no {', '.join(map(repr, absent[:10]))} in column {name!r}, but another "
+                    "file does."
+                )
     names = [f"{index}:{path.name}" for index, path in enumerate(paths)]
-    groups = [np.full(len(p), name) if p.groups is None else np.char.add(f"{name}:", p.groups) for p, name in zip(parts, names, strict=True)]
+    groups = [
+        np.full(len(p), name) if p.groups is None else np.char.add(f"{name}:", p.groups)
+        for p, name in zip(parts, names, strict=True)
+    ]
     target = joined.pop(parts[0].target.name)
     return Dataset(joined, target, np.concatenate(groups), notes=tuple(notes))
 
@@ -182,9 +223,13 @@ def read_table(
         raise InputError(f"The target {target!r} is empty in every row of {files[0]}.")
     if distinct == 1 and encoding is None:
         raise InputError(
-            f"The target {target!r} has only one class or value, {data.target.iloc[0]!r}, so there is nothing to learn. "
+            f"The target {target!r} has only one class or value, {data.target.iloc[0]!r}, so there is nothing to "
+            "learn. "
             "Add rows of another, or use a prior that names the classes."
         )
     if data.target.dtype.kind != "f" and (distinct > MAX_CLASSES or (len(data) >= 10 and distinct > 0.8 * len(data))):
-        raise InputError(f"The target {target!r} has {distinct} classes in {len(data)} rows: an identifier, or past the limit of {MAX_CLASSES}. Choose another column.")
+        raise InputError(
+            f"The target {target!r} has {distinct} classes in {len(data)} rows: an identifier, or past the limit of "
+            f"{MAX_CLASSES}. Choose another column."
+        )
     return data

@@ -96,7 +96,9 @@ def _next_increment(factors: Any, remaining: Scalar) -> Scalar:
         return log_step + jnp.where(is_gentle(jnp.exp(log_step)), 20, -20) * 0.5 ** index.astype(log_step.dtype)
 
     step = jnp.exp(jax.lax.fori_loop(0, 12, bisect, jnp.full_like(remaining, -40)))
-    return jnp.where(is_gentle(remaining) | ~is_gentle(jnp.zeros_like(remaining) + 1e-35), remaining, jnp.minimum(step, remaining))
+    return jnp.where(
+        is_gentle(remaining) | ~is_gentle(jnp.zeros_like(remaining) + 1e-35), remaining, jnp.minimum(step, remaining)
+    )
 
 
 def _resample(key: Key, log_weights: Any) -> Array:
@@ -116,7 +118,9 @@ def population_scale(positions: Any) -> Any:
     return sd[:, None] * jnp.linalg.cholesky(scaled.T @ scaled / count + 1e-4 * jnp.eye(size, dtype=sd.dtype))
 
 
-def _move(key: Key, evaluate: Any, start: _Particles, beta: Scalar, scale: Any, step_size: Scalar) -> tuple[_Particles, Any]:
+def _move(
+    key: Key, evaluate: Any, start: _Particles, beta: Scalar, scale: Any, step_size: Scalar
+) -> tuple[_Particles, Any]:
     """One Hamiltonian Monte Carlo transition of every particle."""
     momentum_key, jitter_key, accept_key = jax.random.split(key, 3)
     shape, dtype = start.position.shape, start.position.dtype
@@ -176,7 +180,9 @@ def anneal(key: Key, base: Any, log_factor: Penalty, settings: Annealing) -> Ann
         return _State(particles, beta, log_estimates, step_size, acceptance, state.stage + 1)
 
     zero = jnp.zeros((), flat.dtype)
-    first = _State(evaluate(flatten_samples(thetas)), zero, jnp.zeros(runs, flat.dtype), zero + 0.4, zero, jnp.asarray(0))
+    first = _State(
+        evaluate(flatten_samples(thetas)), zero, jnp.zeros(runs, flat.dtype), zero + 0.4, zero, jnp.asarray(0)
+    )
     last = jax.lax.while_loop(lambda s: (s.beta < 1) & (s.stage < settings.max_stages), stage, first)
     estimates, finished = last.log_estimates[_PILOT_RUNS:], ~(last.beta < 1)
     value = jax.nn.logsumexp(estimates) - math.log(settings.num_runs)
@@ -197,7 +203,9 @@ def anneal(key: Key, base: Any, log_factor: Penalty, settings: Annealing) -> Ann
 def _enumerate(base: Discrete, log_factor: Penalty) -> AnnealingRun:
     terms = jax.nn.log_softmax(base.logits) + map_samples(lambda t: jnp.asarray(log_factor(t), float), base.atoms)
     value, zero = jax.nn.logsumexp(terms), jnp.zeros((), terms.dtype)
-    return AnnealingRun(value, zero, jnp.asarray(0), zero + 1, zero, jnp.asarray(True), flatten_samples(base.atoms), terms - value)
+    return AnnealingRun(
+        value, zero, jnp.asarray(0), zero + 1, zero, jnp.asarray(True), flatten_samples(base.atoms), terms - value
+    )
 
 
 def check_annealable(base: Any, purpose: str) -> None:

@@ -91,7 +91,7 @@ class NewtonState(NamedTuple):
     decrement: Scalar
     """How many nats the quadratic model could still gain."""
     step_size: Scalar
-    count: Array
+    num_steps: Array
 
 
 def newton(f: Function, z: Vector, max_steps: int) -> NewtonState:
@@ -113,10 +113,10 @@ def newton(f: Function, z: Vector, max_steps: int) -> NewtonState:
         moved = jnp.where(size > 1e-9, state.z + size * direction, state.z)
         # Below the energy's resolution, a decrement that has stopped shrinking is rounding noise.
         stuck = (decrement < resolution(value)) & (decrement > state.decrement / 2)
-        return NewtonState(moved, value, spectrum, decrement, jnp.where(stuck, 0, size), state.count + 1)
+        return NewtonState(moved, value, spectrum, decrement, jnp.where(stuck, 0, size), state.num_steps + 1)
 
     def unfinished(state: NewtonState) -> Array:
-        return (state.count < max_steps) & (state.decrement > tolerance) & (state.step_size > 1e-9)
+        return (state.num_steps < max_steps) & (state.decrement > tolerance) & (state.step_size > 1e-9)
 
     one = jnp.ones((), z.dtype)
     blank = Spectrum(z, z, jnp.zeros((len(z), len(z)), z.dtype))

@@ -113,7 +113,9 @@ class Energy(eqx.Module):
         if self.batch_size is None:
             return None
         return tuple(
-            streamed[index] if streamed and rows.is_stream else rows.draw(jax.random.fold_in(key, index), self.batch_size)
+            streamed[index]
+            if streamed and rows.is_stream
+            else rows.draw(jax.random.fold_in(key, index), self.batch_size)
             for index, rows in enumerate(self.sources)
         )
 
@@ -122,7 +124,7 @@ class Energy(eqx.Module):
         size = self.batch_size or 0
         feeds = [_cycle(rows, num_steps, size) if rows.is_stream else None for rows in self.sources]
         while True:
-            yield tuple(feed and next(feed) for feed in feeds) if self.is_stream else None
+            yield tuple(None if feed is None else next(feed) for feed in feeds) if self.is_stream else None
 
 
 @eqx.filter_jit

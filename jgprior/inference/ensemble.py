@@ -54,7 +54,7 @@ class Ensemble(Method):
         check_counts(num_members=self.num_members)
 
     @property
-    def batch_size(self) -> int | None:  # type: ignore[override]
+    def batch_size(self) -> int | None:
         return self.member.batch_size
 
     def chains(self, state: Any) -> Any:
@@ -74,7 +74,9 @@ class Ensemble(Method):
     def start(self, key: Key, energy: Energy) -> Any:
         def one(key: Key) -> Any:
             init_key, key = jax.random.split(key)
-            return self.member.start_at(key, energy, energy.extend(energy.theta(self._first_position(init_key, energy.like))))
+            return self.member.start_at(
+                key, energy, energy.extend(energy.theta(self._first_position(init_key, energy.like)))
+            )
 
         return jax.vmap(one)(jax.random.split(key, self.num_members))
 

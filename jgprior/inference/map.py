@@ -59,7 +59,7 @@ class MAPFit(Fit):
 class _State(NamedTuple):
     z: Vector
     optimizer: Any
-    count: Array
+    num_steps: Array
     calm: Array
     """Steps in a row that gained next to nothing."""
     key: Key
@@ -121,12 +121,12 @@ class MAP(Method):
             gain = -gradient @ update
             calm = jnp.where(gain > tolerance, 0, jnp.where(jnp.isfinite(gain), state.calm + 1, _CALM_STEPS))
             z = jnp.where(jnp.isfinite(gain), state.z + update, state.z)
-            return _State(z, following, state.count + 1, calm, state.key)
+            return _State(z, following, state.num_steps + 1, calm, state.key)
 
-        return jax.lax.while_loop(lambda s: (s.count < end) & (s.calm < _CALM_STEPS), step, state)
+        return jax.lax.while_loop(lambda s: (s.num_steps < end) & (s.calm < _CALM_STEPS), step, state)
 
     def _descend(self, energy: Energy, state: _State, streamed: Minibatch | None) -> _State:
-        minibatch = energy.draw(jax.random.fold_in(state.key, state.count), streamed)
+        minibatch = energy.draw(jax.random.fold_in(state.key, state.num_steps), streamed)
         # Per row, so that learning rates mean what they do in ordinary training.
         f = lambda z: energy(z, minibatch) / energy.posterior.rows.count
         value, gradient = jax.value_and_grad(f)(state.z)
@@ -140,7 +140,7 @@ class MAP(Method):
         if self.optimizer is not None and len(z) > size:
             # The auxiliary scalars stay out of the user's optimizer and its weight decay.
             z = z.at[size:].add(-0.1 * jnp.clip(gradient[size:] / energy.auxiliary_curvature(), -10, 10))
-        return _State(z, following, state.count + 1, state.calm, state.key)
+        return _State(z, following, state.num_steps + 1, state.calm, state.key)
 
     def position(self, energy: Energy, state: _State) -> Vector:
         smoothed = smooth_l1(energy) if self._is_lbfgs else None
@@ -167,7 +167,7 @@ class MAP(Method):
             unbounded, flat = propriety.probe(energy, z, step if step.shape == z.shape else z)
         converged = (shortfall <= allowed) & jnp.isfinite(value) & ~unbounded
         log_density = -energy(z) if z.shape != step.shape else -value
-        return MAPFit(energy.theta(z), log_density, converged, shortfall, state.count, unbounded, flat)
+        return MAPFit(energy.theta(z), log_density, converged, shortfall, state.num_steps, unbounded, flat)
 
 
 def _as_function(energy: Any) -> curvature.Function:
@@ -188,7 +188,9 @@ def check_proper(energy: Energy) -> None:
             raise FitError(reason)
 
 
-def run(method: Method, key: Key, posterior: Posterior, init: Theta, progress: Progress | None, devices: Any = None) -> Any:
+def run(
+    method: Method, key: Key, posterior: Posterior, init: Theta, progress: Progress | None, devices: Any = None
+) -> Any:
     """A method from start to finish, with its problems reported."""
     energy = method.energy(posterior, init)
     if method.needs_proper_posterior:

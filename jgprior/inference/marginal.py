@@ -44,7 +44,9 @@ def log_tilt(prior: Prior, theta: Theta) -> Any:
 
 
 def _log_factor(posterior: Posterior, theta: Theta) -> Scalar:
-    return log_tilt(posterior.prior, theta) - jnp.where(posterior.lam > 0, posterior.lam * posterior.total_loss(theta), 0)
+    return log_tilt(posterior.prior, theta) - jnp.where(
+        posterior.lam > 0, posterior.lam * posterior.total_loss(theta), 0
+    )
 
 
 def unnormalised_marginal(key: Key, posterior: Posterior, effort: Annealing) -> AnnealingRun:

@@ -3,7 +3,7 @@
 import abc
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import equinox as eqx
 import jax
@@ -54,8 +54,13 @@ class Fit(Checked):
 class Method(eqx.Module):
     """`start` makes a state of arrays, `advance` takes steps, `finish` reads off the result."""
 
-    batch_size: eqx.AbstractVar[int | None]
     needs_proper_posterior: ClassVar[bool] = True
+
+    if TYPE_CHECKING:
+
+        @property
+        def batch_size(self) -> int | None:
+            """None for a method that reads all rows at each step."""
 
     @property
     @abc.abstractmethod
@@ -83,7 +88,9 @@ class Method(eqx.Module):
             return state
         return eqx.tree_at(self.chains, state, shard(self.chains(state), devices))
 
-    def iterate(self, key: Key, energy: Energy, progress: Progress | None = None, devices: Sequence[Any] | None = None) -> Any:
+    def iterate(
+        self, key: Key, energy: Energy, progress: Progress | None = None, devices: Sequence[Any] | None = None
+    ) -> Any:
         """The last state."""
         total, state = self.total_steps, self.spread(self.start(key, energy), devices)
         stride = _STREAM_BLOCK_STEPS if energy.is_stream else total // _PROGRESS_UPDATES if progress else total

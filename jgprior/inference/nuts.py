@@ -141,7 +141,9 @@ class NUTS(Method):
 
     @eqx.filter_jit
     def _advance_one(self, energy: Energy, state: _State, index: Any, begin: Any, end: Any) -> _Chain:
-        return self._advance_chain(energy, state.geometry, jax.tree.map(lambda leaf: leaf[index], state.chains), begin, end)
+        return self._advance_chain(
+            energy, state.geometry, jax.tree.map(lambda leaf: leaf[index], state.chains), begin, end
+        )
 
     @eqx.filter_jit
     def _advance_all(self, energy: Energy, state: _State, begin: Any, end: Any) -> _Chain:
@@ -151,8 +153,9 @@ class NUTS(Method):
         if not is_concrete(energy, state) or [device.platform for device in state.chains.draws.devices()] != ["cpu"]:
             return state._replace(chains=self._advance_all(energy, state, begin, end))
         # On one CPU, threads beat vmap: no chain waits for another's deeper tree, and every core works.
-        compiled = NUTS._advance_one.lower(self, energy, state, np.int32(0), begin, end).compile()
-        x64 = jax.config.jax_enable_x64
+        jitted: Any = NUTS._advance_one
+        compiled = jitted.lower(self, energy, state, np.int32(0), begin, end).compile()
+        x64 = jax.enable_x64.value
 
         def on_thread(index: int) -> _Chain:
             with jax.enable_x64(x64):

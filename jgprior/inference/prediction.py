@@ -84,7 +84,9 @@ def predict(model: Model, thetas: Thetas, x: Any) -> Prediction:
     x = jax.tree.map(jnp.asarray, x)
     first, num_rows = model.predict(take_sample(thetas, 0), x), Rows(x).count
     if class_probabilities(first) is not None:
-        return Prediction(_average(lambda t: (jnp.zeros(()), class_probabilities(model.predict(t, x))), thetas, num_rows)[1])
+        return Prediction(
+            _average(lambda t: (jnp.zeros(()), class_probabilities(model.predict(t, x))), thetas, num_rows)[1]
+        )
 
     def moments(theta: Theta) -> tuple[Any, Any]:
         distribution = model.predict(theta, x)
@@ -137,7 +139,10 @@ def evaluate(model: Model, thetas: Thetas, data: Batch) -> Evaluation:
     rows = Rows.checked("data", model.loss, data)
     totals: dict[str, Any] = {}
     for part in rows.parts():
-        new = {"losses": _loss_totals(as_pytree(model.loss), thetas, part), **_prediction_totals(model, thetas, part.batch)}
+        new = {
+            "losses": _loss_totals(as_pytree(model.loss), thetas, part),
+            **_prediction_totals(model, thetas, part.batch),
+        }
         totals = jax.tree.map(jnp.add, totals, new) if totals else new
     result = Evaluation(*(totals["losses"] / rows.count))
     if "error" in totals:
@@ -146,6 +151,10 @@ def evaluate(model: Model, thetas: Thetas, data: Batch) -> Evaluation:
         result = result._replace(rmse=jnp.sqrt(totals["squares"] / rows.count))
     if "table" in totals:
         stated, observed, counts = totals["table"]
-        reliability = jnp.stack([stated / jnp.maximum(counts, 1), observed / jnp.maximum(counts, 1), counts / counts.sum()])
-        result = result._replace(calibration_error=jnp.abs(stated - observed).sum() / counts.sum(), reliability=reliability)
+        reliability = jnp.stack(
+            [stated / jnp.maximum(counts, 1), observed / jnp.maximum(counts, 1), counts / counts.sum()]
+        )
+        result = result._replace(
+            calibration_error=jnp.abs(stated - observed).sum() / counts.sum(), reliability=reliability
+        )
     return result

@@ -70,7 +70,9 @@ class CrossValidation(Checked):
         totals = jnp.nan_to_num(self.fold_losses @ self.fold_sizes, nan=jnp.inf).ravel()
         chosen = jnp.searchsorted(jnp.cumsum(jax.nn.softmax(-totals)), (jnp.arange(100) + 0.5) / 100)
         if per_fold:
-            return eqx.filter_vmap(lambda fits: unflatten_samples(fits, like), out_axes=parameter_axis)(self.fits[chosen, :-1])
+            return eqx.filter_vmap(lambda fits: unflatten_samples(fits, like), out_axes=parameter_axis)(
+                self.fits[chosen, :-1]
+            )
         return unflatten_samples(self.fits[chosen, -1], like)
 
     def failure(self) -> str | None:
@@ -125,7 +127,9 @@ def score_candidates(
     every_fold = lambda candidate: jax.vmap(lambda fold: score(fold, *candidate))(jnp.arange(num_folds + keep_fits))
     losses, converged, fits = jax.lax.map(every_fold, candidates)
     shape, sizes = (len(lams), len(strengths), -1), jnp.bincount(folds, length=num_folds).astype(losses.dtype)
-    return CrossValidation(lams, strengths, losses[:, :num_folds].reshape(shape), sizes, converged.reshape(shape).all(-1), fits)
+    return CrossValidation(
+        lams, strengths, losses[:, :num_folds].reshape(shape), sizes, converged.reshape(shape).all(-1), fits
+    )
 
 
 def _reference_folds(data: Batch, reference: Batch, folds: Any) -> np.ndarray:
@@ -150,7 +154,9 @@ class _Candidates(eqx.Module):
         return Posterior(self.loss_fn, prior, self.data, lam, weights=training)
 
 
-def _jensen_gap_prior(loss_fn: LossFn, base: Prior, spare: Any, reference: Batch, weights: Any, lam: Any, strength: Any) -> Prior:
+def _jensen_gap_prior(
+    loss_fn: LossFn, base: Prior, spare: Any, reference: Batch, weights: Any, lam: Any, strength: Any
+) -> Prior:
     return Tilted(base, JensenGap(loss_fn, reference, lam, weights=weights), strength, spare=spare)
 
 

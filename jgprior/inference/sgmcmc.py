@@ -111,7 +111,9 @@ class SGMCMC(Method):
             slot = jnp.maximum(index // self.thinning - self.num_warmup, 0)
             drawn = (geometry.centre + jax.vmap(geometry.colour)(position))[:, : energy.num_parameters]
             heat = state.heat.at[slot].set(jnp.mean(momentum**2))
-            return state._replace(position=position, momentum=momentum, draws=state.draws.at[:, slot].set(drawn), heat=heat)
+            return state._replace(
+                position=position, momentum=momentum, draws=state.draws.at[:, slot].set(drawn), heat=heat
+            )
 
         return take_steps(step, state, begin, end, block)
 

@@ -110,7 +110,9 @@ class VI(Method):
             geometry = eqx.tree_at(lambda geometry: geometry.root, geometry, lower)
         zeros = lambda *shape: jnp.zeros(shape, geometry.centre.dtype)
         total = len(geometry.centre)
-        q = _Variational(zeros(total), zeros(size) - 1, zeros(size, size) if self.full_rank else None, zeros(total - size, size))
+        q = _Variational(
+            zeros(total), zeros(size) - 1, zeros(size, size) if self.full_rank else None, zeros(total - size, size)
+        )
         return strongly_typed(_State(geometry, geometry.pull_back(gradient), q, self._optimizer().init(q), key))
 
     @eqx.filter_jit

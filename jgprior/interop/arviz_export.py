@@ -44,7 +44,7 @@ def to_arviz(samples: Any, model: Any, data: Batch | None = None) -> Any:
     parameters, rest = split_parameters(thetas)
     losses = jax.lax.map(lambda each: loss_fn(eqx.combine(each, rest), data), parameters, batch_size=64)
     by_chain = lambda array: np.asarray(array).reshape(*diverging.shape, *array.shape[1:])
-    groups = {
+    groups: Any = {
         "posterior": {name: by_chain(draws) for name, draws in sites.items()},
         "log_likelihood": {"y": by_chain(-losses)},
         "sample_stats": {"diverging": np.asarray(diverging)},

@@ -28,7 +28,9 @@ def is_observed(site: Mapping[str, Any]) -> bool:
 
 def trace_at(model: Callable[..., Any], arguments: Arguments, value_of: Callable[[Any], Any]) -> Trace:
     """Run the model with each latent site set to `value_of(site)`, unseen by any outer handler."""
-    fixed = handlers.substitute(handlers.seed(model, 0), substitute_fn=lambda site: value_of(site) if is_latent(site) else None)
+    fixed = handlers.substitute(
+        handlers.seed(model, 0), substitute_fn=lambda site: value_of(site) if is_latent(site) else None
+    )
     with handlers.block():
         return handlers.trace(fixed).get_trace(**arguments)
 
@@ -46,14 +48,17 @@ def _at_origin(site: Mapping[str, Any]) -> Any:
 
 def find_row_sites(model: Callable[..., Any], data: Arguments, static: Arguments) -> tuple[tuple[str, int], ...]:
     """The observed sites that grow with the rows, each with its row axis, found by adding a row."""
-    latent = set()
+    latent: set[str] = set()
 
     def log_probs(rows: Arguments) -> dict[str, Any]:
         trace = trace_at(model, {**static, **rows}, _at_origin)
         latent.update(name for name, site in trace.items() if is_latent(site))
         for name, site in trace.items():
             if is_observed(site) and site["scale"] is not None:
-                raise InputError(f"The site {name!r} is scaled or subsampled. Remove that; use lam=, weights= or batch_size= instead.")
+                raise InputError(
+                    f"The site {name!r} is scaled or subsampled. Remove that; use lam=, weights= or batch_size= "
+                    "instead."
+                )
         return {name: site["fn"].log_prob(site["value"]) for name, site in trace.items() if site["type"] == "sample"}
 
     given = jax.eval_shape(log_probs, data)
@@ -64,9 +69,15 @@ def find_row_sites(model: Callable[..., Any], data: Arguments, static: Arguments
             "The model must take any number of rows: put every per-row argument in `data`, and size its plate "
             f"by one of them, as in len(y). With one more row it raised: {error}"
         ) from error
-    grown = {name: [a != b for a, b in zip(s.shape, more[name].shape, strict=True)].index(True) for name, s in given.items() if s.shape != more[name].shape}
+    grown = {
+        name: [a != b for a, b in zip(s.shape, more[name].shape, strict=True)].index(True)
+        for name, s in given.items()
+        if s.shape != more[name].shape
+    }
     if per_row := sorted(grown.keys() & latent):
-        raise InputError(f"The site {per_row[0]!r} has a parameter for each row, so new rows have no loss. Integrate it out.")
+        raise InputError(
+            f"The site {per_row[0]!r} has a parameter for each row, so new rows have no loss. Integrate it out."
+        )
     if not grown:
         raise InputError("No observed site has one entry per row. Pass the observations in `data`.")
     return tuple(grown.items())
@@ -74,7 +85,7 @@ def find_row_sites(model: Callable[..., Any], data: Arguments, static: Arguments
 
 def row_losses(trace: Trace, row_sites: tuple[tuple[str, int], ...]) -> Float[Array, "n"]:
     terms = (jnp.moveaxis(trace[name]["fn"].log_prob(trace[name]["value"]), axis, 0) for name, axis in row_sites)
-    return -sum(term.reshape(len(term), -1).sum(1) for term in terms)
+    return -jnp.asarray(sum(term.reshape(len(term), -1).sum(1) for term in terms))
 
 
 class NumPyroModel(eqx.Module):
@@ -108,7 +119,9 @@ class NumPyroModel(eqx.Module):
     def constrain(self, thetas: Thetas) -> dict[str, Any]:
         """Draws of every latent and deterministic site, on the model's own scale."""
         kept = lambda site: is_latent(site) or site["type"] == "deterministic"
-        return jax.vmap(lambda theta: {name: s["value"] for name, s in self.trace(theta, self.data).items() if kept(s)})(thetas)
+        return jax.vmap(
+            lambda theta: {name: s["value"] for name, s in self.trace(theta, self.data).items() if kept(s)}
+        )(thetas)
 
     @property
     def prior(self) -> "SitePrior":
@@ -143,7 +156,13 @@ class SitePrior(eqx.Module):
 class SampledSitePrior(SitePrior):
     def sample(self, key: Key, num_samples: int) -> Thetas:
         def one(key: Key) -> Theta:
-            trace = handlers.trace(handlers.seed(self.model.model, key)).get_trace(**self.model.static, **self.model.data)
-            return {name: biject_to(site["fn"].support).inv(site["value"]) for name, site in trace.items() if is_latent(site)}
+            trace = handlers.trace(handlers.seed(self.model.model, key)).get_trace(
+                **self.model.static, **self.model.data
+            )
+            return {
+                name: biject_to(site["fn"].support).inv(site["value"])
+                for name, site in trace.items()
+                if is_latent(site)
+            }
 
         return jax.vmap(one)(jax.random.split(key, num_samples))

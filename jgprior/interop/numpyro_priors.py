@@ -44,7 +44,9 @@ def with_jensen_gap(
         sites = find_row_sites(model, reference, static)
         if all(is_observed(trace[name]) for name, _ in sites):  # when predicting, there is nothing to tilt
             losses = row_losses(trace, sites)
-            on_reference = row_losses(trace_at(model, {**static, **reference}, lambda site: trace[site["name"]]["value"]), sites)
+            on_reference = row_losses(
+                trace_at(model, {**static, **reference}, lambda site: trace[site["name"]]["value"]), sites
+            )
             penalty = (len(losses) if strength is None else strength) * jensen_gap(on_reference, lam)
             numpyro.factor("jensen_gap", (1 - lam) * losses.sum() - penalty)
         return result

@@ -49,12 +49,18 @@ class Certificate(Checked):
         """The baseline: a bound on the prior's mean alone, which learns nothing from the m rows."""
         if self.loss == "error":
             return holdout_bound(round(float(self.holdout_risk) * self.m), self.m, self.delta)
-        return self.unit * float(kl_inverse(min(self.holdout_risk / self.unit, 1.0), -math.log(self.delta) / self.m))
+        return self.unit * float(
+            kl_inverse(min(float(self.holdout_risk) / self.unit, 1.0), -math.log(self.delta) / self.m)
+        )
 
     def failure(self) -> str | None:
         if not self.in_range:
             return "The loss was NaN or left [0, 1], so nothing can be certified. Check the data, and rescale the loss."
-        return "Training for the certificate met a NaN. Check the data, and lower learning_rate." if math.isnan(self.risk_bound) else None
+        return (
+            "Training for the certificate met a NaN. Check the data, and lower learning_rate."
+            if math.isnan(self.risk_bound)
+            else None
+        )
 
     def caveats(self) -> list[str]:
         """What it covers and assumes."""
@@ -62,9 +68,13 @@ class Certificate(Checked):
         if self.kind == "certificate":
             average = {
                 "error": " Its majority vote errs at most twice as often.",
-                "log_loss": f" The model average does no worse, once every probability is mixed up to at least {math.exp(-self.unit):.2g}.",
+                "log_loss": " The model average does no worse, once every probability is mixed up to "
+                f"at least {math.exp(-self.unit):.2g}.",
             }
-            lines.append("It covers the randomised predictor, which draws fresh parameters for each prediction." + average.get(self.loss, ""))
+            lines.append(
+                "It covers the randomised predictor, which draws fresh parameters for each prediction."
+                + average.get(self.loss, "")
+            )
         if self.outside_prior:
             lines.append("It assumes that none of these rows were among those that the prior was learned from.")
         return lines
@@ -77,11 +87,16 @@ class Certificate(Checked):
         if self.majority_error is not None:
             baselines["majority-class error"] = float(self.majority_error)
         lines = [
-            f"{self.kind.capitalize()}: {claim} ({self.empirical_risk:.4f} on the {self.m} certified rows; KL {self.kl:.2f}).",
+            f"{self.kind.capitalize()}: {claim} ({self.empirical_risk:.4f} on the {self.m} certified rows; KL "
+            f"{self.kl:.2f}).",
             "Beside it: " + "; ".join(f"the {name} is {_up(value)}" for name, value in baselines.items()) + ".",
         ]
         if unbeaten := [name for name, value in baselines.items() if self.risk_bound >= value]:
-            lines.append(f"It beats neither the {' nor the '.join(unbeaten)}." if unbeaten[1:] else f"It does not beat the {unbeaten[0]}.")
+            lines.append(
+                f"It beats neither the {' nor the '.join(unbeaten)}."
+                if unbeaten[1:]
+                else f"It does not beat the {unbeaten[0]}."
+            )
         return lines + self.caveats()
 
     def __str__(self) -> str:

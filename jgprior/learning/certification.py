@@ -61,7 +61,7 @@ def _kl(shift: Vector, log_scale: Vector) -> Scalar:
     return jnp.sum(shift**2 + exp_remainder(2 * log_scale)) / 2
 
 
-def _with_intercept(model: Linear, x: Any) -> Any:
+def _with_intercept(model: Any, x: Any) -> Any:
     """The columns in the order of the flattened θ."""
     return jnp.column_stack([jnp.ones(len(x), x.dtype), x]) if model.intercept else x
 
@@ -100,7 +100,11 @@ class Certifier(eqx.Module):
     def learn_prior(self, key: Key, model: Model, init: Theta, rows: Batch) -> _Gaussian:
         """From the prior's rows alone. Any mean is valid, so an unfinished fit only loosens the certificate."""
         base = priors.Normal(map_parameters(jnp.zeros_like, init), self._base_scale(key, model, init, rows))
-        method = MAP() if isinstance(model, Linear) else MAP(optax.adam(optax.cosine_decay_schedule(3e-3, 3000)), 3000, _BATCH_SIZE)
+        method = (
+            MAP()
+            if isinstance(model, Linear)
+            else MAP(optax.adam(optax.cosine_decay_schedule(3e-3, 3000)), 3000, _BATCH_SIZE)
+        )
         energy = method.energy(Posterior(model.loss, base, rows), init)
         centre = method.position(energy, method.iterate(key, energy))
         prior = _Gaussian(centre, jnp.ones_like(centre))
@@ -126,13 +130,17 @@ class Certifier(eqx.Module):
         optimizer = optax.adam(optax.cosine_decay_schedule(self.learning_rate, self.num_steps))
 
         def step(index: Any, state: Any) -> Any:
-            update, following = optimizer.update(jax.grad(objective)(state[0], jax.random.fold_in(key, index)), state[1])
+            update, following = optimizer.update(
+                jax.grad(objective)(state[0], jax.random.fold_in(key, index)), state[1]
+            )
             return optax.apply_updates(state[0], update), following
 
         start = (jnp.zeros(size, dtype),) * 2
         return jax.lax.fori_loop(0, self.num_steps, step, (start, optimizer.init(start)))[0]
 
-    def _by_draws(self, key: Key, risk: Risk, like: Theta, q: _Gaussian, rows: Batch, passes: int) -> tuple[Scalar, Array]:
+    def _by_draws(
+        self, key: Key, risk: Risk, like: Theta, q: _Gaussian, rows: Batch, passes: int
+    ) -> tuple[Scalar, Array]:
         """The mean loss with an independent θ for every row of every pass, and whether all lay in [0, 1]."""
         m, unravel = count_rows(rows), ravel(like)[1]
 
@@ -167,12 +175,23 @@ class Certifier(eqx.Module):
                     z = (margins + projected @ q[0]) * jax.lax.rsqrt(jnp.where(variance > 0, variance, 1))
                     return jnp.where(variance == 0, 1, jax.scipy.special.ndtr(-z)).mean()
                 row_key, noise_key = jax.random.split(key)
-                batch, noise = Rows(rows).draw(row_key, _BATCH_SIZE).batch, jax.random.normal(noise_key, (2, len(q[0])), q[0].dtype)
-                losses = jax.vmap(lambda e: risk.smooth(unravel(prior.moved(*q).colour(e)), batch))(jnp.vstack([noise, -noise]))
+                batch, noise = (
+                    Rows(rows).draw(row_key, _BATCH_SIZE).batch,
+                    jax.random.normal(noise_key, (2, len(q[0])), q[0].dtype),
+                )
+                losses = jax.vmap(lambda e: risk.smooth(unravel(prior.moved(*q).colour(e)), batch))(
+                    jnp.vstack([noise, -noise])
+                )
                 return jnp.clip(losses.mean(), 1e-6, 1)
 
-            q = self._descend(train_key, lambda q, key: bound(empirical(q, key), _kl(*q)), len(prior.centre), prior.centre.dtype)
-            found = empirical(q, choice_key) if closed_form else self._by_draws(choice_key, risk, like, prior.moved(*q), rows, 1)[0]
+            q = self._descend(
+                train_key, lambda q, key: bound(empirical(q, key), _kl(*q)), len(prior.centre), prior.centre.dtype
+            )
+            found = (
+                empirical(q, choice_key)
+                if closed_form
+                else self._by_draws(choice_key, risk, like, prior.moved(*q), rows, 1)[0]
+            )
             return q, found, bound(jnp.minimum(found, 1), _kl(*q))
 
         candidates = jnp.array(scales, unit_prior.centre.dtype)
@@ -208,7 +227,9 @@ class Certifier(eqx.Module):
             outside_prior=origin == "outside",
         )
 
-    def certify_rows(self, key: Key, risk: Risk, init: Theta, prior_rows: Batch, rows: Batch, *, same: bool = False) -> Certificate:
+    def certify_rows(
+        self, key: Key, risk: Risk, init: Theta, prior_rows: Batch, rows: Batch, *, same: bool = False
+    ) -> Certificate:
         prior_key, key = jax.random.split(key)
         prior = self.learn_prior(prior_key, risk.model, init, prior_rows)
         if _has_closed_form(risk):  # a rehearsal on the prior's rows moves its mean from the log-loss to the error
@@ -219,7 +240,9 @@ class Certifier(eqx.Module):
     def certify_outside(self, key: Key, risk: Risk, init: Theta, prior: Any, rows: Batch) -> Certificate:
         prior = prior.as_gaussian() if isinstance(prior, GaussianFamily) else prior
         if not isinstance(prior, priors.Normal | priors.MultivariateNormal):
-            raise InputError(f"A certificate needs an exact KL, so its prior must be one Gaussian, not a {type(prior).__name__}.")
+            raise InputError(
+                f"A certificate needs an exact KL, so its prior must be one Gaussian, not a {type(prior).__name__}."
+            )
         prior.log_prob(init)  # checks the shapes
         if isinstance(prior, priors.Normal):
             return self.train(key, risk, init, _Gaussian(*prior.flat_parameters(init)), rows, "outside")
@@ -272,7 +295,16 @@ def certify(
         num_draws: For the empirical risk, unless it is the error of a `Logistic` model, which is exact.
     """
     data = Rows.checked("data", model.loss, data).batch
-    certifier = Certifier(delta, shape, None if scales is None else tuple(np.ravel(scales).tolist()), base_scale, num_steps, learning_rate, num_draws, choices)
+    certifier = Certifier(
+        delta,
+        shape,
+        None if scales is None else tuple(np.ravel(scales).tolist()),
+        base_scale,
+        num_steps,
+        learning_rate,
+        num_draws,
+        choices,
+    )
     split_key, init_key, key = jax.random.split(key, 3)
     init = model.init(init_key)
     risk = Risk.of(model, loss, floor, init, data)
@@ -281,6 +313,8 @@ def certify(
         return certifier.certify_rows(key, risk, init, *parts).reported()
     if isinstance(prior, str | os.PathLike):
         if checksum(data) in priors.describe(prior)["checksums"]:
-            raise InputError(f"{prior} was learned from these very rows, so it cannot certify them. Use other rows, or no prior.")
+            raise InputError(
+                f"{prior} was learned from these very rows, so it cannot certify them. Use other rows, or no prior."
+            )
         prior = priors.load(prior, like=init, base_only=True)
     return certifier.certify_outside(key, risk, init, prior, data).reported()

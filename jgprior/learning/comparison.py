@@ -45,7 +45,9 @@ def _adapted_loss(key: Key, inner: Inner, setting: Setting, held_out: HeldOut) -
     optimizer = optax.adam(optax.cosine_decay_schedule(0.1, _ADAPTATION_STEPS), b2=0.99)
 
     def step(index: Any, state: Any) -> Any:
-        energy = lambda local: free_energies(jax.random.fold_in(key, index), inner, setting, local, held_out.support).sum()
+        energy = lambda local: free_energies(
+            jax.random.fold_in(key, index), inner, setting, local, held_out.support
+        ).sum()
         update, following = optimizer.update(jax.grad(energy)(state[0]), state[1])
         return optax.apply_updates(state[0], update), following
 
@@ -60,9 +62,13 @@ def compare(key: Key, inner: Inner, setting: Setting, init: Theta, earlier: Rows
 
     def baselines(scale: Scalar) -> Vector:
         alone = Setting(DiagonalGaussian(zero, scale), setting.model, jnp.ones_like(setting.lam), None, None, init)
-        energy = MAP().energy(Posterior(setting.loss_fn, Normal(zero, scale), earlier.batch, weights=earlier.weights), init)
+        energy = MAP().energy(
+            Posterior(setting.loss_fn, Normal(zero, scale), earlier.batch, weights=earlier.weights), init
+        )
         mode = MAP().iterate(key, energy).z
-        pooled = jax.vmap(lambda task: setting.losses(mode, task).sum())(held_out.query).sum() / held_out.query.mask.sum()
+        pooled = (
+            jax.vmap(lambda task: setting.losses(mode, task).sum())(held_out.query).sum() / held_out.query.mask.sum()
+        )
         return jnp.stack([_adapted_loss(key, Variational(), alone, held_out), pooled])
 
     best = jnp.nanmin(jax.lax.map(baselines, jnp.array(_BASELINE_SCALES)), axis=0)

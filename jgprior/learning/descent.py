@@ -118,8 +118,8 @@ class Learner(eqx.Module):
         if hyper.log_noise is not None:
             model = eqx.tree_at(lambda each: each.likelihood.noise_scale, model, jnp.exp(hyper.log_noise))
         lam = old.lam if hyper.log_lam is None else jnp.exp(hyper.log_lam)
-        weight = None if old.tilt_weight is None else weight
-        return Setting(eqx.combine(hyper.family, old.family), model, lam, weight, old.reference, old.like)
+        tilt = None if old.tilt_weight is None else weight
+        return Setting(eqx.combine(hyper.family, old.family), model, lam, tilt, old.reference, old.like)
 
     def _local_optimizer(self) -> Any:
         return optax.adam(optax.cosine_decay_schedule(0.1, self.num_rounds * _STEPS_PER_ROUND, 0.05), b2=0.99)
@@ -127,14 +127,23 @@ class Learner(eqx.Module):
     def _fresh(self) -> _Descent:
         setting, held_out = self.setting, self.curriculum.held_out
         log_noise = jnp.log(setting.model.likelihood.noise_scale) if self.learn_noise else None
-        hyper = _Hyper(eqx.filter(setting.family, eqx.is_inexact_array), jnp.log(setting.lam) if self.learn_lam else None, log_noise)
+        hyper = _Hyper(
+            eqx.filter(setting.family, eqx.is_inexact_array),
+            jnp.log(setting.lam) if self.learn_lam else None,
+            log_noise,
+        )
         local = self.inner.local(self.key, setting, len(self.curriculum.tasks))
         held = held_out and self.inner.local(self.key, setting, len(held_out.support))
-        return strongly_typed(_Descent(hyper, local, held, (self.optimizer.init(hyper), self._local_optimizer().init((local, held)))))
+        return strongly_typed(
+            _Descent(hyper, local, held, (self.optimizer.init(hyper), self._local_optimizer().init((local, held))))
+        )
 
     @eqx.filter_jit
     def start(self) -> _State:
-        descent, blank = self._fresh(), jnp.full((len(self.tilt_weights), self.num_rounds), jnp.nan, self.setting.lam.dtype)
+        descent, blank = (
+            self._fresh(),
+            jnp.full((len(self.tilt_weights), self.num_rounds), jnp.nan, self.setting.lam.dtype),
+        )
         return strongly_typed(_State(descent, descent.hyper, jnp.zeros(2, int), descent.hyper, blank, blank))
 
     def _step(self, key: Key, descent: _Descent, weight: Scalar, included: Array) -> tuple[_Descent, Scalar]:
@@ -144,7 +153,9 @@ class Learner(eqx.Module):
         def objective(hyper: _Hyper, local: Any, held: Any) -> tuple[Scalar, Scalar]:
             setting = self._setting(hyper, weight)
             # Dividing by λn gives the bound itself, which is what a learned λ must lower.
-            value = jnp.sum(free_energies(key, self.inner, setting, local, tasks), where=included) / (setting.lam * num_rows)
+            value = jnp.sum(free_energies(key, self.inner, setting, local, tasks), where=included) / (
+                setting.lam * num_rows
+            )
             if held is None or held_out is None:
                 return value, value
             frozen = self._setting(jax.lax.stop_gradient(hyper), weight)
@@ -153,8 +164,8 @@ class Learner(eqx.Module):
         (hyper_slope, *local_slopes), value = jax.grad(objective, (0, 1, 2), has_aux=True)(*descent[:3])
         hyper_update, hyper_state = self.optimizer.update(hyper_slope, descent.optimizers[0], descent.hyper)
         local_updates, local_state = self._local_optimizer().update(tuple(local_slopes), descent.optimizers[1])
-        moved = optax.apply_updates(descent[:3], (hyper_update, *local_updates))
-        return _Descent(*moved, (hyper_state, local_state)), value.astype(self.setting.lam.dtype)
+        hyper, local, held = optax.apply_updates(descent[:3], (hyper_update, *local_updates))
+        return _Descent(hyper, local, held, (hyper_state, local_state)), value.astype(self.setting.lam.dtype)
 
     @eqx.filter_jit
     def advance(self, state: _State, begin: Any, end: Any) -> _State:
@@ -171,13 +182,16 @@ class Learner(eqx.Module):
                 step = lambda descent, key: self._step(key, descent, weight, self.curriculum.training | is_refit)
                 keys = jax.random.split(jax.random.fold_in(self.key, count), _STEPS_PER_ROUND)
                 descent, values = jax.lax.scan(step, choose(count == 0, self._fresh(), state.descent), keys)
-                score, better = jnp.nan, jnp.asarray(True)
+                score, better = jnp.asarray(jnp.nan), jnp.asarray(True)
                 if held_out is not None:
-                    score = query_loss(self.key, self.inner, self._setting(descent.hyper, weight), descent.held_local, held_out)
+                    score = query_loss(
+                        self.key, self.inner, self._setting(descent.hyper, weight), descent.held_local, held_out
+                    )
                     better = ~is_refit & (score < scores.min())
                 return _State(
                     descent,
-                    *choose(better, (descent.hyper, jnp.stack([phase, count])), (state.best, state.best_at)),
+                    choose(better, descent.hyper, state.best),
+                    jnp.where(better, jnp.stack([phase, count]), state.best_at),
                     choose(better | is_refit, descent.hyper, state.final),
                     state.objective.at[phase, count].set(values.mean(), mode="drop"),
                     state.validation_loss.at[phase, count].set(score, mode="drop"),
@@ -199,7 +213,16 @@ class Learner(eqx.Module):
     def trained(self, state: _State, held_out: Comparison | None = None) -> LearnedPrior:
         weight = self.tilt_weights[state.best_at[0]]
         found = self._setting(state.final, weight)
-        return LearnedPrior(found.family, weight, found.lam, found.model, found.reference, state.objective, state.validation_loss, held_out)
+        return LearnedPrior(
+            found.family,
+            weight,
+            found.lam,
+            found.model,
+            found.reference,
+            state.objective,
+            state.validation_loss,
+            held_out,
+        )
 
     def finish(self, state: _State) -> LearnedPrior:
         held_out = self.curriculum.held_out
@@ -236,7 +259,9 @@ def make_learner(
     if len(weights) > 1 and validation == 0:
         raise InputError("With validation=0 nothing can choose the tilt's weight. Set tilt_weight.")
     if learn_lam and weights.tolist() != [1.0]:
-        raise InputError("λ can be learned only at tilt_weight=1, where the objective is a bound. At other weights it runs away.")
+        raise InputError(
+            "λ can be learned only at tilt_weight=1, where the objective is a bound. At other weights it runs away."
+        )
     if learn_noise and getattr(getattr(model, "likelihood", None), "noise_scale", None) is None:
         raise InputError("learn_noise needs a built-in regression model with a starting `noise_scale`.")
     task_key, key = jax.random.split(key)

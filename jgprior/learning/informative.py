@@ -34,8 +34,12 @@ def _every_dataset(source: FiniteSimulator, n: int) -> tuple[Any, Any]:
     probabilities = source.population()[1]
     size = len(probabilities)
     if math.comb(n + size - 1, n) * size > 10 * _MAX_ENUMERATED:
-        raise InputError(f"There are too many data sets of {n} rows from {size} outcomes to enumerate. Pass a pool instead.")
-    counts = np.array([np.bincount(rows, minlength=size) for rows in itertools.combinations_with_replacement(range(size), n)])
+        raise InputError(
+            f"There are too many data sets of {n} rows from {size} outcomes to enumerate. Pass a pool instead."
+        )
+    counts = np.array(
+        [np.bincount(rows, minlength=size) for rows in itertools.combinations_with_replacement(range(size), n)]
+    )
     return counts, jax.nn.softmax((xlogy(counts, probabilities) - gammaln(counts + 1.0)).sum(1))
 
 
@@ -47,7 +51,10 @@ def _discrete(key: Key, loss_fn: LossFn, prior: Prior, source: Any, n: int, lam:
         totals = counts @ per_atom(lambda theta: loss_fn(theta, source.outcomes)).T
     else:
         rows = Tasks.drawn(key, source, n, count).pooled()[0]
-        totals, shares = per_atom(lambda theta: loss_fn(theta, rows).reshape(count, n).sum(1)).T, jnp.full(count, 1 / count)
+        totals, shares = (
+            per_atom(lambda theta: loss_fn(theta, rows).reshape(count, n).sum(1)).T,
+            jnp.full(count, 1 / count),
+        )
     log_prior = base.logits + per_atom(lambda theta: log_tilt(prior, theta))
     return Discrete(base.atoms, shares @ jax.nn.softmax(log_prior - lam * totals))
 
@@ -83,7 +90,9 @@ def informative_prior(
     check_annealable(untilted(base), "The informative prior")
     check_counts(n=n, num_datasets=num_datasets)
     if form not in ("gaussian", "mixture") or method not in ("laplace", "vi"):
-        raise InputError(f"`form` must be gaussian or mixture, and `method` laplace or vi, not {form!r} and {method!r}.")
+        raise InputError(
+            f"`form` must be gaussian or mixture, and `method` laplace or vi, not {form!r} and {method!r}."
+        )
     lam, (data_key, init_key, key) = checked_scalar("lam", lam), jax.random.split(key, 3)
     if isinstance(untilted(base), Discrete):
         return _discrete(data_key, loss_fn, base, source, n, lam, num_datasets)
@@ -91,9 +100,14 @@ def informative_prior(
     init = jax.tree.map(lambda leaf: leaf.mean(0) if eqx.is_inexact_array(leaf) else leaf, draws)
     check_dense(init, "learn_prior")
     fitter = Laplace() if method == "laplace" else VI(full_rank=True)
-    means, scales, good = _fit_all(key, fitter, loss_fn, base, init, Tasks.drawn(data_key, source, n, num_datasets), lam)
+    means, scales, good = _fit_all(
+        key, fitter, loss_fn, base, init, Tasks.drawn(data_key, source, n, num_datasets), lam
+    )
     if not good.all():
-        raise FitError(f"{(~good).sum()} of {num_datasets} posteriors had no {method} fit. Narrow the base, or use float64 or the other method.")
+        raise FitError(
+            f"{(~good).sum()} of {num_datasets} posteriors had no {method} fit. Narrow the base, or use float64 or "
+            "the other method."
+        )
     unravel = ravel(init)[1]
     if form == "mixture":
         component = lambda mean, scale: MultivariateNormal.from_scale(unravel(mean), scale)
@@ -144,4 +158,6 @@ def iterate_prior(
             losses.append(model_average_loss(loss_fn, untilted(history[-1]).sample(score_key, 512), held))
             if np.argmin(losses) < len(losses) - 2:
                 break
-    return Iteration(history[np.argmin(losses) if losses else -1], tuple(history), jnp.array(losses) if losses else None)
+    return Iteration(
+        history[np.argmin(losses) if losses else -1], tuple(history), jnp.array(losses) if losses else None
+    )

@@ -130,12 +130,16 @@ class Variational(Inner):
         if isinstance(family, GaussianFamily):
             energies = jax.vmap(lambda noise: setting.energy(family.colour(noise), task))(points)
             return energies.mean() + jnp.sum(local.mean**2 + variances) / 2 - entropy
-        energies = jax.vmap(lambda flat: setting.energy(flat, task) - family.log_prob(ravel(setting.like)[1](flat)))(points)
+        energies = jax.vmap(lambda flat: setting.energy(flat, task) - family.log_prob(ravel(setting.like)[1](flat)))(
+            points
+        )
         return energies.mean() - entropy - len(local.mean) * math.log(2 * math.pi) / 2
 
     def draws(self, key: Key, setting: Setting, local: _Local, task: Tasks) -> tuple[Any, Vector]:
         points = self._points(key, local, 128)[0]
-        return _equal_weights(jax.vmap(setting.family.colour)(points) if isinstance(setting.family, GaussianFamily) else points)
+        return _equal_weights(
+            jax.vmap(setting.family.colour)(points) if isinstance(setting.family, GaussianFamily) else points
+        )
 
 
 class Particles(Inner):
@@ -152,7 +156,7 @@ class Particles(Inner):
             draws = family.over_components(lambda component: flatten_samples(component.sample(key, count)))
             draws, log_shares = draws.reshape(-1, draws.shape[-1]), jnp.repeat(jax.nn.log_softmax(family.logits), count)
         else:
-            draws, log_shares = flatten_samples(family.sample(key, count)), 0
+            draws, log_shares = flatten_samples(family.sample(key, count)), jnp.asarray(0.0)
         return draws, log_shares - math.log(count) - jax.vmap(lambda flat: setting.energy(flat, task))(draws)
 
     def free_energy(self, key: Key, setting: Setting, local: Any, task: Tasks) -> Scalar:
@@ -165,10 +169,12 @@ class Particles(Inner):
 
 def choose_inner(name: InnerName, model: Any, family: Any, tilted: bool) -> Inner:
     owner = getattr(model, "__self__", model)
-    conjugate = type(owner) is LinearGaussian and owner.likelihood.noise_scale is not None
+    conjugate = type(owner) is LinearGaussian and getattr(owner.likelihood, "noise_scale", None) is not None
     conjugate = conjugate and isinstance(family, GaussianFamily) and not tilted
     if name == "conjugate" and not conjugate:
-        raise InputError("The conjugate form needs LinearGaussian with a noise_scale, a Gaussian family and tilt_weight=0.")
+        raise InputError(
+            "The conjugate form needs LinearGaussian with a noise_scale, a Gaussian family and tilt_weight=0."
+        )
     if name == "conjugate" or (name == "auto" and conjugate):
         return Conjugate()
     if name not in ("auto", "variational", "particles"):
@@ -180,7 +186,9 @@ def free_energies(key: Key, inner: Inner, setting: Setting, local: Any, tasks: T
     # Particles share one set of draws, which makes the cost of drawing independent of the number of tasks.
     keys = jax.random.split(key, len(tasks))
     keys, axis = (key, None) if isinstance(inner, Particles) else (keys, 0)
-    return jax.vmap(lambda key, local, task: inner.free_energy(key, setting, local, task), (axis, 0, 0))(keys, local, tasks)
+    return jax.vmap(lambda key, local, task: inner.free_energy(key, setting, local, task), (axis, 0, 0))(
+        keys, local, tasks
+    )
 
 
 def theta_like(family: Any) -> Theta:
@@ -190,7 +198,14 @@ def theta_like(family: Any) -> Theta:
 
 
 def prior_objective(
-    key: Key, model: Any, family: Any, tasks: Tasks, lam: Number = 1.0, *, tilt_weight: Number = 0.0, reference: Any = None
+    key: Key,
+    model: Any,
+    family: Any,
+    tasks: Tasks,
+    lam: Number = 1.0,
+    *,
+    tilt_weight: Number = 0.0,
+    reference: Any = None,
 ) -> Scalar:
     """The mean over tasks of −ln E_family exp(−λn·L̂ − w·n·J), differentiable in the family: for your own loop.
 

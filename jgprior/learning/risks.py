@@ -34,7 +34,9 @@ class Risk(eqx.Module):
             raise InputError(f"`loss` must be 'error', 'log_loss' or a function with values in [0, 1], not {loss!r}.")
         shape = jax.eval_shape(lambda: class_probabilities(model.predict(theta, take_rows(data, slice(1))[0])))
         if shape is None:
-            raise InputError(f"The {loss} certificate is for classification. For regression, pass your own loss in [0, 1].")
+            raise InputError(
+                f"The {loss} certificate is for classification. For regression, pass your own loss in [0, 1]."
+            )
         if not 0 < floor * shape.shape[1] < 1:
             raise InputError(f"`floor` must lie between 0 and 1/{shape.shape[1]}, but got {floor}.")
         return cls(model, loss, floor)

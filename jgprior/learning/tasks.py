@@ -28,7 +28,9 @@ class Tasks(eqx.Module):
 
     @classmethod
     def from_batches(cls, batches: Sequence[Batch]) -> "Tasks":
-        return cls.from_groups(join_rows(*batches), np.repeat(np.arange(len(batches)), [count_rows(b) for b in batches]))
+        return cls.from_groups(
+            join_rows(*batches), np.repeat(np.arange(len(batches)), [count_rows(b) for b in batches])
+        )
 
     @classmethod
     def from_groups(cls, data: Batch, groups: Any) -> "Tasks":
@@ -37,10 +39,15 @@ class Tasks(eqx.Module):
             raise InputError(f"`groups` needs one label for each of {count_rows(data)} rows, not {np.shape(groups)}.")
         _, labels, sizes = np.unique(np.asarray(groups), return_inverse=True, return_counts=True)
         if len(sizes) * sizes.max() > _MAX_PADDED_ROWS:
-            raise InputError(f"{len(sizes)} tasks padded to {sizes.max()} rows exceed {_MAX_PADDED_ROWS:,} rows. Subsample the largest.")
+            raise InputError(
+                f"{len(sizes)} tasks padded to {sizes.max()} rows exceed {_MAX_PADDED_ROWS:,} rows. Subsample the "
+                "largest."
+            )
         places, starts = np.arange(sizes.max()), np.cumsum(sizes) - sizes
         index = np.argsort(labels, kind="stable")[starts[:, None] + np.minimum(places, sizes[:, None] - 1)]
-        return cls(jax.tree.map(lambda leaf: jnp.asarray(np.asarray(leaf)[index]), data), jnp.asarray(places < sizes[:, None]))
+        return cls(
+            jax.tree.map(lambda leaf: jnp.asarray(np.asarray(leaf)[index]), data), jnp.asarray(places < sizes[:, None])
+        )
 
     @classmethod
     def drawn(cls, key: Key, source: Batch | Simulator, n: int, count: int) -> "Tasks":
@@ -60,7 +67,9 @@ class Tasks(eqx.Module):
         order = jnp.argsort(jnp.where(self.mask, jax.random.uniform(key, self.mask.shape), 2), axis=1)
         shuffled, sizes = take_rows(self, (jnp.arange(len(self))[:, None], order)), self.mask.sum(1, keepdims=True)
         first = jnp.arange(self.mask.shape[1]) < jnp.where(sizes > n, n, sizes // 2)
-        return HeldOut(take_rows(Tasks(shuffled.rows, first), np.s_[:, :n]), Tasks(shuffled.rows, shuffled.mask & ~first))
+        return HeldOut(
+            take_rows(Tasks(shuffled.rows, first), np.s_[:, :n]), Tasks(shuffled.rows, shuffled.mask & ~first)
+        )
 
 
 class HeldOut(NamedTuple):
@@ -77,8 +86,12 @@ class HeldOut(NamedTuple):
         # From a pool without replacement, so that no row is both learned from and scored.
         total = count_rows(source)
         size = min(total, n + _QUERY_ROWS)
-        index = jax.vmap(lambda key: jax.random.choice(key, total, (size,), replace=False))(jax.random.split(key, count))
-        return Tasks(take_rows(jax.tree.map(jnp.asarray, source), index), jnp.ones((count, size), bool)).cut(support_key, n)
+        index = jax.vmap(lambda key: jax.random.choice(key, total, (size,), replace=False))(
+            jax.random.split(key, count)
+        )
+        return Tasks(take_rows(jax.tree.map(jnp.asarray, source), index), jnp.ones((count, size), bool)).cut(
+            support_key, n
+        )
 
 
 class Curriculum(NamedTuple):
@@ -107,8 +120,16 @@ def arrange(key: Key, source: Tasks | Simulator | Batch, n: int, num_tasks: int,
             return Curriculum(source, jnp.ones(len(source), bool), None, None)
         if len(source) < 2:
             raise InputError("One task cannot be held out from itself. Pass its batch as a pool instead.")
-        held = jax.random.permutation(split_key, len(source))[: min(max(1, round(validation * len(source))), len(source) - 1)]
-        return Curriculum(source, jnp.ones(len(source), bool).at[held].set(False), take_rows(source, held).cut(held_key, n), None)
-    kept, held = (source, source if validation else None) if isinstance(source, Simulator) else hold_out_rows(split_key, source, validation)
+        chosen = jax.random.permutation(split_key, len(source))[
+            : min(max(1, round(validation * len(source))), len(source) - 1)
+        ]
+        return Curriculum(
+            source, jnp.ones(len(source), bool).at[chosen].set(False), take_rows(source, chosen).cut(held_key, n), None
+        )
+    kept, held = (
+        (source, source if validation else None)
+        if isinstance(source, Simulator)
+        else hold_out_rows(split_key, source, validation)
+    )
     held_out = None if held is None else HeldOut.drawn(held_key, held, n, max(8, round(validation * num_tasks)))
     return Curriculum(Tasks.drawn(task_key, kept, n, num_tasks), jnp.ones(num_tasks, bool), held_out, kept)

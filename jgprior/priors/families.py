@@ -43,11 +43,15 @@ class GaussianFamily(eqx.Module):
     def log_prob(self, theta: Theta) -> Scalar:
         check_like(theta, self.loc)
         noise, log_determinant = self._unmix((flatten(theta) - flatten(self.loc)) / self._scales())
-        return -(noise @ noise + len(noise) * math.log(2 * math.pi)) / 2 - jnp.log(self._scales()).sum() - log_determinant
+        return (
+            -(noise @ noise + len(noise) * math.log(2 * math.pi)) / 2 - jnp.log(self._scales()).sum() - log_determinant
+        )
 
     def sample(self, key: Key, num_samples: int) -> Thetas:
         flat = flatten(self.loc)
-        return unflatten_samples(jax.vmap(self.colour)(jax.random.normal(key, (num_samples, len(flat)), flat.dtype)), self.loc)
+        return unflatten_samples(
+            jax.vmap(self.colour)(jax.random.normal(key, (num_samples, len(flat)), flat.dtype)), self.loc
+        )
 
     def as_gaussian(self) -> Normal | MultivariateNormal:
         """The same distribution as one of the two plain Gaussians, whose KL is exact."""
@@ -59,6 +63,9 @@ class GaussianFamily(eqx.Module):
 
 class DiagonalGaussian(GaussianFamily):
     """A mean and a scale for every parameter."""
+
+    def __init__(self, loc: Theta, scale: Number = 1.0) -> None:
+        super().__init__(loc, scale)
 
 
 class LayerwiseGaussian(GaussianFamily):

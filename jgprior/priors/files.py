@@ -50,8 +50,13 @@ _FAMILIES: dict[str, tuple[type, Any, tuple[str, ...]]] = {
         ("log_scale", "factor"),
     ),
 }
-_INDEPENDENT = {"normal": Normal, "laplace": Laplace}
-_REGULARIZERS = {JensenGap: "jensen_gap", SimulatedGap: "jensen_gap", LossVariance: "variance", L1: "l1"}
+_INDEPENDENT: dict[str, type] = {"normal": Normal, "laplace": Laplace}
+_REGULARIZERS: dict[type, str] = {
+    JensenGap: "jensen_gap",
+    SimulatedGap: "jensen_gap",
+    LossVariance: "variance",
+    L1: "l1",
+}
 
 
 def _encode(prior: Any) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -75,7 +80,10 @@ def _encode(prior: Any) -> tuple[dict[str, Any], dict[str, Any]]:
         return description, {"logits": prior.logits, **{f"each/{name}": array for name, array in arrays.items()}}
     parts = [_encode(component) for component in prior.components]
     arrays = {f"{index}/{name}": array for index, (_, each) in enumerate(parts) for name, array in each.items()}
-    return {"kind": "mixture", "components": [description for description, _ in parts]}, {"logits": prior.logits, **arrays}
+    return {"kind": "mixture", "components": [description for description, _ in parts]}, {
+        "logits": prior.logits,
+        **arrays,
+    }
 
 
 def _decode(description: Mapping[str, Any], arrays: Mapping[str, Any], theta: Theta, like: Any, depth: int = 0) -> Any:
@@ -91,20 +99,28 @@ def _decode(description: Mapping[str, Any], arrays: Mapping[str, Any], theta: Th
             raise InputError(f"The file holds a {description['name']}, which is your own family. Pass one as `like=`.")
         return from_named(arrays, like)
     if kind == "mixture":
-        parts = [_decode(each, under(f"{i}/"), theta, like, depth + 1) for i, each in enumerate(description["components"])]
+        parts = [
+            _decode(each, under(f"{i}/"), theta, like, depth + 1) for i, each in enumerate(description["components"])
+        ]
         return with_logits(Mixture(parts))
     if kind == "stacked_mixture":
         one = lambda each: _decode(description["component"], each, theta, like, depth + 1)
         return with_logits(Mixture(eqx.filter_vmap(one, out_axes=parameter_axis)(under("each/"))))
     if theta is None:
-        raise InputError("This prior is over a module, which a file cannot hold. Pass `like=`, such as model.init(key).")
+        raise InputError(
+            "This prior is over a module, which a file cannot hold. Pass `like=`, such as model.init(key)."
+        )
     if kind == "discrete":
         return with_logits(Discrete(unflatten_samples(arrays["atoms"], theta)))
     unravel = ravel(theta)[1]
     if kind in _INDEPENDENT:
         return _INDEPENDENT[kind](unravel(arrays["loc"]), unravel(arrays["scale"]))
     _, blank, fields = _FAMILIES[kind]
-    return eqx.tree_at(lambda each: [getattr(each, f) for f in fields], blank(unravel(arrays["loc"]), arrays), [arrays[f] for f in fields])
+    return eqx.tree_at(
+        lambda each: [getattr(each, f) for f in fields],
+        blank(unravel(arrays["loc"]), arrays),
+        [arrays[f] for f in fields],
+    )
 
 
 def _skeleton(theta: Theta) -> Any:
@@ -122,7 +138,11 @@ def _zeros(skeleton: Mapping[str, Any], dtype: Any) -> Theta:
     ((kind, content),) = skeleton.items()
     if kind == "dict":
         return {key: _zeros(value, dtype) for key, value in content.items()}
-    return jnp.zeros(content, dtype) if kind == "shape" else {"list": list, "tuple": tuple}[kind](_zeros(each, dtype) for each in content)
+    return (
+        jnp.zeros(content, dtype)
+        if kind == "shape"
+        else {"list": list, "tuple": tuple}[kind](_zeros(each, dtype) for each in content)
+    )
 
 
 def _theta_of(prior: Any) -> Theta:
@@ -130,7 +150,12 @@ def _theta_of(prior: Any) -> Theta:
 
 
 def save(
-    path: PathLike, prior: Prior, *, data: Iterable[Batch] = (), encoding: Any = None, source: Mapping[str, Any] | None = None
+    path: PathLike,
+    prior: Prior,
+    *,
+    data: Iterable[Batch] = (),
+    encoding: Any = None,
+    source: Mapping[str, Any] | None = None,
 ) -> None:
     """Write a prior to one file, whole or not at all.
 
@@ -164,7 +189,10 @@ def save(
         "encoding": encoding,
         "source": source or {},
     }
-    write_arrays(Path(path), {"header": np.frombuffer(json.dumps(header).encode(), np.uint8), **{f"base/{k}": a for k, a in arrays.items()}})
+    write_arrays(
+        Path(path),
+        {"header": np.frombuffer(json.dumps(header).encode(), np.uint8), **{f"base/{k}": a for k, a in arrays.items()}},
+    )
 
 
 def _read(path: PathLike) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -175,7 +203,9 @@ def _read(path: PathLike) -> tuple[dict[str, Any], dict[str, Any]]:
     except (KeyError, TypeError, ValueError, RecursionError):
         raise InputError(f"{path} is not a prior file. Make one with priors.save or `jgprior learn-prior`.") from None
     if version != FORMAT_VERSION:
-        raise InputError(f"{path} has format version {version}, but this release reads {FORMAT_VERSION}. Upgrade jgprior.")
+        raise InputError(
+            f"{path} has format version {version}, but this release reads {FORMAT_VERSION}. Upgrade jgprior."
+        )
     return header, {name.removeprefix("base/"): array for name, array in arrays.items()}
 
 
@@ -213,7 +243,9 @@ def load(
             raise ValueError("it holds NaN")
         prior = _decode(header["base"], arrays, theta, like)
         for tilt in [] if base_only else header["tilts"]:
-            prior = Tilted(prior, _regularizer(tilt, loss_fn, reference, regularizer), tilt["strength"], spare=tilt["spare"])
+            prior = Tilted(
+                prior, _regularizer(tilt, loss_fn, reference, regularizer), tilt["strength"], spare=tilt["spare"]
+            )
     except InputError:
         raise
     except (KeyError, TypeError, ValueError, IndexError, RecursionError) as error:
@@ -230,4 +262,6 @@ def _regularizer(tilt: Mapping[str, Any], loss_fn: LossFn | None, reference: Any
     if kind != "custom" and loss_fn is not None and reference is not None:
         return gap_under(reference, loss_fn, tilt["lam"]) if kind == "jensen_gap" else LossVariance(loss_fn, reference)
     needed = "`regularizer=`" if kind == "custom" else "`loss_fn=` and `reference=`"
-    raise InputError(f"This prior has a {kind} tilt, and a file holds no rows or code. Pass {needed}, or base_only=True.")
+    raise InputError(
+        f"This prior has a {kind} tilt, and a file holds no rows or code. Pass {needed}, or base_only=True."
+    )

@@ -69,10 +69,11 @@ class LocationScale(eqx.Module):
 
     def log_prob(self, theta: Theta) -> Scalar:
         wide = lambda leaf: leaf.astype(jnp.promote_types(leaf.dtype, jnp.float32))
-        return sum(
+        terms = (
             jnp.sum(self._standard_log_prob((wide(leaf) - loc) / scale) - jnp.log(scale))
             for leaf, loc, scale in self._leaves(theta)
         )
+        return sum(terms, jnp.asarray(0.0))
 
     def sample(self, key: Key, num_samples: int) -> Thetas:
         check_counts(num_samples=num_samples)

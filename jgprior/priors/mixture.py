@@ -21,7 +21,7 @@ from jgprior._core.types import Key, Scalar, Theta, Thetas
 from jgprior.errors import InputError
 
 
-def _logits(weights: ArrayLike | None, count: int) -> Float[Array, "components"]:
+def _logits(weights: Any, count: int) -> Float[Array, "components"]:
     if weights is None:
         return jnp.zeros(count)
     check_range("weights", weights)
@@ -40,7 +40,7 @@ class Mixture(eqx.Module):
     components: Any
     logits: Float[Array, "components"]
 
-    def __init__(self, components: Sequence[Any] | Any, weights: ArrayLike | None = None) -> None:
+    def __init__(self, components: Sequence[Any] | Any, weights: ArrayLike | Sequence[float] | None = None) -> None:
         listed = isinstance(components, Sequence)
         if not all(hasattr(each, "sample") for each in (components if listed else [components])):
             raise InputError("A mixture's components must be normalised priors. Tilt the mixture instead.")
@@ -54,12 +54,16 @@ class Mixture(eqx.Module):
         return eqx.filter_vmap(fn, in_axes=parameter_axis, out_axes=parameter_axis)(self.components)
 
     def log_prob(self, theta: Theta) -> Scalar:
-        return jax.nn.logsumexp(self.over_components(lambda prior: prior.log_prob(theta)) + jax.nn.log_softmax(self.logits))
+        return jax.nn.logsumexp(
+            self.over_components(lambda prior: prior.log_prob(theta)) + jax.nn.log_softmax(self.logits)
+        )
 
     def sample(self, key: Key, num_samples: int) -> Thetas:
         choice_key, draw_key = jax.random.split(key)
         chosen = jax.random.categorical(choice_key, self.logits, shape=(num_samples,))
-        return take_sample(self.over_components(lambda prior: prior.sample(draw_key, num_samples)), (chosen, jnp.arange(num_samples)))
+        return take_sample(
+            self.over_components(lambda prior: prior.sample(draw_key, num_samples)), (chosen, jnp.arange(num_samples))
+        )
 
 
 class Discrete(eqx.Module):

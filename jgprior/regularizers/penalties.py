@@ -142,6 +142,11 @@ class LossVariance(Regularizer):
     1.0
     """
 
+    def __init__(
+        self, loss_fn: LossFn, reference: Batch, *, weights: ArrayLike | None = None, where: ArrayLike | None = None
+    ) -> None:
+        super().__init__(loss_fn, reference, weights=weights, where=where)
+
     __hash__ = object.__hash__
 
     def _summarise(self, theta: Theta, rows: Rows) -> tuple[Scalar, Scalar]:

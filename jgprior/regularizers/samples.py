@@ -47,12 +47,12 @@ def _strided_map(fn: Any, samples: Any, chunk_size: int) -> Any:
 def _map_samples(fn: Penalty, thetas: Thetas, chunk_size: int) -> Float[Array, "samples"]:
     parameters, rest = split_parameters(thetas)
     # Whatever `fn` closes over becomes an argument, so that the rule below can differentiate it too.
-    closed = eqx.filter_closure_convert(lambda p: fn(eqx.combine(p, rest)), take_sample(parameters, 0))
+    closed: Any = eqx.filter_closure_convert(lambda p: fn(eqx.combine(p, rest)), take_sample(parameters, 0))
     if getattr(closed.out_struct, "shape", None) != ():
         raise InputError(f"map_samples needs a function that returns one number, but got {closed.out_struct}.")
     constants, structure = eqx.partition(closed, eqx.is_array)
 
-    def in_chunks(constants: Any, parameters: Thetas, transform: Any = jax.checkpoint) -> Any:
+    def in_chunks(constants: Any, parameters: Thetas, *, transform: Any = jax.checkpoint) -> Any:
         one = eqx.combine(constants, structure)
         return _strided_map(transform(lambda p: one(p)), parameters, chunk_size)
 
@@ -61,7 +61,7 @@ def _map_samples(fn: Penalty, thetas: Thetas, chunk_size: int) -> Float[Array, "
         if not all(map(is_zero, jax.tree.leaves(tangents[0]))):
             # Per-sample gradients in a shared array could be huge; recompute each chunk instead.
             return eqx.filter_jvp(in_chunks, primals, jax.tree.map(lambda t: None if is_zero(t) else t, tangents))
-        values, gradients = in_chunks(*primals, jax.value_and_grad)
+        values, gradients = in_chunks(*primals, transform=jax.value_and_grad)
         pairs = zip(jax.tree.leaves(gradients), jax.tree.leaves(tangents[1]), strict=True)
         changes = ((g * t).reshape(len(g), -1).sum(1) for g, t in pairs if not is_zero(t))
         return values, sum(changes, jnp.zeros_like(values)).astype(values.dtype)

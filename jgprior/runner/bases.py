@@ -25,9 +25,17 @@ def make_learner_from(settings: Settings, model: Model, source: Any, n: int) -> 
     family_key, key = jax.random.split(trial_key(settings, "learn"))
     name = options.family.name
     if name == "auto":
-        name = "layerwise" if not isinstance(model, Linear) else "full" if count_parameters(init) <= _MAX_FOR_FULL else "diagonal"
+        name = (
+            "layerwise"
+            if not isinstance(model, Linear)
+            else "full"
+            if count_parameters(init) <= _MAX_FOR_FULL
+            else "diagonal"
+        )
     family = catalog.call(catalog.resolve(name, catalog.FAMILIES), options.family.args, loc=init, key=family_key)
-    return make_learner(key, model, family, source, n, settings.lam, **options.model_dump(exclude={"family", "task_rows", "vague"}))
+    return make_learner(
+        key, model, family, source, n, settings.lam, **options.model_dump(exclude={"family", "task_rows", "vague"})
+    )
 
 
 def make_base(settings: Settings, model: Model, init: Theta, source: Any, n: int) -> Any:
@@ -38,8 +46,22 @@ def make_base(settings: Settings, model: Model, init: Theta, source: Any, n: int
     if settings.prior.base == "normal":
         return normal
     if source is None:
-        raise InputError(f"prior.base: {settings.prior.base} is learned from a simulator or a data.pool, but there is neither.")
+        raise InputError(
+            f"prior.base: {settings.prior.base} is learned from a simulator or a data.pool, but there is neither."
+        )
     if settings.prior.base == "informative":
-        return informative_prior(trial_key(settings, "learn"), model.loss, normal, source, n, settings.lam, num_datasets=settings.learn.num_tasks)
+        return informative_prior(
+            trial_key(settings, "learn"),
+            model.loss,
+            normal,
+            source,
+            n,
+            settings.lam,
+            num_datasets=settings.learn.num_tasks,
+        )
     learner = make_learner_from(settings, model, source, n)
-    return learner.trained(learner.advance(learner.start(), jnp.asarray(0), jnp.asarray(learner.total_steps))).reported().base
+    return (
+        learner.trained(learner.advance(learner.start(), jnp.asarray(0), jnp.asarray(learner.total_steps)))
+        .reported()
+        .base
+    )

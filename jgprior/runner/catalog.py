@@ -73,7 +73,7 @@ def resolve(name: str, built_in: Mapping[str, str] | None = None) -> Callable[..
     """The function behind a built-in name, `module:function` or `file.py:function`."""
     where, _, attributes = (built_in or {}).get(name, name).rpartition(":")
     try:
-        found = _module_from_file(where) if where.endswith(".py") else importlib.import_module(where)
+        found: Any = _module_from_file(where) if where.endswith(".py") else importlib.import_module(where)
     except (ImportError, SyntaxError) as error:
         raise InputError(f"{name} could not be imported: {error}.") from error
     for attribute in attributes.split("."):
@@ -97,5 +97,7 @@ def call(function: Callable[..., Any], args: Mapping[str, Any], **offered: Any) 
     try:
         inspect.signature(function).bind(**arguments)
     except TypeError as error:
-        raise InputError(f"{label}: {error}. Give it under `args`; the runner offers {', '.join(offered) or 'nothing'}.") from None
+        raise InputError(
+            f"{label}: {error}. Give it under `args`; the runner offers {', '.join(offered) or 'nothing'}."
+        ) from None
     return function(**arguments)

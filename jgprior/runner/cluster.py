@@ -54,7 +54,9 @@ def make_executor(slurm: Slurm, folder: RunFolder, name: str) -> Any:
     executor: Any
     if slurm.executor == "local":
         executor = submitit.LocalExecutor(logs, max_num_timeout=slurm.max_requeues)
-        executor.update_parameters(timeout_min=slurm.minutes, setup=slurm.setup, signal_delay_s=min(_WARNING_SECONDS, 15 * slurm.minutes))
+        executor.update_parameters(
+            timeout_min=slurm.minutes, setup=slurm.setup, signal_delay_s=min(_WARNING_SECONDS, 15 * slurm.minutes)
+        )
         return executor
     if shutil.which("sbatch") is None:
         raise InputError("There is no sbatch here. Submit from the cluster, or set slurm.executor=local or slurm=null.")
@@ -81,8 +83,13 @@ def submit(config: Config, slurm: Slurm, folder: RunFolder) -> list[Any]:
     executor = make_executor(slurm, folder, config.study.name)
     prepare(config, folder, check_only=True)
     count = -(-len(config.trials) // slurm.trials_per_job)
-    unfinished = [i for i in range(count) if not all(folder.is_done(trial.id) for trial in shard_trials(config, (i, count)))]
+    unfinished = [
+        i for i in range(count) if not all(folder.is_done(trial.id) for trial in shard_trials(config, (i, count)))
+    ]
     with executor.batch():
         jobs = [executor.submit(ShardJob(folder.path.resolve(), (index, count), Path.cwd())) for index in unfinished]
-    say(f"Submitted {len(jobs)} job(s). Follow them with `jgprior status {folder.path}`; their logs are in {folder.path / 'slurm'}.")
+    say(
+        f"Submitted {len(jobs)} job(s). Follow them with `jgprior status {folder.path}`; their logs are in "
+        f"{folder.path / 'slurm'}."
+    )
     return jobs

@@ -74,8 +74,12 @@ def build(document: Mapping[str, Any]) -> Config:
     for key in document:
         if key.split(".")[0] not in known:
             raise InputError(f"Bad config: there is no key {key!r}. {suggest(key, known)}")
-    outer = overridden({}, {k: v for k, v in document.items() if k.split(".")[0] in Study.model_fields and k not in ("arms", "grid")})
-    study = _validated(Study, {**outer, "arms": document.get("arms") or {}, "grid": normalised_grids(document.get("grid"))})
+    outer = overridden(
+        {}, {k: v for k, v in document.items() if k.split(".")[0] in Study.model_fields and k not in ("arms", "grid")}
+    )
+    study = _validated(
+        Study, {**outer, "arms": document.get("arms") or {}, "grid": normalised_grids(document.get("grid"))}
+    )
     base = overridden({}, {key: value for key, value in document.items() if key.split(".")[0] in Settings.model_fields})
     arms, grids = study.arms or {"": {}}, study.grid or [{}]
     if (count := len(arms) * sum(math.prod(map(len, grid.values())) for grid in grids)) > MAX_TRIALS:
@@ -86,7 +90,9 @@ def build(document: Mapping[str, Any]) -> Config:
             point = grid_point(dict(zip(grid, values, strict=True)))
             if clash := sorted(point.keys() & flattened(changes).keys()):
                 raise InputError(f"Bad config: {clash[0]} is set by both the grid and the arm {arm!r}. Keep one.")
-            settings = _validated(Settings, overridden(base, {**flattened(changes), **point}), f" in arm {arm!r}" if arm else "")
+            settings = _validated(
+                Settings, overridden(base, {**flattened(changes), **point}), f" in arm {arm!r}" if arm else ""
+            )
             checked = flattened(settings.model_dump(mode="json"))
             # A section given whole is known by its name, unless another on its axis has that name too.
             shown = [key for key in point if key in grid or _needs_detail(grid, key)]
@@ -149,11 +155,23 @@ def find(name: str) -> Path:
 def _anchored(value: Any, folder: Path, key: str = "") -> Any:
     """With every file that is named made absolute, so that the stored config runs from anywhere."""
     if isinstance(value, dict):
-        return {k: item if k == "args" else _anchored(item, folder, k if k != "name" else key) for k, item in value.items()}
+        return {
+            k: item if k == "args" else _anchored(item, folder, k if k != "name" else key) for k, item in value.items()
+        }
     if isinstance(value, list):
         return [_anchored(item, folder, key) for item in value]
     role = key.removesuffix(".name").rpartition(".")[2]
-    if not isinstance(value, str) or role not in ("data", "model", "prior", "metrics", "callbacks", "file", "files", "family", "loss"):
+    if not isinstance(value, str) or role not in (
+        "data",
+        "model",
+        "prior",
+        "metrics",
+        "callbacks",
+        "file",
+        "files",
+        "family",
+        "loss",
+    ):
         return value
     if catalog.is_import_path(value):
         where, _, function = value.rpartition(":")
@@ -203,7 +221,11 @@ def assemble(document: Mapping[str, Any], overrides: Iterable[str], folder: Path
         raise InputError("`arms` must map labels to settings, as in `arms: {ridge: {prior: l2}}`.")
     document["arms"] = {label: arm or {} for label, arm in arms.items()}
     # Names go first, because a new name drops the arguments of the old one.
-    return build(functools.reduce(_apply, sorted(overrides, key=lambda o: "." in o.partition("=")[0].removesuffix(".name")), document))
+    return build(
+        functools.reduce(
+            _apply, sorted(overrides, key=lambda o: "." in o.partition("=")[0].removesuffix(".name")), document
+        )
+    )
 
 
 def load(name: str, overrides: Iterable[str] = ()) -> Config:
@@ -211,5 +233,7 @@ def load(name: str, overrides: Iterable[str] = ()) -> Config:
     path = find(name)
     document = yaml_text.read(path)
     if not isinstance(document, dict):
-        raise InputError(f"{path} is empty, or is not a mapping of keys to values. Start from `jgprior init quickstart`.")
+        raise InputError(
+            f"{path} is empty, or is not a mapping of keys to values. Start from `jgprior init quickstart`."
+        )
     return assemble({"name": path.stem, **document}, overrides, path.resolve().parent)

@@ -35,7 +35,12 @@ class Monitor:
     def __init__(self, total: int, done: int) -> None:
         self.total, self.done, self._logged_at, self._label = total, done, time.monotonic(), ""
         console = Console(stderr=True)
-        columns = progress.TextColumn("{task.description}", markup=False), progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeElapsedColumn()
+        columns = (
+            progress.TextColumn("{task.description}", markup=False),
+            progress.BarColumn(),
+            progress.MofNCompleteColumn(),
+            progress.TimeElapsedColumn(),
+        )
         self._bars = progress.Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
         self._trials = self._bars.add_task("trials", total=total, completed=done)
         self._steps = self._bars.add_task("", total=None)

@@ -14,7 +14,7 @@ def configure(run: Run) -> str:
 
     jax.config.update("jax_enable_x64", run.x64)
     jax.config.update("jax_default_matmul_precision", run.matmul_precision)
-    if run.compilation_cache and not jax.config.jax_compilation_cache_dir:
+    if run.compilation_cache and not jax.config.values["jax_compilation_cache_dir"]:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
     if run.device == "cpu":

@@ -30,7 +30,9 @@ def shard_trials(config: Config, shard: tuple[int, int]) -> list[Trial]:
     return ordered[index * len(ordered) // count : (index + 1) * len(ordered) // count]
 
 
-def prepare(config: Config, folder: RunFolder, shard: tuple[int, int] = (0, 1), *, check_only: bool = False) -> list[Chunk]:
+def prepare(
+    config: Config, folder: RunFolder, shard: tuple[int, int] = (0, 1), *, check_only: bool = False
+) -> list[Chunk]:
     """Check everything that can be checked without fitting, open the folder, and plan this shard's work."""
     folder.check(config)
     device = devices.configure(config.study.run.model_copy(update={"device": "cpu"} if check_only else {}))
@@ -52,7 +54,9 @@ def prepare(config: Config, folder: RunFolder, shard: tuple[int, int] = (0, 1), 
             if all(folder.is_done(trial.id) for trial in family):
                 continue
             if sizes := task.check(first):
-                widths = planning.widths(config.study.run, *sizes, jax.default_backend(), jax.local_device_count())
+                widths = planning.widths(
+                    config.study.run, sizes[0], sizes[1], jax.default_backend(), jax.local_device_count()
+                )
         except InputError:
             raise
         except Exception:  # a fault in the user's own code: each trial will meet it again, and record it
@@ -89,7 +93,9 @@ class _Worker:
                 self.run(Chunk((trial,)))
         else:
             for trial in pending:
-                self._record(trial, outcomes[lanes.index(trial)], (time.monotonic() - began) / len(pending), job.resumed_at)
+                self._record(
+                    trial, outcomes[lanes.index(trial)], (time.monotonic() - began) / len(pending), job.resumed_at
+                )
         job.discard_checkpoint()
 
     def _attempt(self, lanes: Sequence[Trial], job: Any, same_rows: bool) -> list[Outcome] | None:
@@ -110,7 +116,9 @@ class _Worker:
                 return None if len(lanes) > 1 else [failed]
         raised = [str(warning.message) for warning in caught if issubclass(warning.category, FitWarning)]
         for outcome in outcomes:
-            shared = raised if len(lanes) == 1 else [f"In this trial or one that ran with it: {line}" for line in raised]
+            shared = (
+                raised if len(lanes) == 1 else [f"In this trial or one that ran with it: {line}" for line in raised]
+            )
             outcome.warnings = list(dict.fromkeys(outcome.warnings + shared))
         return outcomes
 
@@ -138,7 +146,9 @@ class _Worker:
                 say(f"Warning: the callback {callback.name} raised {error!r}. The trial is saved.", "yellow")
 
 
-def execute(config: Config, folder: RunFolder, shard: tuple[int, int] = (0, 1), stop: Stop | None = None) -> list[Trial]:
+def execute(
+    config: Config, folder: RunFolder, shard: tuple[int, int] = (0, 1), stop: Stop | None = None
+) -> list[Trial]:
     """Run this shard's unfinished trials, and return those that failed."""
     with stop or Stop() as stop:
         plan = prepare(config, folder, shard)

@@ -107,7 +107,9 @@ class RunFolder:
             for name, checksum in checksums.items():
                 if known.get(name, checksum) != checksum:
                     raise InputError(f"The data {name} has changed since {self.path} was started. Use another --out.")
-            versions = {name: importlib.metadata.version(name) for name in ("jax", "numpyro", "optax", "equinox", "numpy")}
+            versions = {
+                name: importlib.metadata.version(name) for name in ("jax", "numpyro", "optax", "equinox", "numpy")
+            }
             manifest = {
                 "format_version": FORMAT_VERSION,
                 "versions": {"jgprior": jgprior.__version__, "python": platform.python_version(), **versions},

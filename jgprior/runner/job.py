@@ -56,11 +56,14 @@ class Job:
         shapes, rest = eqx.partition(eqx.filter_eval_shape(start), lambda leaf: isinstance(leaf, jax.ShapeDtypeStruct))
         wanted, structure = jax.tree.flatten(shapes)
         leaves = [
-            jax.random.wrap_key_data(array) if _is_key(like) else jnp.asarray(array)
+            jax.random.wrap_key_data(jnp.asarray(array)) if _is_key(like) else jnp.asarray(array)
             for array, like in zip(stored.values(), wanted, strict=False)
         ]
         if len(stored) != len(wanted) or [leaf.shape for leaf in leaves] != [like.shape for like in wanted]:
-            raise InputError(f"{self.checkpoint} does not fit this model or these library versions. Delete it to start that part again.")
+            raise InputError(
+                f"{self.checkpoint} does not fit this model or these library versions. Delete it to start that part "
+                "again."
+            )
         return eqx.combine(jax.tree.unflatten(structure, leaves), rest), done
 
     def discard_checkpoint(self) -> None:

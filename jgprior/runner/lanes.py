@@ -34,7 +34,10 @@ class Lanes:
     def __init__(self, inputs: Sequence[Any], common: Callable[[Any], Any] | None = None) -> None:
         self.count = len(inputs)
         if self.count == 1:
-            self.common, self.varying = jax.tree.map(lambda x: jnp.asarray(x) if eqx.is_array(x) else x, inputs[0]), None
+            self.common, self.varying = (
+                jax.tree.map(lambda x: jnp.asarray(x) if eqx.is_array(x) else x, inputs[0]),
+                None,
+            )
             return
         mask = jax.tree.map(lambda _: False, inputs[0])
         if common is not None:
@@ -51,7 +54,10 @@ class Lanes:
         if self.count == 1:
             return [tree]
         tree = jax.tree.map(lambda leaf: np.asarray(leaf) if eqx.is_array(leaf) else leaf, tree)
-        return [jax.tree.map(lambda leaf, i=i: leaf[i, ...] if eqx.is_array(leaf) else leaf, tree) for i in range(self.count)]
+        return [
+            jax.tree.map(lambda leaf, i=i: leaf[i, ...] if eqx.is_array(leaf) else leaf, tree)
+            for i in range(self.count)
+        ]
 
 
 @eqx.filter_jit

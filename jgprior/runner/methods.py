@@ -17,7 +17,21 @@ from jgprior.inference.vi import VI
 from jgprior.models import Model
 from jgprior.runner import schema
 
-_OPTIMIZERS = ("adabelief", "adagrad", "adam", "adamax", "adamw", "amsgrad", "lamb", "lion", "nadam", "radam", "rmsprop", "sgd", "yogi")
+_OPTIMIZERS = (
+    "adabelief",
+    "adagrad",
+    "adam",
+    "adamax",
+    "adamw",
+    "amsgrad",
+    "lamb",
+    "lion",
+    "nadam",
+    "radam",
+    "rmsprop",
+    "sgd",
+    "yogi",
+)
 
 
 @functools.cache  # an equal config must give the same object, or jit would compile again

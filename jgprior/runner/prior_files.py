@@ -11,14 +11,18 @@ from jgprior.runner.schema import Model, Settings
 
 
 def _header(settings: Settings) -> dict[str, Any]:
-    return priors.describe(settings.prior.file) if settings.prior.file else {"encoding": None, "source": {}, "tilts": []}
+    return (
+        priors.describe(settings.prior.file) if settings.prior.file else {"encoding": None, "source": {}, "tilts": []}
+    )
 
 
 def stored_encoding(settings: Settings) -> Encoding | None:
     try:
         return Encoding.from_json(stored) if (stored := _header(settings)["encoding"]) else None
     except (KeyError, TypeError):
-        raise InputError(f"The encoding in {settings.prior.file} was not written by `jgprior learn-prior`, so it cannot be applied.") from None
+        raise InputError(
+            f"The encoding in {settings.prior.file} was not written by `jgprior learn-prior`, so it cannot be applied."
+        ) from None
 
 
 def stored_model(settings: Settings) -> Model:
@@ -46,11 +50,17 @@ def stored_tilt(settings: Settings) -> tuple[float, float] | None:
             "prior=jensen_gap prior.reference=pool; prior.strength=0 with that leaves the base alone."
         )
     source = header["source"]
-    return (source["lam"] if settings.lam == 1 else settings.lam, source["tilt_weight"]) if "tilt_weight" in source else None
+    return (
+        (source["lam"] if settings.lam == 1 else settings.lam, source["tilt_weight"])
+        if "tilt_weight" in source
+        else None
+    )
 
 
 def load_base(settings: Settings, init: Theta) -> Any:
     try:
         return priors.load(settings.prior.file or "", like=init, base_only=True)
     except InputError as error:
-        raise InputError(f"The prior {settings.prior.file} does not fit this model and these columns. {error}") from None
+        raise InputError(
+            f"The prior {settings.prior.file} does not fit this model and these columns. {error}"
+        ) from None

@@ -61,7 +61,9 @@ def _rows(reference: Batch | Simulator, weights: Any) -> tuple[Batch, Any]:
     return reference.population() if isinstance(reference, Simulator) else (reference, weights)
 
 
-def cov_yx(base: Any, reference: Any, weights: Any, n: Any, lam: Scalar, strength: Scalar, spare: Spare) -> priors.Prior:
+def cov_yx(
+    base: Any, reference: Any, weights: Any, n: Any, lam: Scalar, strength: Scalar, spare: Spare
+) -> priors.Prior:
     """1 is the precision n·λ²/4·Cov(yx)."""
     rows, weights = _rows(reference, weights)
     return priors.cov_yx(_normal(base, "cov_yx"), rows, strength * n * lam**2 / 4, weights=weights, spare=spare)

@@ -27,7 +27,7 @@ _SIMULATED_TEST_ROWS = 2000
 
 
 def float_type() -> Any:
-    return np.float64 if jax.config.jax_enable_x64 else np.float32
+    return jax.dtypes.canonicalize_dtype(np.float64)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,7 +75,9 @@ def make_batches(settings: Settings) -> Batches:
         keys = jax.random.split(trial_key(settings, "data"), 3)
         train, pool, test = (source.sample(key, size) if size else None for key, size in zip(keys, sizes, strict=True))
         population = source.population()[0]
-        return Batches(train, pool, test, count_classes(population[1] if len(population) > 1 else None), simulator=source)
+        return Batches(
+            train, pool, test, count_classes(population[1] if len(population) > 1 else None), simulator=source
+        )
     split = split_rows(len(source), settings.seed, n=data.n, pool=data.pool, test=data.test, groups=source.groups)
     training = source.take(split.train)
     inputs = source.take(np.r_[split.train, split.pool]).features if data.pool else None
@@ -96,7 +98,12 @@ def describe_model(settings: Settings, batch: Batch, num_classes: int | None) ->
 def build_model(described: schema.Model, num_features: int, num_classes: int | None) -> Model:
     if described.name in ("logistic", "softmax") and num_classes is None:
         raise InputError(f"The model {described.name} is a classifier, but the target is a number. Use linear or mlp.")
-    model = catalog.call(catalog.resolve(described.name, catalog.MODELS), described.args, num_features=num_features, num_classes=num_classes)
+    model = catalog.call(
+        catalog.resolve(described.name, catalog.MODELS),
+        described.args,
+        num_features=num_features,
+        num_classes=num_classes,
+    )
     if not isinstance(model, Model):
         raise InputError(f"{described.name} must return an object with the methods init, loss and predict.")
     return model
@@ -105,7 +112,10 @@ def build_model(described: schema.Model, num_features: int, num_classes: int | N
 def make_model(settings: Settings, batch: Batch, num_classes: int | None) -> Model:
     described = describe_model(settings, batch, num_classes)
     if described.name == "linear" and num_classes and getattr(load_source(settings), "is_table", False):
-        raise InputError("The model linear needs a numeric target, but this one is classes. Use logistic or softmax, or set data.types.")
+        raise InputError(
+            "The model linear needs a numeric target, but this one is classes. Use logistic or softmax, or set "
+            "data.types."
+        )
     return build_model(described, (*np.shape(batch[0]), 1)[1], num_classes)
 
 
@@ -150,6 +160,7 @@ def _reference(settings: Settings, batches: Batches) -> tuple[Batch, Any]:
     """The training rows, and the reference."""
     train, choice = batches.train, settings.prior.reference
     reads = "reference" in catalog.parameters(catalog.resolve(settings.prior.name, catalog.PRIORS))
+    reference: Any
     if not reads or choice == "train":
         reference = None
     elif choice == "held_out":
@@ -161,7 +172,7 @@ def _reference(settings: Settings, batches: Batches) -> tuple[Batch, Any]:
         needs = "data.name to be a simulator" if choice == "simulator" else "a data.pool"
         raise InputError(f"prior.reference: {choice} needs {needs}.")
     elif choice == "unlabelled":
-        reference = (reference[0],)
+        reference = tuple(jax.tree.leaves(reference)[:1])
     return join_rows(train, batches.pool) if settings.data.train_on_pool else train, reference
 
 
@@ -174,4 +185,6 @@ def make_problem(settings: Settings, batches: Batches) -> Problem:
     if stored := prior_files.stored_tilt(settings):
         name, (lam, strength) = "jensen_gap" if stored[1] else name, stored
     recipe = name, json.dumps(settings.prior.args), tuple(settings.prior.spare)
-    return Problem(model, init, base, train, reference, *map(as_float, (lam, strength, settings.temperature)), recipe)
+    return Problem(
+        model, init, base, train, reference, as_float(lam), as_float(strength), as_float(settings.temperature), recipe
+    )

@@ -66,11 +66,17 @@ def load_run(path: str | os.PathLike[str]) -> Run:
     rows = []
     for trial in config.trials:
         record = records.get(trial.id, {})
-        point = {key: value if isinstance(value, int | float | str) else str(value) for key, value in trial.point.items()}
+        point = {
+            key: value if isinstance(value, int | float | str) else str(value) for key, value in trial.point.items()
+        }
         rows.append(
             {"trial": trial.id, **({"arm": trial.arm} if trial.arm else {}), "seed": trial.settings.seed, **point}
             | {"status": record.get("status", "missing"), **record.get("metrics", {})}
-            | {"seconds": record.get("seconds"), "warnings": " ".join(record.get("warnings", ())), "error": record.get("error")}
+            | {
+                "seconds": record.get("seconds"),
+                "warnings": " ".join(record.get("warnings", ())),
+                "error": record.get("error"),
+            }
         )
     return Run(folder, config, records, pd.DataFrame(rows).set_index("trial"))
 
@@ -84,7 +90,9 @@ def write_results(run: Run) -> None:
     summary = {key: value for key, value in run.folder.manifest.items() if key != "config"}
     summary["trials"] = [{key: value for key, value in r.items() if key != "details"} for r in run.records.values()]
     summary["missing"] = [trial.id for trial in run.config.trials if trial.id not in run.records]
-    certificates = [record["details"]["certificate"] for record in run.records.values() if "certificate" in record["details"]]
+    certificates = [
+        record["details"]["certificate"] for record in run.records.values() if "certificate" in record["details"]
+    ]
     if len(certificates) == 1:  # of several, the best would be a choice that none of them has paid for
         summary["certificate"] = certificates[0]
     write_whole(run.folder.path / "results.json", to_json(summary, indent=2))

@@ -53,7 +53,7 @@ class Code(Section):
 class Read(Section):
     """How a table's file is laid out, where it cannot be worked out."""
 
-    delimiter: str | None = Field(None, min_length=1, max_length=3)
+    delimiter: str | None = Field(default=None, min_length=1, max_length=3)
     """One character, or `tab`."""
     decimal: Literal[".", ",", "point", "comma"] | None = None
     encoding: str | None = None
@@ -158,7 +158,7 @@ class VI(Section):
 
 class NUTS(Section):
     name: Literal["nuts"]
-    num_samples: int = Field(1000, ge=4)
+    num_samples: int = Field(default=1000, ge=4)
     num_warmup: NonNegativeInt = 500
     num_chains: PositiveInt = 4
     target_accept: Share = 0.8
@@ -169,7 +169,7 @@ class NUTS(Section):
 class SGMCMC(Section):
     name: Literal["sgmcmc"]
     batch_size: PositiveInt = 256
-    num_samples: int = Field(1000, ge=4)
+    num_samples: int = Field(default=1000, ge=4)
     num_warmup: NonNegativeInt = 100
     num_chains: PositiveInt = 4
     thinning: PositiveInt = 10
@@ -188,7 +188,7 @@ class Select(Section):
     lam: list[PositiveFloat] = []
     """Candidates for λ."""
     by: Literal["cross_validation", "marginal"] = "cross_validation"
-    folds: int = Field(5, ge=2)
+    folds: int = Field(default=5, ge=2)
     average: bool = False
     """With `map`: average the candidates' fits by their validation likelihood, instead of keeping the best."""
 
@@ -202,8 +202,8 @@ class Select(Section):
 class Annealing(Section):
     """The effort behind a log-marginal or a bound."""
 
-    num_runs: int = Field(16, ge=2)
-    num_particles: int = Field(64, ge=2)
+    num_runs: int = Field(default=16, ge=2)
+    num_particles: int = Field(default=64, ge=2)
     num_moves: PositiveInt = 3
     max_stages: PositiveInt = 1000
 
@@ -247,13 +247,13 @@ class Learn(Section):
     inner: Literal["auto", "conjugate", "variational", "particles"] = "auto"
     num_tasks: PositiveInt = 64
     """Data sets to draw from a pool or simulator."""
-    validation: float = Field(0.25, ge=0, le=0.9)
+    validation: float = Field(default=0.25, ge=0, le=0.9)
     """The share of tasks, or of the pool, that chooses w and when to stop."""
     num_steps: PositiveInt = 1000
     learning_rate: PositiveFloat = 0.03
     learn_noise: bool = False
     learn_lam: bool = False
-    vague: float = Field(0.0, ge=0, lt=1)
+    vague: float = Field(default=0.0, ge=0, lt=1)
     """The weight of a vague component, which protects a task that conflicts with the prior."""
 
 
@@ -309,7 +309,7 @@ class Settings(Section):
 
     task: Literal["fit", "bounds", "certify", "learn"] = "fit"
     """Fit and score a posterior; bound its loss; train a certified predictor; or learn a prior file."""
-    seed: int = Field(0, ge=0, lt=2**31)
+    seed: int = Field(default=0, ge=0, lt=2**31)
     """Chooses the split and every random key."""
     data: Data
     model: Model = Model()
@@ -330,7 +330,7 @@ class Settings(Section):
     """The chance that a bound or certificate may fail."""
     choices: PositiveInt = 1
     """How many settings a bound may be picked from. A grid or arms over one data set raise it by themselves."""
-    repeats: int | None = Field(None, ge=2)
+    repeats: int | None = Field(default=None, ge=2)
     """For `bounds` and `certify` on a simulator: average over this many data sets, and count the failures."""
     certify: Certify = Certify()
     learn: Learn = Learn()
@@ -370,7 +370,9 @@ class Settings(Section):
                 if getattr(section, last) != type(section).model_fields[last].default:
                     raise ValueError(f"{key} has no effect on the task {self.task}. Remove it.")
         select = self.select
-        if select.average and not (self.inference.name == "map" and select.by == "cross_validation" and (select.strength or select.lam)):
+        if select.average and not (
+            self.inference.name == "map" and select.by == "cross_validation" and (select.strength or select.lam)
+        ):
             raise ValueError("select.average needs inference: map, and candidates to cross-validate.")
         if self.repeats and self.task not in ("bounds", "certify"):
             raise ValueError("repeats is for the tasks bounds and certify. Use a grid of seeds.")

@@ -45,7 +45,9 @@ def score(settings: Settings, model: Model, thetas: Thetas, batches: Batches, sp
             "train_loss": float(model_average_loss(model.loss, thetas, batches.train)) + np.log(unit),
         }
     if found.reliability is not None:
-        rows = "the test rows" if batches.test else "the training rows, which flatters it (data.test=0.2 holds some out)"
+        rows = (
+            "the test rows" if batches.test else "the training rows, which flatters it (data.test=0.2 holds some out)"
+        )
         outcome.details |= {"reliability": found.reliability, "reliability_rows": rows}
     for metric in settings.metrics:
         offered = {"model": model, "thetas": thetas, "test": batches.test, "train": batches.train}
@@ -59,7 +61,9 @@ def score(settings: Settings, model: Model, thetas: Thetas, batches: Batches, sp
     outcome.details |= {"num_classes": batches.num_classes, "encoding": encoding and encoding.to_json()}
     outcome.details["model"] = describe_model(settings, batches.train, batches.num_classes).model_dump(mode="json")
     if isinstance(model, Linear):
-        outcome.details["coefficients"] = _coefficients(np.asarray(thetas["weight"]) * unit, spread and np.asarray(spread["weight"]) * unit, batches)
+        outcome.details["coefficients"] = _coefficients(
+            np.asarray(thetas["weight"]) * unit, spread and np.asarray(spread["weight"]) * unit, batches
+        )
     if any(np.isnan(outcome.metrics.get(name, 0)) for name in ("train_loss", "test_loss")):
         outcome.error = "The fitted model's loss is NaN."
     return outcome
@@ -68,7 +72,10 @@ def score(settings: Settings, model: Model, thetas: Thetas, batches: Batches, sp
 class _OutOfFold(Conditional):
     """θ has a leading axis of folds, and the last column of x says which one's fit never saw the row."""
 
-    model: Conditional
+    model: Any
+
+    def init(self, key: Any) -> Theta:
+        return self.model.init(key)
 
     def outputs(self, theta: Theta, x: Any) -> Any:
         every = eqx.filter_vmap(lambda each: self.model.outputs(each, x[:, :-1]), in_axes=parameter_axis)(theta)
@@ -79,7 +86,11 @@ def score_out_of_fold(outcome: Outcome, model: Conditional, thetas: Thetas, trai
     """For a classifier with no test rows: loss, error and calibration from cross-validation's own fits."""
     x = np.column_stack([train[0], np.asarray(folds, train[0].dtype)])
     found = evaluate(_OutOfFold(model.num_features + 1, model.likelihood, model), thetas, (x, train[1]))
-    figures = {"validation_loss": found.loss, "validation_error": found.error, "calibration_error": found.calibration_error}
+    figures = {
+        "validation_loss": found.loss,
+        "validation_error": found.error,
+        "calibration_error": found.calibration_error,
+    }
     outcome.metrics |= {name: np.asarray(value).item() for name, value in figures.items()}
     outcome.details |= {"reliability": found.reliability, "reliability_rows": "rows left out in cross-validation"}
 

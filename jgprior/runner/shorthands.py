@@ -24,10 +24,15 @@ def table_defaults(is_classification: bool, cells: int) -> dict[str, Any]:
             "select": {"strength": [0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 1000], "average": True},
         }
     sampler = {"name": "nuts", "num_chains": 2, "num_warmup": 250, "num_samples": 1000, "target_accept": 0.9}
-    return {"prior": {"name": "shared_scale", "spare": ["bias", "log_scale"]}, "inference": sampler if cells <= _MAX_CELLS_FOR_NUTS else "laplace"}
+    return {
+        "prior": {"name": "shared_scale", "spare": ["bias", "log_scale"]},
+        "inference": sampler if cells <= _MAX_CELLS_FOR_NUTS else "laplace",
+    }
 
 
-def _table_config(name: str, tables: list[str], target: str, extra: dict[str, Any], overrides: list[str]) -> configs.Config:
+def _table_config(
+    name: str, tables: list[str], target: str, extra: dict[str, Any], overrides: list[str]
+) -> configs.Config:
     first, *others = (str(Path(table).absolute()) for table in tables)
     data = {"name": first, "files": others, "target": target, "test": 0, **extra.get("data", {})}
     return configs.assemble({"name": name, **extra, "data": data}, overrides, Path.cwd())
@@ -42,14 +47,20 @@ def fit(table: Path, target: str, out: Path, prior: Path | None, certify: bool, 
     data: Any = load_source(settings)
     is_classification = data.target.dtype.kind != "f"
     if certify and not is_classification:
-        raise InputError(f"--certify is for classification, but {target!r} was read as numbers. If they are classes, set data.types.{target}=category.")
+        raise InputError(
+            f"--certify is for classification, but {target!r} was read as numbers. If they are classes, set "
+            f"data.types.{target}=category."
+        )
     cells = len(data) * sum(len(v.cat.categories) if v.dtype.kind != "f" else 1 for _, v in data.features.items())
     if cells > _MAX_CELLS_IN_FLOAT64:
         extra["run"] = {"x64": False}
     if prior and not certify:
         extra["inference"] = "map" if is_classification else "laplace"
     elif not certify:
-        defaults, given = table_defaults(is_classification, cells), {override.partition("=")[0] for override in overrides}
+        defaults, given = (
+            table_defaults(is_classification, cells),
+            {override.partition("=")[0] for override in overrides},
+        )
         # A choice of the user's own switches off the defaults that it would contradict.
         if settings.model.name not in ("auto", "linear", "logistic", "softmax") or settings.model.args:
             defaults = {"prior": "l2", "inference": "map"}
@@ -89,7 +100,11 @@ def predict(folder: Path, table: Path, overrides: list[str], trial: str | None, 
     # The new file may be laid out differently, but its codes for a missing value mean the same.
     trained = run.config.trials[0].settings.data.read
     carried = {"missing": trained.missing, "header_row": 0 if trained.header_row == 0 else None}
-    read = _table_config("table", [str(table)], "unused", {"data": {"read": carried}}, overrides).trials[0].settings.data.read
+    read = (
+        _table_config("table", [str(table)], "unused", {"data": {"read": carried}}, overrides)
+        .trials[0]
+        .settings.data.read
+    )
     predictions, notes = predict_table(run, table, Layout(**read.model_dump()), trial, allow_code)
     for note in notes:
         say(f"Warning: {note}", "yellow")

@@ -49,7 +49,14 @@ def _load(described: str, encoding: Encoding | None) -> Source:
     data = Data.model_validate_json(described)
     if data.is_table:
         layout = Layout(**data.read.model_dump())
-        return read_table([data.name, *data.files], data.target or "", group=data.group, types=data.types, layout=layout, encoding=encoding)
+        return read_table(
+            [data.name, *data.files],
+            data.target or "",
+            group=data.group,
+            types=data.types,
+            layout=layout,
+            encoding=encoding,
+        )
     if data.name not in catalog.SIMULATORS and not catalog.is_import_path(data.name):
         return catalog.call(named.load, data.args, name=data.name)
     made = catalog.call(catalog.resolve(data.name, catalog.SIMULATORS), data.args)

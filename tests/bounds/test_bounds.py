@@ -23,10 +23,12 @@ def test_every_inequality_holds_exactly_on_the_finite_model(x64, key, lam, stren
     first = bounds.prior_deviation_bound(key, finite.loss, prior, simulator, N, lam, delta=delta)
     assert first.kind == "bound"
     assert first.value == approx((finite.overfitting(weights, lam) - np.log(delta)) / (lam * N))
-    assert CHANCES @ (RISK - EMPIRICAL > float(first.value)) @ weights <= delta
+    assert CHANCES @ (float(first.value) < RISK - EMPIRICAL) @ weights <= delta
 
     distinct, which = np.unique(np.sort(DATASETS), axis=0, return_inverse=True)
-    posteriors = [jg.Posterior(finite.loss, prior, Draw.tree_unflatten(simulator.source, [rows]), lam) for rows in distinct]
+    posteriors = [
+        jg.Posterior(finite.loss, prior, Draw.tree_unflatten(simulator.source, [rows]), lam) for rows in distinct
+    ]
     marginals = np.array([jg.log_marginal(key, posterior).value for posterior in posteriors])[which]
     np.testing.assert_allclose(marginals, finite.log_marginals(weights, lam), atol=1e-12)
     found = [bounds.high_probability_bound(key, posterior, simulator, delta=delta) for posterior in posteriors]
@@ -44,7 +46,10 @@ def test_every_inequality_holds_exactly_on_the_finite_model(x64, key, lam, stren
 
 def test_the_bound_for_one_theta_holds_and_its_best_lam_is_best(x64):
     for theta, deviations in zip(LOSSES, (RISK - EMPIRICAL).T, strict=True):
-        values = [float(bounds.deviation_bound(finite.loss, theta, finite.simulator(), N, lam, delta=0.2).value) for lam in (None, 0.1, 1, 10)]
+        values = [
+            float(bounds.deviation_bound(finite.loss, theta, finite.simulator(), N, lam, delta=0.2).value)
+            for lam in (None, 0.1, 1, 10)
+        ]
         assert values[0] <= min(values[1:])
         assert CHANCES @ (deviations > values[0] + 1e-12) <= 0.2
 
@@ -96,9 +101,11 @@ class TestLinearGaussian:
 def test_kinds_follow_from_how_the_bound_was_built(key):
     simulator, other = finite.simulator(), jg.models.FiniteSimulator((np.arange(3),), [0.2, 0.3, 0.5])
     data = simulator.sample(key, N)
-    kind = lambda data, reference, **keywords: bounds.high_probability_bound(
-        key, jg.Posterior.with_jensen_gap(finite.loss, finite.prior(), data, reference), **keywords
-    ).kind
+    kind = lambda data, reference, **keywords: (
+        bounds.high_probability_bound(
+            key, jg.Posterior.with_jensen_gap(finite.loss, finite.prior(), data, reference), **keywords
+        ).kind
+    )
     assert kind(data, simulator) == "bound"
     assert kind(tuple(data), simulator) == kind(other.sample(key, N), simulator) == "estimate"
     assert kind((np.zeros(N, int),), (np.array([0, 1, 2] * 3),)) == "estimate"
@@ -129,7 +136,9 @@ def test_the_variational_form_is_tight_at_the_posterior(key):
 
     posterior = problem.posterior(0.5)
     assert value(mean) == approx((np.log(20) - problem.log_marginal(0.5)) / 100, abs=1e-3)
-    np.testing.assert_allclose(jax.jit(jax.grad(value))(mean + 1), np.linalg.solve(covariance, np.ones(3)) / 100, rtol=0.01)
+    np.testing.assert_allclose(
+        jax.jit(jax.grad(value))(mean + 1), np.linalg.solve(covariance, np.ones(3)) / 100, rtol=0.01
+    )
 
 
 def test_the_variational_form_of_a_jensen_gap_prior_lies_above_the_annealed_bound(key):
@@ -140,4 +149,6 @@ def test_the_variational_form_of_a_jensen_gap_prior_lies_above_the_annealed_boun
     assert variational.kind == "bound"
     assert -0.004 < variational.value - bounds.high_probability_bound(key, posterior).value < 0.01
     with pytest.raises(jg.InputError, match="strength exactly n"):
-        bounds.variational_bound(key, q, jg.Posterior.with_jensen_gap(logistic_loss, base, posterior.data, simulator, strength=10))
+        bounds.variational_bound(
+            key, q, jg.Posterior.with_jensen_gap(logistic_loss, base, posterior.data, simulator, strength=10)
+        )

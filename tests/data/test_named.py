@@ -11,10 +11,19 @@ from jgprior.data import sources
 from jgprior.data.dataset import split_rows
 
 SHAPES = {
-    "adult": (32561, 14, 2), "adult_test": (16281, 14, 2), "mushroom": (8124, 22, 2), "german_credit": (1000, 24, 2),
-    "ionosphere": (351, 34, 2), "sonar": (208, 60, 2), "spambase": (4601, 57, 2), "wine_quality_red": (1599, 11, None),
-    "wine_quality_white": (4898, 11, None), "concrete": (1030, 8, None), "energy": (768, 8, None), "yacht": (308, 6, None),
-}  # fmt: skip
+    "adult": (32561, 14, 2),
+    "adult_test": (16281, 14, 2),
+    "mushroom": (8124, 22, 2),
+    "german_credit": (1000, 24, 2),
+    "ionosphere": (351, 34, 2),
+    "sonar": (208, 60, 2),
+    "spambase": (4601, 57, 2),
+    "wine_quality_red": (1599, 11, None),
+    "wine_quality_white": (4898, 11, None),
+    "concrete": (1030, 8, None),
+    "energy": (768, 8, None),
+    "yacht": (308, 6, None),
+}
 
 
 @pytest.mark.parametrize("name", sources.FILES)
@@ -31,9 +40,13 @@ def server(tmp_path, monkeypatch):
     monkeypatch.delenv("JGPRIOR_DATA", raising=False)
     monkeypatch.setenv("JGPRIOR_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-    with http.server.HTTPServer(("127.0.0.1", 0), functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)) as running:
+    with http.server.HTTPServer(
+        ("127.0.0.1", 0), functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    ) as running:
         threading.Thread(target=running.serve_forever, daemon=True).start()
-        yield sources.File("set/rows.txt", f"http://127.0.0.1:{running.server_port}/rows.txt", hashlib.sha256(b"1,2\n").hexdigest())
+        yield sources.File(
+            "set/rows.txt", f"http://127.0.0.1:{running.server_port}/rows.txt", hashlib.sha256(b"1,2\n").hexdigest()
+        )
         running.shutdown()
 
 

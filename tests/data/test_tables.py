@@ -28,7 +28,10 @@ SAME = {
     "totals and a footnote": f"{CLEAN}Total,,1248,\nSource: our survey\n".encode(),
     "question marks": CLEAN.replace("\n,", "\n?,").replace(",,", ",?,").encode(),
     "trailing delimiters": CLEAN.replace("\n", ",\n").encode(),
-    "other spellings": CLEAN.replace(",Köln,40", ",KO\u0308LN,40").replace("-2", "−2").replace("5,yes", "5,Yes").encode(),
+    "other spellings": CLEAN.replace(",Köln,40", ",KO\u0308LN,40")
+    .replace("-2", "−2")
+    .replace("5,yes", "5,Yes")
+    .encode(),
 }
 
 
@@ -55,7 +58,10 @@ def test_parquet_excel_and_npz_read_as_the_clean_one(tmp_path):
     with pd.ExcelWriter(tmp_path / "t.xlsx") as book:
         pd.DataFrame({"About": ["nothing"]}).to_excel(book, sheet_name="Notes", index=False)
         frame.to_excel(book, sheet_name="Data", index=False, startrow=2, startcol=1)
-    np.savez(tmp_path / "t.npz", **{name: np.array(v if v.dtype.kind in "fi" else v.fillna("").tolist()) for name, v in frame.items()})
+    np.savez(
+        tmp_path / "t.npz",
+        **{name: np.array(v if v.dtype.kind in "fi" else v.fillna("").tolist()) for name, v in frame.items()},
+    )
     for name in ("t.parquet", "t.xlsx", "t.npz"):
         assert_clean(data := read_table(tmp_path / name, "y"))
         assert data.checksum == read(tmp_path, CLEAN).checksum
@@ -88,7 +94,10 @@ def test_what_is_wrong_or_ambiguous_is_named(tmp_path, content, message):
 
 def test_overrides_settle_it(tmp_path):
     assert read(tmp_path, "a;y\n1;u\n1,234;v\n", layout=Layout(decimal="comma")).features.a.tolist() == [1, 1.234]
-    assert read(tmp_path, "a,y\n-999,u\n2,v\n", layout=Layout(missing=["-999"])).features.a.isna().tolist() == [True, False]
+    assert read(tmp_path, "a,y\n-999,u\n2,v\n", layout=Layout(missing=["-999"])).features.a.isna().tolist() == [
+        True,
+        False,
+    ]
     assert read(tmp_path, "a,y\n10,u\n10.0,v\nx,v\n", types={"a": "category"}).features.a.tolist() == ["10", "10", "x"]
 
 
@@ -115,7 +124,14 @@ def test_the_encoding_matches_by_name_and_counts_surprises(tmp_path):
     (tmp_path / "new.csv").write_text("extra,Count,city,size\n0,,Rome,1.5\n0,312,paris,\n")
     features, notes = read_features(tmp_path / "new.csv", encoding)
     sizes = np.array([1.5, -2.25, 4])
-    assert encoding.feature_names == ["city = Köln", "city = Paris", "city is missing", "count", "size", "size is missing"]
+    assert encoding.feature_names == [
+        "city = Köln",
+        "city = Paris",
+        "city is missing",
+        "count",
+        "size",
+        "size is missing",
+    ]
     wanted = [[0, 0, -0.25, 0, (1.5 - sizes.mean()) / sizes.std(), -0.25], [-0.5, 0.75, -0.25, 0, 0, 0.75]]
     np.testing.assert_allclose(encoding.inputs(features), wanted)
     assert len(notes) == 3
@@ -126,7 +142,11 @@ def test_the_encoding_matches_by_name_and_counts_surprises(tmp_path):
 
 
 def test_many_files_are_groups_and_mismatches_are_named(tmp_path):
-    for name, content in {"a": CLEAN, "b": CLEAN.replace("Paris", "Rome"), "c": CLEAN.replace("count", "total")}.items():
+    for name, content in {
+        "a": CLEAN,
+        "b": CLEAN.replace("Paris", "Rome"),
+        "c": CLEAN.replace("count", "total"),
+    }.items():
         (tmp_path / name).write_text(content, "utf-8")
     data = read_table([tmp_path / "a", tmp_path / "b"], "y")
     assert len(set(data.groups)) == 2

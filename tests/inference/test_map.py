@@ -20,13 +20,17 @@ def test_logistic_map_matches_scikit_learn():
 
 
 @pytest.mark.parametrize(
-    "prior", [jg.priors.Laplace(jnp.zeros(3), 1 / 60), jg.priors.Tilted(FLAT, jg.priors.L1(), 60.0)], ids=["base", "tilt"]
+    "prior",
+    [jg.priors.Laplace(jnp.zeros(3), 1 / 60), jg.priors.Tilted(FLAT, jg.priors.L1(), 60.0)],
+    ids=["base", "tilt"],
 )
 def test_l1_matches_the_lasso_and_its_zeros(prior):
     problem = Conjugate()
     wanted = Lasso(60 / 200, fit_intercept=False, tol=1e-12, max_iter=100_000).fit(*problem.data).coef_
     assert (wanted == 0).any()
-    np.testing.assert_allclose(jg.fit_map(jg.Posterior(squared_loss, prior, problem.data), jnp.zeros(3)).theta, wanted, atol=2e-4)
+    np.testing.assert_allclose(
+        jg.fit_map(jg.Posterior(squared_loss, prior, problem.data), jnp.zeros(3)).theta, wanted, atol=2e-4
+    )
 
 
 @pytest.mark.parametrize("optimizer", [None, optax.adam(optax.cosine_decay_schedule(0.05, 3000))])
@@ -50,7 +54,10 @@ def test_an_equinox_network_is_a_theta(key):
 def test_the_jensen_gap_prior_biases_the_fit_as_the_theory_says():
     bernoulli = (np.ones((1000, 1)), np.arange(1000) < 100)
     fitted = lambda **keywords: jax.nn.sigmoid(
-        jg.fit_map(jg.Posterior.with_jensen_gap(logistic_loss, jg.priors.Normal(0.0, 100.0), bernoulli, bernoulli, **keywords), jnp.zeros(1)).theta[0]
+        jg.fit_map(
+            jg.Posterior.with_jensen_gap(logistic_loss, jg.priors.Normal(0.0, 100.0), bernoulli, bernoulli, **keywords),
+            jnp.zeros(1),
+        ).theta[0]
     )
     assert fitted() == approx(0.177, abs=1e-3)
     assert fitted(lam=0.01) == approx(0.1, abs=0.005)
@@ -86,7 +93,10 @@ def test_separable_data_under_a_flat_prior_is_named(key, partly):
 def test_an_unidentified_direction_is_named_but_overlapping_data_are_fine(key):
     x, y = logistic_rows(0, 80)
     assert jg.fit_laplace(jg.Posterior(logistic_loss, FLAT, (x * [1, 1e-3], y)), jnp.zeros(2)).converged
-    for posterior in (jg.Posterior(logistic_loss, FLAT, (x[:, [0, 0]], y)), jg.Posterior(logistic_loss, FLAT, (x, y), 0.0)):
+    for posterior in (
+        jg.Posterior(logistic_loss, FLAT, (x[:, [0, 0]], y)),
+        jg.Posterior(logistic_loss, FLAT, (x, y), 0.0),
+    ):
         with pytest.raises(jg.FitError, match="improper"):
             jg.sample_nuts(key, posterior, jnp.zeros(2))
 

@@ -44,7 +44,9 @@ class LogGamma:
 def test_skewed_closed_form(key):
     counts = np.array([0, 0, 1, 0, 0, 0, 0, 0])
     posterior = jg.Posterior(lambda theta, y: jnp.exp(theta) - y * theta, LogGamma(), counts)
-    assert_within_three_errors(jg.log_marginal(key, posterior), special.gammaln(1.5) - special.gammaln(0.5) - 1.5 * np.log(9))
+    assert_within_three_errors(
+        jg.log_marginal(key, posterior), special.gammaln(1.5) - special.gammaln(0.5) - 1.5 * np.log(9)
+    )
 
 
 def test_a_tilted_prior_is_normalised(key):
@@ -70,7 +72,9 @@ def test_improper_priors_are_refused_and_short_runs_warn(key):
 
 def test_it_chooses_a_strength_but_never_a_lam(key):
     problem = Conjugate()
-    with_precision = lambda strength: jg.Posterior(problem.posterior().loss_fn, jg.priors.Normal(jnp.zeros(3), strength**-0.5), problem.data)
+    with_precision = lambda strength: jg.Posterior(
+        problem.posterior().loss_fn, jg.priors.Normal(jnp.zeros(3), strength**-0.5), problem.data
+    )
     # The weights have a mean square of 1.75.
     assert jg.select_by_marginal(key, with_precision, [0.001, 0.5, 50]).strength == 0.5
     with pytest.raises(jg.InputError, match="across λ"):

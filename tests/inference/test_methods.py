@@ -81,8 +81,12 @@ def test_diagonal_fits_have_the_conditional_variances(key):
 
 TILTED = {
     "nuts": lambda key, p: jg.sample_nuts(key, p, jnp.zeros(2)).thetas,
-    "sgmcmc": lambda key, p: jg.sample_sgmcmc(key, p, jnp.zeros(2), batch_size=8, step_size=0.05, num_samples=3000).thetas,
-    "vi": lambda key, p: jg.fit_vi(key, p, jnp.zeros(2), full_rank=True, batch_size=8, num_steps=6000).sample(key, 20_000),
+    "sgmcmc": lambda key, p: (
+        jg.sample_sgmcmc(key, p, jnp.zeros(2), batch_size=8, step_size=0.05, num_samples=3000).thetas
+    ),
+    "vi": lambda key, p: jg.fit_vi(key, p, jnp.zeros(2), full_rank=True, batch_size=8, num_steps=6000).sample(
+        key, 20_000
+    ),
 }
 
 
@@ -149,12 +153,20 @@ def test_nuts_reproduces_published_posteriors(name, public_data, key):
         posterior, init = jg.Posterior(logistic_loss, jg.priors.Normal(0.0, 1.0), (x, table[:, -1] - 1)), jnp.zeros(25)
     else:
         data = read("data")
-        x, y = (np.column_stack([np.ones(434), data["mom_iq"]]), data["kid_score"]) if name == "kidiq" else (data["X"], data["y"])
+        x, y = (
+            (np.column_stack([np.ones(434), data["mom_iq"]]), data["kid_score"])
+            if name == "kidiq"
+            else (data["X"], data["y"])
+        )
         posterior = jg.Posterior(normal_loss, Kidiq() if name == "kidiq" else Sblrc(), (np.array(x), np.array(y)))
         init = {"beta": jnp.zeros(len(x[0])), "log_sigma": jnp.zeros(())}
     samples, wanted = jg.sample_nuts(key, posterior, init, num_samples=2500), read("posterior")
     thetas = samples.thetas
-    draws = np.column_stack([thetas["beta"], np.exp(thetas["log_sigma"])]) if isinstance(thetas, dict) else np.asarray(thetas)
+    draws = (
+        np.column_stack([thetas["beta"], np.exp(thetas["log_sigma"])])
+        if isinstance(thetas, dict)
+        else np.asarray(thetas)
+    )
     error = np.hypot(draws.std(0) / np.sqrt(samples.diagnostics.ess), wanted["mean_standard_error"])
     assert samples.diagnostics.whitened
     np.testing.assert_array_less(np.abs(np.float64(draws).mean(0) - wanted["mean"]), 4 * error)

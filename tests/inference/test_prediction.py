@@ -37,5 +37,7 @@ def test_regression_matches_numpy():
 
 def test_memory_is_flat_in_the_number_of_draws():
     loss = jax.jit(lambda thetas, rows: jg.model_average_loss(logistic_loss, thetas, rows))
-    memory = lambda count: loss.lower(jnp.ones((count, 2)), logistic_rows(0, 5000)).compile().memory_analysis().temp_size_in_bytes
+    memory = lambda count: (
+        loss.lower(jnp.ones((count, 2)), logistic_rows(0, 5000)).compile().memory_analysis().temp_size_in_bytes
+    )
     assert memory(10_000) < 1.1 * memory(200)

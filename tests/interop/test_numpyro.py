@@ -26,7 +26,12 @@ def poisson(group, x, exposure, num_groups, y=None):
 def rows(seed, n):
     rng = np.random.default_rng(seed)
     group, x, exposure = rng.integers(4, size=n), rng.normal(size=n), rng.uniform(0.5, 2, n)
-    return {"group": group, "x": x, "exposure": exposure, "y": rng.poisson(exposure * np.exp(np.array([-1, 0, 0.5, 1])[group] + 0.4 * x))}
+    return {
+        "group": group,
+        "x": x,
+        "exposure": exposure,
+        "y": rng.poisson(exposure * np.exp(np.array([-1, 0, 0.5, 1])[group] + 0.4 * x)),
+    }
 
 
 DATA, REFERENCE, STATIC = rows(0, 40), rows(1, 100), {"num_groups": 4}
@@ -43,7 +48,9 @@ def test_the_density_is_numpyros_and_lam_leaves_the_prior_alone(model, key):
     np.testing.assert_allclose(model.loss(THETA, REFERENCE), -stats.poisson.logpmf(REFERENCE["y"], rates), rtol=1e-4)
     density = lambda lam: jg.Posterior(model.loss, model.prior, DATA, lam).log_density(THETA)
     assert density(1) == approx(-potential_energy(poisson, (), DATA | STATIC, THETA), rel=1e-5)
-    assert density(0) == approx(stats.halfnorm.logpdf(np.exp(-0.3)) - 0.3 + stats.norm.logpdf([0.2, *THETA["z"]]).sum(), rel=1e-5)
+    assert density(0) == approx(
+        stats.halfnorm.logpdf(np.exp(-0.3)) - 0.3 + stats.norm.logpdf([0.2, *THETA["z"]]).sum(), rel=1e-5
+    )
     assert stats.kstest(model.constrain(model.prior.sample(key, 2000))["spread"], "halfnorm").pvalue > 0.01
 
 
@@ -68,7 +75,9 @@ def test_both_samplers_export_to_arviz_with_a_plain_log_likelihood(model, key):
         np.testing.assert_allclose(np.asarray(each.log_likelihood["y"])[-1, -1], wanted, rtol=1e-4)
         assert each.posterior["spread"].min() > 0
         assert arviz.loo(each).n_data_points == 40
-    assert float(exported["ours"].posterior["slope"].mean()) == approx(exported["theirs"].posterior["slope"].mean(), abs=0.02)
+    assert float(exported["ours"].posterior["slope"].mean()) == approx(
+        exported["theirs"].posterior["slope"].mean(), abs=0.02
+    )
     assert set(arviz.compare(exported).index) == {"ours", "theirs"}
     assert Predictive(tilted, mcmc.get_samples())(key, **{**DATA, "y": None}, **STATIC)["y"].shape == (1000, 40)
 

@@ -23,7 +23,9 @@ def recomputed(certificate, x, y):
     x, m = np.column_stack([np.ones(len(x)), x]), len(x)
     risk = stats.norm.cdf(-(2 * y - 1) * (x @ mean) / np.sqrt(np.einsum("ni,ij,nj->n", x, covariance, x))).mean()
     ratio = np.linalg.solve(spread, covariance)
-    kl = (np.trace(ratio) - 3 - np.linalg.slogdet(ratio)[1] + (mean - centre) @ np.linalg.solve(spread, mean - centre)) / 2
+    kl = (
+        np.trace(ratio) - 3 - np.linalg.slogdet(ratio)[1] + (mean - centre) @ np.linalg.solve(spread, mean - centre)
+    ) / 2
     budget = (kl + np.log(2 * m**0.5 * certificate.choices / 0.05)) / m
     return optimize.brentq(lambda p: special.rel_entr([risk, 1 - risk], [p, 1 - p]).sum() - budget, risk, 1 - 1e-12)
 
@@ -58,7 +60,8 @@ def mixed_log_loss(theta, batch):
 
 
 @pytest.mark.parametrize(
-    ("model", "loss"), [(jg.models.Softmax(2, 2), "error"), (jg.models.MLP(2, 2, width=4), "error"), (MODEL, "log_loss"), (MODEL, brier)]
+    ("model", "loss"),
+    [(jg.models.Softmax(2, 2), "error"), (jg.models.MLP(2, 2, width=4), "error"), (MODEL, "log_loss"), (MODEL, brier)],
 )
 def test_draws_are_corrected_and_the_true_risk_is_covered(key, model, loss):
     found = jg.certify(key, model, DATA, loss=loss, floor=0.01, base_scale=3.0, num_draws=20_000, num_steps=100)

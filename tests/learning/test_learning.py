@@ -27,7 +27,9 @@ def test_both_theorems_hold_exactly_on_the_finite_model(x64, key, lam):
     values = [finite.expectation_bound(weights, lam) for weights in (WEIGHTS, *map(weights_of, history))]
     assert values[1] < values[0]
     assert all(after <= before + 1e-12 for before, after in itertools.pairwise(values))
-    best = optimize.minimize(lambda logits: finite.expectation_bound(np.exp(logits) / np.exp(logits).sum(), lam), np.zeros(4)).fun
+    best = optimize.minimize(
+        lambda logits: finite.expectation_bound(np.exp(logits) / np.exp(logits).sum(), lam), np.zeros(4)
+    ).fun
     assert values[-1] == approx(best, abs=2e-3)
 
 
@@ -36,7 +38,9 @@ def test_the_informative_prior_has_the_moments_of_the_average_posterior(key, for
     # A mean under N(0, 1) from n = 4 draws of N(2, 1): posteriors N(4ȳ/5, 1/5), with ȳ ~ N(2, 1/4).
     pool = (np.random.default_rng(0).normal(2, 1, 20_000),)
     loss = lambda theta, batch: (batch[0] - theta[0]) ** 2 / 2
-    prior = learning.informative_prior(key, loss, priors.Normal(jnp.zeros(1), 1.0), pool, 4, num_datasets=1000, form=form)
+    prior = learning.informative_prior(
+        key, loss, priors.Normal(jnp.zeros(1), 1.0), pool, 4, num_datasets=1000, form=form
+    )
     draws = prior.sample(key, 5000)
     np.testing.assert_allclose([draws.mean(), draws.var()], [1.6, 0.2 + 0.16], atol=0.04)
     posterior = jg.Posterior(loss, prior, (np.array([1.0]),))
@@ -45,7 +49,9 @@ def test_the_informative_prior_has_the_moments_of_the_average_posterior(key, for
 
 def test_iterating_on_a_pool_stops_at_the_best_held_out_loss(key):
     pool = logistic_rows(0, 24, np.full(8, 0.2))
-    found = learning.iterate_prior(key, logistic_loss, priors.Normal(jnp.zeros(8), 1.0), pool, 30, num_iterations=30, num_datasets=16)
+    found = learning.iterate_prior(
+        key, logistic_loss, priors.Normal(jnp.zeros(8), 1.0), pool, 30, num_iterations=30, num_datasets=16
+    )
     assert len(found.history) < 30
     assert found.prior is found.history[found.validation_loss.argmin()]
 
@@ -58,7 +64,10 @@ def hierarchy(count=60):
 
 
 def evidence(batches, loc, scale, noise):
-    return sum(stats.multivariate_normal.logpdf(y, x @ loc, (x * scale**2) @ x.T + noise**2 * np.eye(len(x))) for x, y in batches)
+    return sum(
+        stats.multivariate_normal.logpdf(y, x @ loc, (x * scale**2) @ x.T + noise**2 * np.eye(len(x)))
+        for x, y in batches
+    )
 
 
 LINEAR = jg.models.LinearGaussian(2, noise_scale=1.0, intercept=False)
@@ -69,7 +78,9 @@ def test_no_tilt_recovers_empirical_bayes(key, inner, tolerance):
     batches = hierarchy()
     best = optimize.minimize(lambda p: -evidence(batches, p[:2], np.exp(p[2:4]), np.exp(p[4])), np.zeros(5)).x
     tasks, family = learning.Tasks.from_batches(batches), priors.DiagonalGaussian(LINEAR.init())
-    found = jg.learn_prior(key, LINEAR, family, tasks, 5, tilt_weight=0, validation=0, inner=inner, learn_noise=True, num_steps=2000)
+    found = jg.learn_prior(
+        key, LINEAR, family, tasks, 5, tilt_weight=0, validation=0, inner=inner, learn_noise=True, num_steps=2000
+    )
     learned = [*found.base.loc["weight"], *found.base.log_scale, np.log(found.model.likelihood.noise_scale)]
     np.testing.assert_allclose(learned, best, atol=tolerance)
 
@@ -77,8 +88,13 @@ def test_no_tilt_recovers_empirical_bayes(key, inner, tolerance):
 @pytest.mark.parametrize("tilt_weight", [0.0, 1.0], ids=["conjugate", "particles"])
 def test_gradients_match_finite_differences(x64, key, tilt_weight):
     batches = hierarchy(5)
-    tasks, (start, unravel) = learning.Tasks.from_batches(batches), jax.flatten_util.ravel_pytree(priors.FullGaussian(LINEAR.init()))
-    objective = jax.jit(lambda flat: learning.prior_objective(key, LINEAR, unravel(flat), tasks, tilt_weight=tilt_weight))
+    tasks, (start, unravel) = (
+        learning.Tasks.from_batches(batches),
+        jax.flatten_util.ravel_pytree(priors.FullGaussian(LINEAR.init())),
+    )
+    objective = jax.jit(
+        lambda flat: learning.prior_objective(key, LINEAR, unravel(flat), tasks, tilt_weight=tilt_weight)
+    )
     if not tilt_weight:
         assert objective(start) == approx(-evidence(batches, np.zeros(2), 1, 1) / 5)
     point = start + 0.1 * np.arange(len(start))
@@ -87,7 +103,10 @@ def test_gradients_match_finite_differences(x64, key, tilt_weight):
 
 
 def test_held_out_tasks_choose_the_tilt_and_the_prior_beats_both_baselines(key):
-    model, tasks = jg.models.LinearGaussian(2, noise_scale=0.5, intercept=False), learning.Tasks.from_batches(hierarchy(160))
+    model, tasks = (
+        jg.models.LinearGaussian(2, noise_scale=0.5, intercept=False),
+        learning.Tasks.from_batches(hierarchy(160)),
+    )
     found = jg.learn_prior(key, model, priors.FullGaussian(model.init()), tasks, 2, tilt_weight=[0, 30], num_steps=500)
     assert found.tilt_weight == 0
     assert found.held_out.learned < min(found.held_out.no_pooling, found.held_out.complete_pooling) - 0.05
@@ -106,7 +125,9 @@ class OwnFamily(eqx.Module):
 
 def test_a_users_own_family_is_learned_and_saved(key, tmp_path):
     tasks = learning.Tasks.from_batches(hierarchy())
-    found = jg.learn_prior(key, LINEAR.loss, OwnFamily(jnp.zeros(2)), tasks, 5, tilt_weight=0, validation=0, num_steps=500)
+    found = jg.learn_prior(
+        key, LINEAR.loss, OwnFamily(jnp.zeros(2)), tasks, 5, tilt_weight=0, validation=0, num_steps=500
+    )
     np.testing.assert_allclose(found.base.centre, [1, -1], atol=0.3)
     priors.save(tmp_path / "own", found.base)
     assert eqx.tree_equal(priors.load(tmp_path / "own", like=OwnFamily(jnp.zeros(2))), found.base)

@@ -53,7 +53,10 @@ def test_mixture_density_matches_scipy(key):
 
 def test_linear_gaussian_closed_forms_match_monte_carlo(key):
     simulator = models.LinearGaussianSimulator([1.0, -1.0], [[1.0, 0.6], [0.6, 2.0]], 0.5)
-    model, theta = models.LinearGaussian(2), {"weight": jnp.array([0.5, -0.8]), "bias": jnp.array(0.4), "log_scale": jnp.array(-0.2)}
+    model, theta = (
+        models.LinearGaussian(2),
+        {"weight": jnp.array([0.5, -0.8]), "bias": jnp.array(0.4), "log_scale": jnp.array(-0.2)},
+    )
     losses = np.float64(model.loss(theta, simulator.sample(key, 400_000)))
     assert simulator.risk(model, theta) == approx(losses.mean(), rel=0.005)
     for lam in (0.01, 0.5, 4.0):

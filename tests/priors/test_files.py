@@ -34,7 +34,9 @@ OTHERS = {
     "laplace": lambda: priors.Laplace(THETA, 2.0),
     "multivariate": lambda: priors.MultivariateNormal(THETA, precision=np.eye(3) + 0.5),
     "mixture": lambda: priors.gaussian_mixture(THETA, key=KEY),
-    "stacked": lambda: priors.Mixture(jax.vmap(lambda s: priors.MultivariateNormal(THETA, root=s * jnp.eye(3)))(jnp.array([1.0, 2.0]))),
+    "stacked": lambda: priors.Mixture(
+        jax.vmap(lambda s: priors.MultivariateNormal(THETA, root=s * jnp.eye(3)))(jnp.array([1.0, 2.0]))
+    ),
     "discrete": lambda: priors.Discrete(jax.tree.map(lambda leaf: jnp.stack([leaf, -leaf]), THETA), [1, 3]),
 }
 
@@ -67,7 +69,8 @@ def test_a_tilt_needs_its_reference_and_works_in_a_new_process(tmp_path):
 import jgprior as jg, numpy as np
 rows = np.array({rows[0].tolist()}), np.array({rows[1].tolist()})
 model = jg.models.Logistic(2)
-print(jg.priors.load({str(path)!r}, loss_fn=model.loss, reference=rows).log_prob({{"weight": np.ones(2), "bias": np.ones(())}}))
+prior = jg.priors.load({str(path)!r}, loss_fn=model.loss, reference=rows)
+print(prior.log_prob({{"weight": np.ones(2), "bias": np.ones(())}}))
 """
     printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
     assert float(printed) == approx(prior.log_prob({"weight": jnp.ones(2), "bias": jnp.ones(())}), rel=1e-6)
@@ -83,7 +86,11 @@ def test_a_network_prior_loads_with_like_and_serves_an_optax_loop(tmp_path):
     theta = model.init(jax.random.key(1))
     prior, optimizer = priors.load(tmp_path / "p", like=theta), optax.sgd(1.0)
     update, _ = optimizer.update(eqx.filter_grad(lambda each: -prior.log_prob(each))(theta), optimizer.init(None))
-    np.testing.assert_allclose(eqx.apply_updates(theta, update)["network"].layers[0].weight, model.init(KEY)["network"].layers[0].weight, atol=1e-6)
+    np.testing.assert_allclose(
+        eqx.apply_updates(theta, update)["network"].layers[0].weight,
+        model.init(KEY)["network"].layers[0].weight,
+        atol=1e-6,
+    )
 
 
 def test_foreign_damaged_and_future_files_are_named(tmp_path):
@@ -92,7 +99,13 @@ def test_foreign_damaged_and_future_files_are_named(tmp_path):
     np.savez(tmp_path / "other", x=np.zeros(2))
     np.savez(tmp_path / "future", header=header(format_version=99))
     np.savez(tmp_path / "hollow", header=header(format_version=1))
-    for name, message in {"pickle": "never loaded", "other": "not a prior", "future": "Upgrade", "hollow": "damaged", "absent": "not exist"}.items():
+    for name, message in {
+        "pickle": "never loaded",
+        "other": "not a prior",
+        "future": "Upgrade",
+        "hollow": "damaged",
+        "absent": "not exist",
+    }.items():
         with pytest.raises(jg.InputError, match=message):
             priors.load(tmp_path / f"{name}.npz")
 
@@ -100,5 +113,8 @@ def test_foreign_damaged_and_future_files_are_named(tmp_path):
 def test_the_stored_sample_of_format_1_loads():
     prior = priors.load(Path(__file__).parents[1] / "samples" / "prior_v1.npz", base_only=True)
     point = [0.1, 0.3, -0.2]
-    densities = [stats.multivariate_normal.pdf(point, np.zeros(3), np.linalg.inv(np.eye(3) + 0.5)), stats.norm.pdf(point, 0, 3).prod()]
+    densities = [
+        stats.multivariate_normal.pdf(point, np.zeros(3), np.linalg.inv(np.eye(3) + 0.5)),
+        stats.norm.pdf(point, 0, 3).prod(),
+    ]
     assert prior.log_prob(THETA) == approx(np.log(np.dot([0.9, 0.1], densities)), rel=1e-5)

@@ -66,7 +66,9 @@ def test_g_prior_is_the_product_of_two_gaussians():
     x = np.random.default_rng(0).normal(size=(50, 2)) + 1
     base = priors.Normal({"weight": jnp.ones(2), "bias": jnp.array(3.0)}, 2.0)
     prior, precision = priors.g_prior(base, x, 5.0, spare=["bias"]), 5 * x.T @ x / 50 + np.eye(2) / 4
-    np.testing.assert_allclose(prior.precision, np.block([[0.25, np.zeros(2)], [np.zeros((2, 1)), precision]]), atol=1e-5)
+    np.testing.assert_allclose(
+        prior.precision, np.block([[0.25, np.zeros(2)], [np.zeros((2, 1)), precision]]), atol=1e-5
+    )
     np.testing.assert_allclose(prior.loc["weight"], np.linalg.solve(precision, np.ones(2) / 4), atol=1e-6)
     assert prior.loc["bias"] == approx(3)
 

@@ -29,7 +29,9 @@ class TestEveryRegularizer:
             form = lambda theta, c: regularizer.minibatch(theta, c, batch, weights=share)
             return jax.value_and_grad(form, (0, 1))(THETA, regularizer.auxiliary(THETA))
 
-        values, (gradients, slopes) = jax.jit(jax.vmap(estimate))(jnp.array(list(itertools.product(range(4), repeat=2))))
+        values, (gradients, slopes) = jax.jit(jax.vmap(estimate))(
+            jnp.array(list(itertools.product(range(4), repeat=2)))
+        )
         value, gradient = jax.jit(jax.value_and_grad(regularizer))(THETA)
         np.testing.assert_allclose([values.mean(), *gradients.mean(0), slopes.mean()], [value, *gradient, 0], atol=2e-6)
 

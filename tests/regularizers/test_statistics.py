@@ -145,8 +145,12 @@ def test_rates_of_bernoulli_losses_are_kl_divergences():
     kl = special.rel_entr(0.3 - a, 0.3) + special.rel_entr(0.7 + a, 0.7)
     np.testing.assert_allclose(jg.rate_function(losses, a), kl, rtol=1e-4)
     np.testing.assert_allclose(jg.inverse_rate(losses, kl), a, rtol=1e-4)
-    np.testing.assert_allclose(jg.rate_function(losses, jnp.array([-1, 0, 0.3, 0.31])), [0, 0, -np.log(0.7), np.inf], rtol=1e-5)
-    np.testing.assert_allclose(jg.inverse_rate(losses, jnp.array([0, -np.log(0.7), 9, np.inf])), [0, 0.3, 0.3, 0.3], rtol=1e-5)
+    np.testing.assert_allclose(
+        jg.rate_function(losses, jnp.array([-1, 0, 0.3, 0.31])), [0, 0, -np.log(0.7), np.inf], rtol=1e-5
+    )
+    np.testing.assert_allclose(
+        jg.inverse_rate(losses, jnp.array([0, -np.log(0.7), 9, np.inf])), [0, 0.3, 0.3, 0.3], rtol=1e-5
+    )
 
 
 def test_rate_derivatives(x64):

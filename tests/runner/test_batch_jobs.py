@@ -34,7 +34,13 @@ run: {checkpoint_seconds: 0}
 
 
 def launch(*arguments, **options):
-    return subprocess.Popen([sys.executable, "-m", "jgprior", *arguments], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options)
+    return subprocess.Popen(
+        [sys.executable, "-m", "jgprior", *arguments],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        **options,
+    )
 
 
 def wait_until(condition, alive=lambda: True):
@@ -75,14 +81,20 @@ def test_signals_and_kills_lose_nothing_and_a_second_command_is_refused(cli):
 @pytest.mark.parametrize(
     "settings",
     [
-        {"inference": {"name": "map", "optimizer": "adam", "batch_size": 8, "max_steps": 400}, "grid": {"lam": [0.5, 1]}},
+        {
+            "inference": {"name": "map", "optimizer": "adam", "batch_size": 8, "max_steps": 400},
+            "grid": {"lam": [0.5, 1]},
+        },
         {"task": "learn", "data.test": 0, "learn": {"tilt_weight": 0, "num_steps": 100, "validation": 0}},
     ],
     ids=["vmapped training", "prior learning"],
 )
 @pytest.mark.filterwarnings("ignore::jgprior.errors.FitWarning")
 def test_other_long_work_continues_with_the_unbroken_numbers(tmp_path, settings):
-    trials = [trial.settings for trial in config.build({"name": "c", "data": {"name": "logistic_simulator", "n": 30}, **settings}).trials]
+    trials = [
+        trial.settings
+        for trial in config.build({"name": "c", "data": {"name": "logistic_simulator", "n": 30}, **settings}).trials
+    ]
 
     def attempt(stop):
         job = Job(tmp_path / "checkpoint.npz", 1e9, stop, lambda done, total: None)
@@ -102,9 +114,12 @@ def test_other_long_work_continues_with_the_unbroken_numbers(tmp_path, settings)
 
 def test_a_full_disk_leaves_the_folder_loadable(cli):
     Path("c.yaml").write_text(LONG)
-    limited = f"import resource; resource.setrlimit({resource.RLIMIT_FSIZE}, (50_000, 50_000)); from jgprior.cli import main; main()"
+    limited = f"import resource; resource.setrlimit({resource.RLIMIT_FSIZE}, (50_000, 50_000))"
+    limited += "; from jgprior.cli import main; main()"
     environment = {**os.environ, "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "999"}
-    ended = subprocess.run([sys.executable, "-c", limited, "run", "c.yaml"], capture_output=True, text=True, env=environment, check=False)
+    ended = subprocess.run(
+        [sys.executable, "-c", limited, "run", "c.yaml"], capture_output=True, text=True, env=environment, check=False
+    )
     assert ended.returncode == 1
     assert "File too large" in ended.stderr
     assert jg.load_run("runs/c").results.status.tolist() == ["missing"]
@@ -138,32 +153,49 @@ def test_the_array_that_sbatch_is_given(cli, monkeypatch, tmp_path):
         Path(name).chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
     assert "Submitted 3 job(s)" in cli("run", "c.yaml").err
-    for line in ("--array=0-2", "--partition=long", "--account=lab", "--gpus-per-node=1", "--time=90", "--signal=USR2", "module load cuda"):
+    for line in (
+        "--array=0-2",
+        "--partition=long",
+        "--account=lab",
+        "--gpus-per-node=1",
+        "--time=90",
+        "--signal=USR2",
+        "module load cuda",
+    ):
         assert line in Path("submitted.sh").read_text()
 
 
 SHARDED = """
 import json, sys, jax, numpy as np
 if sys.argv[1:]:
-    jax.distributed.initialize(sys.argv[1], 2, int(sys.argv[2]), cluster_detection_method="deactivate", coordinator_bind_address=sys.argv[1])
+    jax.distributed.initialize(
+        sys.argv[1], 2, int(sys.argv[2]), cluster_detection_method="deactivate", coordinator_bind_address=sys.argv[1]
+    )
 import jgprior as jg
 from problems import logistic_loss, logistic_rows
 rows, thetas = logistic_rows(0, 64), np.linspace(-2, 2, 32, dtype="f").reshape(16, 2)
 gap = jg.JensenGap(logistic_loss, jg.shard(rows), 0.5)
 value, gradient = jax.jit(lambda gap, theta: jax.value_and_grad(gap)(theta))(gap, thetas[3])
 posterior = jg.Posterior(logistic_loss, jg.priors.Tilted(jg.priors.Normal(0.0, 1.0), gap, 64), jg.shard(rows))
-found = {"devices": len(gap.reference[0].sharding.device_set), "gap": [value.item(), *gradient.tolist()], "map": jg.fit_map(posterior, thetas[0]).theta.tolist()}
+found = {"devices": len(gap.reference[0].sharding.device_set), "gap": [value.item(), *gradient.tolist()]}
+found["map"] = jg.fit_map(posterior, thetas[0]).theta.tolist()
 if not sys.argv[1:]:
     values = jg.map_samples(jg.JensenGap(logistic_loss, rows, 0.5), jg.shard(thetas), chunk_size=8)
     plain = jg.Posterior(logistic_loss, jg.priors.Normal(0.0, 1.0), rows)
     chains = jg.sample_nuts(jax.random.key(0), plain, thetas[0], devices=jax.devices()).diagnostics.chains
-    found |= {"samples": values.tolist(), "mean": chains.mean((0, 1)).tolist(), "spread": [len(each.sharding.device_set) * (not each.is_fully_replicated) for each in (values, chains)]}
+    found |= {"samples": values.tolist(), "mean": chains.mean((0, 1)).tolist()}
+    found["spread"] = [len(each.sharding.device_set) * (not each.is_fully_replicated) for each in (values, chains)]
 print("\\n" + json.dumps(found))
 """
 
 
 def on_virtual_devices(count):
-    return {**os.environ, "JAX_NUM_CPU_DEVICES": str(count), "JAX_PLATFORMS": "cpu", "PYTHONPATH": str(Path(__file__).parents[1])}
+    return {
+        **os.environ,
+        "JAX_NUM_CPU_DEVICES": str(count),
+        "JAX_PLATFORMS": "cpu",
+        "PYTHONPATH": str(Path(__file__).parents[1]),
+    }
 
 
 @pytest.mark.parametrize("hosts", [1, 2])
@@ -172,7 +204,10 @@ def test_sharded_code_gives_one_devices_numbers(hosts, key):
         free.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{free.getsockname()[1]}"
     commands = [[sys.executable, "-c", SHARDED, *([address, str(host)] if hosts > 1 else [])] for host in range(hosts)]
-    processes = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=on_virtual_devices(4 // hosts)) for command in commands]
+    processes = [
+        subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=on_virtual_devices(4 // hosts))
+        for command in commands
+    ]
     try:
         printed = [process.communicate(timeout=180)[0] for process in processes]
     finally:
@@ -188,7 +223,9 @@ def test_sharded_code_gives_one_devices_numbers(hosts, key):
     if hosts == 1:
         assert found["spread"] == [4, 4]
         np.testing.assert_allclose(found["samples"], jax.vmap(gap)(thetas), rtol=1e-5)
-        np.testing.assert_allclose(found["mean"], jg.fit_vi(key, jg.Posterior(logistic_loss, prior, rows), thetas[0]).theta, atol=0.04)
+        np.testing.assert_allclose(
+            found["mean"], jg.fit_vi(key, jg.Posterior(logistic_loss, prior, rows), thetas[0]).theta, atol=0.04
+        )
 
 
 def test_trials_spread_over_devices_give_the_same_results(cli):
@@ -197,7 +234,9 @@ def test_trials_spread_over_devices_give_the_same_results(cli):
     cli("run", "c.yaml")
     assert "[6/6]" in process.communicate()[1]
     assert jg.load_run("spread").folder.manifest["device"] == "4 × cpu"
-    np.testing.assert_allclose(jg.load_run("spread").results.test_loss, jg.load_run("runs/c").results.test_loss, rtol=1e-5)
+    np.testing.assert_allclose(
+        jg.load_run("spread").results.test_loss, jg.load_run("runs/c").results.test_loss, rtol=1e-5
+    )
 
 
 @pytest.mark.parametrize("method", [MAP(), NUTS(), SGMCMC(batch_size=8)], ids=lambda method: type(method).__name__)

@@ -52,17 +52,24 @@ def test_encodings_and_exponents(tmp_path, encoding):
 
 
 def test_overrides_reach_the_base_the_grid_and_the_arms(tmp_path):
-    text = "data: iris\ninference: {name: nuts, num_chains: 2}\ngrid: {seed: 0..4, lam: [1, 2]}\narms: {a: {prior: l2}, b: {prior: l1}}"
+    text = "data: iris\ninference: {name: nuts, num_chains: 2}\ngrid: {seed: 0..4, lam: [1, 2]}\n"
+    text += "arms: {a: {prior: l2}, b: {prior: l1}}"
     assert len(load(tmp_path, text).trials) == 20
-    trials = load(tmp_path, text, "seed=7", "grid.lam=[3]", "inference.num_steps=9", "inference=vi", "arms.b.prior.strength=5").trials
-    found = [(t.settings.seed, t.settings.lam, t.settings.inference.num_steps, t.settings.prior.strength) for t in trials]
+    trials = load(
+        tmp_path, text, "seed=7", "grid.lam=[3]", "inference.num_steps=9", "inference=vi", "arms.b.prior.strength=5"
+    ).trials
+    found = [
+        (t.settings.seed, t.settings.lam, t.settings.inference.num_steps, t.settings.prior.strength) for t in trials
+    ]
     assert found == [(7, 3, 9, 1), (7, 3, 9, 5)]
     with pytest.raises(jg.InputError, match="Every arm sets"):
         load(tmp_path, text, "prior=none")
 
 
 def test_bounds_on_the_same_rows_pay_for_their_grid(tmp_path):
-    trials = load(tmp_path, "data: iris\ntask: certify\ngrid: {seed: [0, 1], certify.prior_fraction: [0.2, 0.3, 0.5]}").trials
+    trials = load(
+        tmp_path, "data: iris\ntask: certify\ngrid: {seed: [0, 1], certify.prior_fraction: [0.2, 0.3, 0.5]}"
+    ).trials
     assert {trial.settings.choices for trial in trials} == {3}
 
 
@@ -74,7 +81,12 @@ def test_a_resolved_config_repeats_the_trials(tmp_path, name):
 
 @pytest.mark.parametrize(
     ("section", "function"),
-    [(schema.NUTS, jg.sample_nuts), (schema.SGMCMC, jg.sample_sgmcmc), (schema.VI, jg.fit_vi), (schema.Ensemble, jg.fit_ensemble)],
+    [
+        (schema.NUTS, jg.sample_nuts),
+        (schema.SGMCMC, jg.sample_sgmcmc),
+        (schema.VI, jg.fit_vi),
+        (schema.Ensemble, jg.fit_ensemble),
+    ],
 )
 def test_configs_and_functions_have_the_same_defaults(section, function):
     parameters = inspect.signature(function).parameters
@@ -93,6 +105,8 @@ def test_configs_and_functions_have_the_same_defaults(section, function):
 )
 def test_light_paths_load_nothing_heavy(tmp_path, code, heavy):
     script = f"import atexit, sys; from jgprior.cli import main; atexit.register(lambda: print(*sys.modules)); {code}"
-    printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True, cwd=tmp_path).stdout
+    printed = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, check=True, cwd=tmp_path
+    ).stdout
     assert not set(heavy.split()) & set(printed.splitlines()[-1].split())
     assert "--dry-run" not in code or len(printed.splitlines()) == 601

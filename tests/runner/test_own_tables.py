@@ -51,7 +51,9 @@ def test_fit_and_predict_are_calibrated_and_text_stays_text(cli):
     assert list(found) == ["prediction", "p_=yes()", "p_no"]
     assert set(found.prediction) == {"'=yes()", "no"}
     assert np.abs(found["p_=yes()"] - chance).mean() < 0.04
-    assert jg.load_run("out").results.validation_loss.item() == approx(special.entr([chance, 1 - chance]).sum(0).mean(), abs=0.07)
+    assert jg.load_run("out").results.validation_loss.item() == approx(
+        special.entr([chance, 1 - chance]).sum(0).mean(), abs=0.07
+    )
 
     found, warnings = predictions(cli, "out", pd.DataFrame({HOSTILE: [np.nan, 50], "kind": ["a", "z"]}))
     assert len(found.dropna()) == 2
@@ -61,13 +63,20 @@ def test_fit_and_predict_are_calibrated_and_text_stays_text(cli):
     assert "lacks 'kind'" in cli("predict", "out", "new.csv", status=2).err
 
     tags = Tags(Path("out/report.html").read_text("utf-8")).found
-    images = [base64.b64decode(attributes["src"].removeprefix("data:image/svg+xml;base64,")) for tag, attributes in tags if tag == "img"]
+    images = [
+        base64.b64decode(attributes["src"].removeprefix("data:image/svg+xml;base64,"))
+        for tag, attributes in tags
+        if tag == "img"
+    ]
     assert not {"script", "link"} & {tag for tag, _ in tags}
     assert len(images) == 2
     assert b"&lt;script&gt;$" in images[1]
 
     classes(2, 400)[0].to_csv("t.csv", index=False)
-    assert "has changed" in cli("fit", "t.csv", "--target", "y", "--out", "out", f"description='{HOSTILE[:-4]}'", status=2).err
+    assert (
+        "has changed"
+        in cli("fit", "t.csv", "--target", "y", "--out", "out", f"description='{HOSTILE[:-4]}'", status=2).err
+    )
 
 
 def test_regression_is_in_the_targets_units(cli):
@@ -77,7 +86,10 @@ def test_regression_is_in_the_targets_units(cli):
     cli("fit", "t.xlsx", "--target", "price", "--out", "out")
     found, _ = predictions(cli, "out", pd.DataFrame({"x": [0.0, 1.5]}))
     np.testing.assert_allclose(found[["prediction", "sd"]], [[5000, 100], [5450, 100]], atol=20)
-    assert "is for classification" in cli("fit", "t.xlsx", "--target", "price", "--out", "other", "--certify", status=2).err
+    assert (
+        "is for classification"
+        in cli("fit", "t.xlsx", "--target", "price", "--out", "other", "--certify", status=2).err
+    )
 
 
 def test_the_certified_rows_change_neither_the_prior_nor_the_encoding(cli):
@@ -93,7 +105,9 @@ def test_the_certified_rows_change_neither_the_prior_nor_the_encoding(cli):
     cli("fit", "b.csv", *fit, "--out", "b")
     runs = [jg.load_run(name) for name in "ab"]
     encodings = [next(iter(run.records.values()))["details"]["encoding"] for run in runs]
-    priors = [{name: array.tolist() for name, array in run.arrays().items() if name.startswith("prior/loc")} for run in runs]
+    priors = [
+        {name: array.tolist() for name, array in run.arrays().items() if name.startswith("prior/loc")} for run in runs
+    ]
     assert encodings[0] == encodings[1]
     assert priors[0] == priors[1] != {}
     first, second = (json.loads(Path(name, "results.json").read_text())["certificate"] for name in "ab")
@@ -104,7 +118,16 @@ def test_the_certified_rows_change_neither_the_prior_nor_the_encoding(cli):
 def test_a_prior_is_carried_to_a_table_with_one_class(cli):
     for index in range(4):
         classes(index, 100)[0].to_csv(f"{index}.csv", index=False)
-    learn = ["learn-prior", *(f"{index}.csv" for index in range(4)), "--target", "y", "--out", "p.npz", "learn.num_steps=200", "learn.tilt_weight=0"]
+    learn = [
+        "learn-prior",
+        *(f"{index}.csv" for index in range(4)),
+        "--target",
+        "y",
+        "--out",
+        "p.npz",
+        "learn.num_steps=200",
+        "learn.tilt_weight=0",
+    ]
     assert "complete_pooling_loss" in cli(*learn).out
     small = classes(9, 12)[0].query("y == 'no'")
     small.to_csv("small.csv", index=False)
@@ -114,7 +137,10 @@ def test_a_prior_is_carried_to_a_table_with_one_class(cli):
     new, chance = classes(1, 200)
     assert np.abs(predictions(cli, "out", new)[0]["p_=yes()"] - chance).mean() < 0.1
     assert "none of these rows" in cli(*fit[:-1], "certified", "--prior", "p.npz", "--certify").err
-    assert "these very rows" in cli("fit", "2.csv", "--target", "y", "--out", "no", "--prior", "p.npz", "--certify", status=2).err
+    assert (
+        "these very rows"
+        in cli("fit", "2.csv", "--target", "y", "--out", "no", "--prior", "p.npz", "--certify", status=2).err
+    )
     small.rename(columns={"kind": "sort"}).to_csv("small.csv", index=False)
     assert "made for other columns" in cli(*fit[:-1], "no", "--prior", "p.npz", status=2).err
     assert "already exists" in cli(*learn, "seed=1", status=2).err
@@ -131,6 +157,9 @@ def test_a_prior_from_2000_mushrooms_serves_50_new_ones(cli, public_data):
     assert -np.log(np.where(frame["class"][2050:] == "p", found.p_p, found.p_e)).mean() < 0.03
 
 
-@pytest.mark.parametrize(("cell", "safe"), [("=1+1", "'=1+1"), ("@a", "'@a"), ("-2+3", "'-2+3"), ("-1", "-1"), ("+", "+"), ("<=50K", "<=50K")])
+@pytest.mark.parametrize(
+    ("cell", "safe"),
+    [("=1+1", "'=1+1"), ("@a", "'@a"), ("-2+3", "'-2+3"), ("-1", "-1"), ("+", "+"), ("<=50K", "<=50K")],
+)
 def test_only_formulas_are_marked_as_text(cell, safe):
     assert escaping.for_spreadsheet(cell) == safe

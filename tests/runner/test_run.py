@@ -39,10 +39,16 @@ def test_a_sweep_matches_scikit_learn_resumes_grows_and_is_never_overwritten(cli
     run = jg.load_run("runs/c")
     for trial in run.config.trials:
         rows = make_batches(trial.settings).train
-        peer = LogisticRegression(C=trial.settings.lam / 1.0001, fit_intercept=False, tol=1e-10).fit(np.c_[rows[0], np.ones(40)], rows[1])
+        peer = LogisticRegression(C=trial.settings.lam / 1.0001, fit_intercept=False, tol=1e-10).fit(
+            np.c_[rows[0], np.ones(40)], rows[1]
+        )
         np.testing.assert_allclose(run.thetas(trial.id)["weight"][0], peer.coef_[0, :-1], atol=1e-4)
     stored = json.loads(Path("runs/c/results.json").read_text())
-    assert (stored["format_version"], len(stored["trials"]), list(stored["data_checksums"])) == (1, 4, ["breast_cancer"])
+    assert (stored["format_version"], len(stored["trials"]), list(stored["data_checksums"])) == (
+        1,
+        4,
+        ["breast_cancer"],
+    )
 
     stamps = lambda: {path: path.stat().st_mtime_ns for path in Path("runs/c/trials").iterdir()}
     before = stamps()
@@ -61,8 +67,15 @@ def test_a_sweep_traces_its_model_as_often_as_a_smaller_one_and_keys_do_not_depe
         "import jgprior as jg\nclass Model(jg.models.Logistic):\n"
         "    def outputs(self, theta, x):\n        print('traced'); return super().outputs(theta, x)\n"
     )
-    Path("c.yaml").write_text(SWEEP + "model: m.py:Model\ninference: {name: ensemble, num_members: 1, optimizer: adam, batch_size: 8, max_steps: 20}\nrun: {chunk_size: 2}")
-    few, many = (cli("run", "c.yaml", f"grid.seed={seeds}", "--out", name).out.count("traced") for name, seeds in (("few", "[3]"), ("many", "0..5")))
+    Path("c.yaml").write_text(
+        SWEEP
+        + "model: m.py:Model\nrun: {chunk_size: 2}\n"
+        + "inference: {name: ensemble, num_members: 1, optimizer: adam, batch_size: 8, max_steps: 20}"
+    )
+    few, many = (
+        cli("run", "c.yaml", f"grid.seed={seeds}", "--out", name).out.count("traced")
+        for name, seeds in (("few", "[3]"), ("many", "0..5"))
+    )
     assert few == many > 0
     cli("run", "c.yaml", "seed=3", "lam=2", "--out", "alone")
     (trial,) = (alone := jg.load_run("alone")).results.index
@@ -73,7 +86,8 @@ def test_own_code_runs_from_outside_and_a_failed_trial_spares_the_rest(cli):
     Path("study").mkdir()
     Path("study/own.py").write_text(OWN_CODE)
     Path("study/c.yaml").write_text(
-        "data: {name: 'own:data', args: {value: 3}}\nmodel: own.py:model\nprior: {name: 'own.py:prior', args: {scale: 1000}}\n"
+        "data: {name: 'own:data', args: {value: 3}}\nmodel: own.py:model\nprior: {name: 'own.py:prior', args: "
+        "{scale: 1000}}\n"
         "metrics: [own.py:rate]\ngrid: {prior.strength: [1, 13, 2]}\n"
         f"callbacks: [{{name: '{ROOT}/examples/tensorboard_callback.py:log_trial', args: {{folder: logs}}}}]"
     )
@@ -103,17 +117,24 @@ def test_bad_input_is_refused_before_a_folder_is_made(cli):
         assert "found only the" in cli("run", "c.yaml", "run.device=gpu", status=2).err
 
 
-SIMULATED = "data: {name: linear_simulator, n: 30, pool: 200}\nmodel: {name: linear, args: {noise_scale: 1, intercept: false}}\n"
+SIMULATED = """
+data: {name: linear_simulator, n: 30, pool: 200}
+model: {name: linear, args: {noise_scale: 1, intercept: false}}
+"""
 
 
 def test_every_inference_method_is_one_word_and_bad_chains_are_flagged(cli):
-    Path("c.yaml").write_text(SIMULATED + "grid: {inference: [map, ensemble, laplace, laplace_diagonal, vi, vi_full_rank, nuts, sgmcmc]}")
+    Path("c.yaml").write_text(
+        SIMULATED + "grid: {inference: [map, ensemble, laplace, laplace_diagonal, vi, vi_full_rank, nuts, sgmcmc]}"
+    )
     cli("run", "c.yaml")
     run = jg.load_run("runs/c")
     x, y = make_batches(run.config.trials[0].settings).train
     assert (run.results.warnings == "").all()
     for trial in run.results.index:
-        np.testing.assert_allclose(run.thetas(trial)["weight"].mean(0), np.linalg.solve(x.T @ x + np.eye(2) / 100, x.T @ y), atol=0.03)
+        np.testing.assert_allclose(
+            run.thetas(trial)["weight"].mean(0), np.linalg.solve(x.T @ x + np.eye(2) / 100, x.T @ y), atol=0.03
+        )
     Path("d.yaml").write_text(SIMULATED + "inference: {name: sgmcmc, num_samples: 10, thinning: 1}")
     assert "Warning: the trial: The chains have not mixed" in cli("run", "d.yaml").err
 
@@ -153,7 +174,9 @@ def test_shards_merge_and_the_report_names_what_is_missing(cli):
     assert "Missing" not in cli("report", "runs/c").err
     losses = jg.load_run("runs/c").results.pivot(index="seed", columns="arm", values="test_loss")
     paired = Path("runs/c/tables/results.md").read_text().splitlines()[-1].split(" | ")[-2]
-    np.testing.assert_allclose([float(part) for part in paired.split("±")], (losses["b&c"] - losses["a_1"]).agg(["mean", "sem"]), rtol=0.1)
+    np.testing.assert_allclose(
+        [float(part) for part in paired.split("±")], (losses["b&c"] - losses["a_1"]).agg(["mean", "sem"]), rtol=0.1
+    )
     assert r"b\&c" in Path("runs/c/tables/results.tex").read_text()
     assert Path("runs/c/figures/results.pdf").read_bytes().startswith(b"%PDF")
     assert "I/N" in cli("run", "c.yaml", "--shard", "2/2", status=2).err

@@ -43,12 +43,14 @@ def test_information_regularization(cli):
     "point",
     [
         "{data: [linear_simulator], model: [{name: linear, args: {noise_scale: 1, intercept: false}}]}",
-        "{data: [{name: logistic_simulator, args: {support: 64}}], model: [{name: logistic, args: {intercept: false}}]}",
+        "{data: [{name: logistic_simulator, args: {support: 64}}], model: [{name: logistic, args: {intercept: "
+        "false}}]}",
     ],
     ids=["linear", "logistic"],
 )
 def test_both_theorems_hold_on_the_simulators(cli, point):
-    arms = "arms={base: {}, informative: {prior.base: informative}, optimal: {prior: {name: jensen_gap, base: informative}}}"
+    arms = "arms={base: {}, informative: {prior.base: informative}, "
+    arms += "optimal: {prior: {name: jensen_gap, base: informative}}}"
     found = results(cli, "optimal_prior", arms, f"grid={point}").set_index("arm")
     margin = 2 * found.bound_stderr.max()
     assert found.neg_log_marginal["informative"] < found.neg_log_marginal["base"] - margin

@@ -12,7 +12,13 @@ from jgprior.runner.escaping import printable
 from jgprior.runner.report.tables import cell, groups, headline
 from jgprior.runner.results import Run
 
-STYLE = {"text.parse_math": False, "text.usetex": False, "axes.spines.top": False, "axes.spines.right": False, "font.size": 9}
+STYLE: Any = {
+    "text.parse_math": False,
+    "text.usetex": False,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "font.size": 9,
+}
 _MAX_PANELS = 24
 _MARKERS = "osD^vP*X<>"
 
@@ -49,7 +55,9 @@ def _finite_stats(frame: pd.DataFrame, by: str, metric: str) -> pd.DataFrame:
     return stats.assign(sem=stats["sem"].fillna(0), infinite=np.isinf(stats["max"]))
 
 
-def _draw_metric(axes: Any, frame: pd.DataFrame, x: str | None, metric: str, colours: dict[str, int], log_y: bool) -> None:
+def _draw_metric(
+    axes: Any, frame: pd.DataFrame, x: str | None, metric: str, colours: dict[str, int], log_y: bool
+) -> None:
     if x is None or frame[x].nunique() == 1:
         for place, (series, row) in enumerate((stats := _finite_stats(frame, "series", metric)).iterrows()):
             if row.infinite:
@@ -57,14 +65,21 @@ def _draw_metric(axes: Any, frame: pd.DataFrame, x: str | None, metric: str, col
             else:
                 axes.errorbar(row["mean"], place, xerr=row["sem"], fmt="o", color=f"C{colours[str(series)]}")
         axes.set_yticks(range(len(stats)), [_label(series) for series in stats.index])
-        axes.set(xlabel=_label(metric + (f" at {x} = {cell(frame[x].iloc[0])}" if x else "")), ylim=(len(stats) - 0.5, -0.5))
+        axes.set(
+            xlabel=_label(metric + (f" at {x} = {cell(frame[x].iloc[0])}" if x else "")), ylim=(len(stats) - 0.5, -0.5)
+        )
     else:
         for (series,), group in groups(frame, ["series"]):
             stats, index = _finite_stats(group, x, metric), colours[series]
-            finite, style = stats[~stats.infinite], {"color": f"C{index}", "marker": _MARKERS[index % 10], "markersize": 4}
+            finite, style = (
+                stats[~stats.infinite],
+                {"color": f"C{index}", "marker": _MARKERS[index % 10], "markersize": 4},
+            )
             axes.errorbar(finite.index, finite["mean"], finite["sem"], capsize=2, label=" " + _label(series), **style)
             for position in stats.index[stats.infinite]:
-                axes.text(position, 0.97, "∞", color=f"C{index}", ha="center", va="top", transform=axes.get_xaxis_transform())
+                axes.text(
+                    position, 0.97, "∞", color=f"C{index}", ha="center", va="top", transform=axes.get_xaxis_transform()
+                )
         axes.update_datalim([(frame[x].min(), 1), (frame[x].max(), 1)], updatey=False)
         axes.autoscale_view()
         if frame[x].min() > 0 and frame[x].max() >= 10 * frame[x].min():
@@ -84,7 +99,9 @@ def _results(run: Run) -> Iterator[Drawing]:
     series_keys = [axis for axis in varying if axis != x and axis not in panel_keys]
     if not metrics or not varying:
         return
-    name = lambda row: ", ".join(cell(row[k]) if k == "arm" or k.endswith(".name") else f"{k} = {cell(row[k])}" for k in series_keys)
+    name = lambda row: ", ".join(
+        cell(row[k]) if k == "arm" or k.endswith(".name") else f"{k} = {cell(row[k])}" for k in series_keys
+    )
     done = done.assign(series=[name(row) for _, row in done.iterrows()])
     colours = {series: index for index, series in enumerate(done.series.unique())}
     cells = [(title, frame, metric) for title, frame in groups(done, panel_keys) for metric in metrics][:_MAX_PANELS]
@@ -92,11 +109,17 @@ def _results(run: Run) -> Iterator[Drawing]:
     for axes, (title, frame, metric) in zip(panels, cells, strict=True):
         _draw_metric(axes, frame, x, metric, colours, plot.log_y)
         axes.set_title(_label(", ".join(map(cell, title))))
-    handles = {label: handle for axes in panels for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)}
+    handles = {
+        label: handle for axes in panels for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)
+    }
     if len(handles) > 1:
-        figure.legend(handles.values(), handles.keys(), loc="outside upper center", ncols=min(3, len(panels) + 1), frameon=False)
-    title = "Learning curves" if x == "data.n" else "Results"
-    yield Drawing(title.lower().replace(" ", "_"), f"{title}: the mean over seeds, with one standard error.", figure)
+        figure.legend(
+            handles.values(), handles.keys(), loc="outside upper center", ncols=min(3, len(panels) + 1), frameon=False
+        )
+    heading = "Learning curves" if x == "data.n" else "Results"
+    yield Drawing(
+        heading.lower().replace(" ", "_"), f"{heading}: the mean over seeds, with one standard error.", figure
+    )
 
 
 def _with_detail(run: Run, name: str) -> pd.DataFrame:
@@ -117,7 +140,9 @@ def _calibration(run: Run) -> Iterator[Drawing]:
     for axes, (values, at_point) in zip(panels, points, strict=True):
         axes.plot([0, 1], [0, 1], color="0.7", linewidth=1)
         for arm, group in groups(at_point, ["arm"] if "arm" in run.axes else []):
-            stated, observed, shares = np.array([run.records[t]["details"]["reliability"] for t in group.index], float).transpose(1, 0, 2)
+            stated, observed, shares = np.array(
+                [run.records[t]["details"]["reliability"] for t in group.index], float
+            ).transpose(1, 0, 2)
             filled = shares.sum(0) > 0
             pooled = [(each * shares).sum(0)[filled] / shares.sum(0)[filled] for each in (stated, observed)]
             axes.plot(*pooled, marker="o", markersize=3, label=" " + _label("".join(arm)))
@@ -143,14 +168,26 @@ def _coefficients(run: Run) -> Iterator[Drawing]:
     axes.plot(mean, range(len(names)), "o", markersize=4)
     axes.set_yticks(range(len(names)), map(_label, names))
     axes.set(xlabel="effect of one standard deviation, or of a category", ylim=(len(names) - 0.5, -0.5))
-    intervals = "with 90% posterior intervals (for a point fit, Laplace's)" if with_intervals else "at the mode (a point fit has no intervals)"
+    intervals = (
+        "with 90% posterior intervals (for a point fit, Laplace's)"
+        if with_intervals
+        else "at the mode (a point fit has no intervals)"
+    )
     which = _describe(run, frame.loc[trial])
     yield Drawing("coefficients", f"The largest coefficients, {intervals}{f', for {which}' if which else ''}.", figure)
 
 
 def _cov_yx(run: Run) -> Iterator[Drawing]:
-    trials = {t.settings.data.name: t for t in reversed(run.config.trials) if t.settings.prior.name == "cov_yx" and t.id in run.done.index}
-    matrices = {name: a["cov_yx"] for name, t in trials.items() if run.folder.arrays_path(t.id).is_file() and "cov_yx" in (a := run.arrays(t.id))}
+    trials = {
+        t.settings.data.name: t
+        for t in reversed(run.config.trials)
+        if t.settings.prior.name == "cov_yx" and t.id in run.done.index
+    }
+    matrices = {
+        name: a["cov_yx"]
+        for name, t in trials.items()
+        if run.folder.arrays_path(t.id).is_file() and "cov_yx" in (a := run.arrays(t.id))
+    }
     if not matrices:
         return
     figure, panels = _panels(len(matrices), 2, 4.2, 3.6)
@@ -176,7 +213,13 @@ def _bound_terms(run: Run) -> Iterator[Drawing]:
                 axes.text(ends[True], place, f" {name} is {'infinite' if np.isinf(value) else 'unknown'}", va="center")
                 continue
             label = None if name in colours else name
-            axes.barh(place, value, left=ends[value >= 0], color=colours.setdefault(str(name), f"C{len(colours)}"), label=label)
+            axes.barh(
+                place,
+                value,
+                left=ends[value >= 0],
+                color=colours.setdefault(str(name), f"C{len(colours)}"),
+                label=label,
+            )
             ends[value >= 0] += value
     axes.set_yticks(range(len(found)), [_label(_describe(run, group.iloc[0])) for _, group in found])
     axes.set_ylim(len(found) - 0.5, -0.5)

@@ -43,17 +43,28 @@ def _batches(settings: Settings) -> tuple[Batches, Any, Any]:
     if isinstance(source, Simulator):
         return make_batches(settings), *_parts(settings, data.n or 0, key)
     if source.groups is not None:
-        raise InputError("A certificate needs independent rows, and rows in groups are not. Certify one group, or one row of each.")
+        raise InputError(
+            "A certificate needs independent rows, and rows in groups are not. Certify one group, or one row of each."
+        )
     split = split_rows(len(source), settings.seed, n=data.n, test=data.test)
     training = source.take(split.train)
     own, certified = map(np.asarray, _parts(settings, len(training), key))
     # Scales and category lists are fitted too, so they come from the prior's rows alone.
     encoding = fit_encoding(settings, dataclasses.replace(training.take(own), declared=False))
-    batches = Batches(as_batch(training, encoding), None, as_batch(source.take(split.test), encoding), classes_of(source, encoding), encoding)
+    batches = Batches(
+        as_batch(training, encoding),
+        None,
+        as_batch(source.take(split.test), encoding),
+        classes_of(source, encoding),
+        encoding,
+    )
     if settings.prior.file:
         known = priors.describe(settings.prior.file)
         if _checksums(source, batches) & {*known["checksums"], *known["source"].get("checksums", ())}:
-            raise InputError(f"{settings.prior.file} was learned from these very rows, so it cannot certify them. Use new rows, or drop the prior.")
+            raise InputError(
+                f"{settings.prior.file} was learned from these very rows, so it cannot certify them. Use new rows, or "
+                "drop the prior."
+            )
     return batches, own, certified
 
 
@@ -69,12 +80,21 @@ def _setup(settings: Settings, batches: Batches) -> tuple[Certifier, Risk, Any]:
     init = model.init(trial_key(settings, "init"))
     loss = catalog.resolve(options.loss) if catalog.is_import_path(options.loss) else options.loss
     scales = tuple(options.scales) or None
-    certifier = Certifier(settings.delta, options.shape, scales, options.base_scale, options.num_steps, options.learning_rate, options.num_draws, settings.choices)
+    certifier = Certifier(
+        settings.delta,
+        options.shape,
+        scales,
+        options.base_scale,
+        options.num_steps,
+        options.learning_rate,
+        options.num_draws,
+        settings.choices,
+    )
     return certifier, Risk.of(model, loss, options.floor, init, batches.train), init
 
 
 def check(settings: Settings) -> None:
-    _, risk, init = _setup(settings, _batches(settings)[0])
+    init = _setup(settings, _batches(settings)[0])[2]
     if settings.prior.file:
         prior_files.load_base(settings, init)
     if settings.repeats and not isinstance(load_source(settings), Simulator):
@@ -91,7 +111,9 @@ def _certify(key: Key, settings: Settings, setup: Any, data: Any, own: Any, cert
     certifier, risk, init = setup
     if settings.prior.file:
         return certifier.certify_outside(key, risk, init, prior_files.load_base(settings, init), data)
-    return certifier.certify_rows(key, risk, init, take_rows(data, own), take_rows(data, certified), same=settings.certify.reuse_rows)
+    return certifier.certify_rows(
+        key, risk, init, take_rows(data, own), take_rows(data, certified), same=settings.certify.reuse_rows
+    )
 
 
 def _coverage(settings: Settings, setup: Any, simulator: Simulator, job: Job) -> Outcome:
@@ -105,8 +127,17 @@ def _coverage(settings: Settings, setup: Any, simulator: Simulator, job: Job) ->
     advance = jax.jit(lambda table, begin, end: jax.lax.fori_loop(begin, end, one, table))
     bounds, risks = np.asarray(job.iterate(lambda: jnp.zeros((count, 2)), advance, count)).T
     kind = "objective" if settings.certify.reuse_rows else "certificate"
-    metrics = {"risk_bound": bounds.mean(), "true_risk": risks.mean(), "failure_rate": np.mean(~(risks <= bounds)), "kind": kind}
-    return Outcome(metrics, details={"general_statements": [MEANING[kind]]}, error="A bound was NaN." if np.isnan(bounds).any() else None)
+    metrics = {
+        "risk_bound": bounds.mean(),
+        "true_risk": risks.mean(),
+        "failure_rate": np.mean(~(risks <= bounds)),
+        "kind": kind,
+    }
+    return Outcome(
+        metrics,
+        details={"general_statements": [MEANING[kind]]},
+        error="A bound was NaN." if np.isnan(bounds).any() else None,
+    )
 
 
 def run(settings: Settings, job: Job) -> Outcome:
@@ -119,10 +150,21 @@ def run(settings: Settings, job: Job) -> Outcome:
     names = "risk_bound", "empirical_risk", "kl", "holdout_bound", "majority_error"
     figures = {name: float(value) for name in names if (value := getattr(found, name)) is not None}
     outcome.metrics = {**figures, "kind": found.kind, **outcome.metrics}
-    outcome.arrays |= {f"{part}/{name}": leaf for part in ("prior", "posterior") for name, leaf in named_parameters(getattr(found, part)).items()}
+    outcome.arrays |= {
+        f"{part}/{name}": leaf
+        for part in ("prior", "posterior")
+        for name, leaf in named_parameters(getattr(found, part)).items()
+    }
     outcome.details |= {
-        "certificate": {**figures, **{name: getattr(found, name) for name in ("delta", "kind", "loss", "m", "choices")}, "caveats": found.caveats()},
-        "terms": {"risk on the certified rows": figures["empirical_risk"], "complexity and confidence": figures["risk_bound"] - figures["empirical_risk"]},
+        "certificate": {
+            **figures,
+            **{name: getattr(found, name) for name in ("delta", "kind", "loss", "m", "choices")},
+            "caveats": found.caveats(),
+        },
+        "terms": {
+            "risk on the certified rows": figures["empirical_risk"],
+            "complexity and confidence": figures["risk_bound"] - figures["empirical_risk"],
+        },
         "statements": found.statements(),
         "general_statements": found.caveats(),
     }

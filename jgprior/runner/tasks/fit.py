@@ -65,8 +65,17 @@ def _prepare(settings: Settings, batches: Batches) -> _Inputs:
         if batches.groups is not None and len(batches.groups) < n:
             raise InputError("Grouped cross-validation cannot be combined with data.train_on_pool.")
         folds = assign_folds(fold_key, n, select.folds, None if batches.groups is None else batches.groups[:n])
-    lams = np.array(select.lam or [problem.lam])
-    return _Inputs(problem, make_method(settings.inference, problem.model), key, folds, lams, strengths, select.folds, select.average)
+    lams = np.array(select.lam or [float(problem.lam)])
+    return _Inputs(
+        problem,
+        make_method(settings.inference, problem.model),
+        key,
+        folds,
+        lams,
+        strengths,
+        select.folds,
+        select.average,
+    )
 
 
 def check(settings: Settings) -> tuple[int, int]:
@@ -97,7 +106,9 @@ def _choose(inputs: _Inputs) -> _Choice:
         return _Choice(problem.lam, problem.strength)
     method = inputs.method if isinstance(inputs.method, MAP) else MAP()
     candidates = eqx.Partial(_fold_posterior, inputs)
-    found = score_candidates(candidates, problem.init, inputs.folds, inputs.num_folds, inputs.lams, inputs.strengths, method, inputs.average)
+    found = score_candidates(
+        candidates, problem.init, inputs.folds, inputs.num_folds, inputs.lams, inputs.strengths, method, inputs.average
+    )
     return _Choice(found.lam, found.strength, found)
 
 
@@ -132,7 +143,9 @@ def _before_fitting(settings: Settings, inputs: _Inputs) -> _Inputs:
     problem = inputs.problem
     if settings.select.by == "marginal" and settings.select.strength:
         make = lambda strength: _posterior(problem, problem.lam, as_float(strength))
-        chosen = select_by_marginal(inputs.key, make, inputs.strengths, effort=Annealing(**settings.annealing.model_dump())).strength
+        chosen = select_by_marginal(
+            inputs.key, make, inputs.strengths, effort=Annealing(**settings.annealing.model_dump())
+        ).strength
         inputs = eqx.tree_at(lambda inputs: inputs.problem.strength, inputs, chosen)
     if prior_files.has_vague_component(settings):
         conflict = check_conflict(_posterior(problem, problem.lam, problem.strength), problem.init)
@@ -201,11 +214,18 @@ def _outcome(settings: Settings, batches: Batches, inputs: _Inputs, choice: _Cho
     problem, (draw_key, marginal_key) = inputs.problem, jax.random.split(jax.random.fold_in(inputs.key, 1))
     thetas = _averaged(choice.validation, problem.init, False) if fit is None else fit.draws(draw_key, settings.draws)
     spread = None
-    if settings.data.is_table and settings.inference.name == "map" and settings.prior.name != "l1" and isinstance(problem.model, Linear):
+    if (
+        settings.data.is_table
+        and settings.inference.name == "map"
+        and settings.prior.name != "l1"
+        and isinstance(problem.model, Linear)
+    ):
         spread = _spread_at_mode(inputs, choice, take_sample(thetas, count_samples(thetas) // 2))
     outcome = score(settings, problem.model, thinned(thetas, settings.draws), batches, spread)
     if fit is None and batches.test is None and batches.num_classes and isinstance(problem.model, Conditional):
-        score_out_of_fold(outcome, problem.model, _averaged(choice.validation, problem.init, True), problem.train, inputs.folds)
+        score_out_of_fold(
+            outcome, problem.model, _averaged(choice.validation, problem.init, True), problem.train, inputs.folds
+        )
     outcome.warnings = [line for result in checked for line in result.problems()]
     if outcome.warnings and (outcome.error or not np.isfinite(getattr(fit, "log_density", 0))):
         outcome.error = outcome.warnings[-1]
@@ -218,7 +238,12 @@ def _outcome(settings: Settings, batches: Batches, inputs: _Inputs, choice: _Cho
         outcome.metrics.setdefault("validation_loss", float(np.nanmin(choice.validation.loss) + np.log(unit)))
     outcome.metrics |= {name: np.asarray(value).item() for name, value in (fit.summary() if fit else {}).items()}
     if settings.log_marginal and not outcome.error:
-        found = log_marginal(marginal_key, _posterior(problem, choice.lam, choice.strength), effort=Annealing(**settings.annealing.model_dump()), approximations=True)
+        found = log_marginal(
+            marginal_key,
+            _posterior(problem, choice.lam, choice.strength),
+            effort=Annealing(**settings.annealing.model_dump()),
+            approximations=True,
+        )
         values = found.value, found.stderr, found.elbo, found.laplace
         names = "log_marginal", "log_marginal_stderr", "log_marginal_elbo", "log_marginal_laplace"
         outcome.metrics |= {name: np.asarray(value).item() for name, value in zip(names, values, strict=True)}

@@ -42,9 +42,15 @@ def prepare(settings: Settings) -> tuple[Learner, HeldOut | None, Encoding | Non
     rows, test_rows = as_batch(training, encoding), as_batch(testing, encoding)
     model = make_model(settings, rows, classes_of(source, encoding))
     if not grouped:
-        return make_learner_from(settings, model, rows, n), test_rows and HeldOut.drawn(key, test_rows, n, _TEST_TASKS), encoding
-    if len(set(training.groups.tolist())) < 2:
-        raise InputError("Learning from related tasks needs at least two groups. For one pool, leave out the group column.")
+        return (
+            make_learner_from(settings, model, rows, n),
+            test_rows and HeldOut.drawn(key, test_rows, n, _TEST_TASKS),
+            encoding,
+        )
+    if len(np.unique(np.asarray(training.groups))) < 2:
+        raise InputError(
+            "Learning from related tasks needs at least two groups. For one pool, leave out the group column."
+        )
     test = test_rows and Tasks.from_groups(test_rows, testing.groups).cut(key, n)
     return make_learner_from(settings, model, Tasks.from_groups(rows, training.groups), n), test, encoding
 
@@ -57,7 +63,11 @@ def _checksums(source: Any) -> list[str]:
     """Of the whole, and of each task's rows as a table of their own."""
     if isinstance(source, Simulator):
         return []
-    parts = [] if source.groups is None else [source.take(source.groups == group) for group in np.unique(source.groups)[:1000]]
+    parts = (
+        []
+        if source.groups is None
+        else [source.take(source.groups == group) for group in np.unique(source.groups)[:1000]]
+    )
     return [dataclasses.replace(part, groups=None).checksum for part in (source, *parts)]
 
 
@@ -70,7 +80,9 @@ def run(settings: Settings, job: Job) -> Outcome:
         outcome.metrics["validation_loss"] = float(learned.held_out.learned) + shift
     if (comparison := learner.compare(state, test, final=True) if test else learned.held_out) is not None:
         losses = [float(loss) + shift for loss in comparison]
-        outcome.metrics |= {"no_pooling_loss": losses[1], "complete_pooling_loss": losses[2]} | ({"test_loss": losses[0]} if test else {})
+        outcome.metrics |= {"no_pooling_loss": losses[1], "complete_pooling_loss": losses[2]} | (
+            {"test_loss": losses[0]} if test else {}
+        )
     noise = getattr(getattr(learned.model, "likelihood", None), "noise_scale", None)
     source = {
         "jgprior": jgprior.__version__,
