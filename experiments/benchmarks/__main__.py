@@ -5,7 +5,7 @@ import importlib
 
 import jax
 
-NAMES = ("jensen_gap", "nuts", "sweep")
+NAMES = ("jensen_gap", "nuts", "sweep", "learning", "tables")
 
 parser = argparse.ArgumentParser(description="Run benchmarks on the default JAX device.")
 parser.add_argument("names", nargs="*", help=f"any of {', '.join(NAMES)}; the default is all")

@@ -80,6 +80,15 @@ def _find_header(sample: list[Record], expected: Sequence[str]) -> int:
     )
 
 
+def _holds_units(body: list[Record]) -> bool:
+    """Is the first row text wherever the rest have numbers, and unlike every row below it?"""
+    columns = [(cells[0].strip(), cells[1:]) for cells in zip(*(cells for _, cells in body), strict=False)]
+    has_digit = lambda cell: bool(re.match(r"\W*\d", cell))
+    numeric = [top for top, rest in columns if len(rest) > 2 and all(has_digit(cell) for cell in rest if cell.strip())]
+    recurs = any(top in rest for top, rest in columns if top)
+    return sum(map(bool, numeric)) >= 2 and not any(map(has_digit, numeric)) and not recurs
+
+
 def from_records(path: Path, records: Iterator[Record], layout: Layout, expected: Sequence[str]) -> Cells:
     records = (record for record in records if any(map(str.strip, record[1])))
     sample = list(itertools.islice(records, SAMPLE_ROWS))
@@ -96,6 +105,9 @@ def from_records(path: Path, records: Iterator[Record], layout: Layout, expected
     notes = [f"{path.name}: the column names are in row {sample[start - 1][0]}; the rows above it were skipped."] * (
         start > 1
     )
+    if _holds_units(sample[start:]):
+        notes.append(f"{path.name}: row {sample[start][0]} was skipped, as units or a second header.")
+        start += 1
     rows, chunks, body = [], [], _body(path, itertools.chain(sample[start:], records), header, notes)
     while block := list(itertools.islice(body, max(1, 500_000 // len(header)))):
         rows.append(np.array([number for number, _ in block]))

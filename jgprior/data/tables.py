@@ -94,6 +94,10 @@ def read_features(
     return features, reader.cells.notes + encoding.surprises(features)
 
 
+def _numbered_classes(reader: ColumnReader, name: str, values: pd.Series) -> pd.Series:
+    return reader.categories(name).where(values.notna()).cat.remove_unused_categories()
+
+
 def _read_target(reader: ColumnReader, name: str, kind: str | None) -> pd.Series:
     if kind == "ignore":
         raise InputError(f"The target {name!r} cannot be ignored.")
@@ -102,7 +106,7 @@ def _read_target(reader: ColumnReader, name: str, kind: str | None) -> pd.Series
     values = reader.numbers(name)
     distinct = values.dropna().unique()
     few = len(distinct) <= min(_MAX_NUMBERED_CLASSES, values.count() / 3) and (distinct % 1 == 0).all()
-    return values if kind == "number" or not (few or len(distinct) <= 2) else reader.categories(name)
+    return values if kind == "number" or not (few or len(distinct) <= 2) else _numbered_classes(reader, name, values)
 
 
 def _guess_features(

@@ -36,7 +36,7 @@ class LearnedPrior(Checked):
     model: Any
     """With its noise scale, if that was learned."""
     reference: Any
-    """The simulator or pool that J was taken under; None for related tasks, which use their own rows."""
+    """The simulator or pool that J was taken under; None if each task uses its own rows."""
     objective: Float[Array, "weights rounds"]
     """The training objective per row and unit of λ, for each tilt weight tried; NaN after it stopped."""
     validation_loss: Float[Array, "weights rounds"]
@@ -251,6 +251,7 @@ def make_learner(
     optimizer: optax.GradientTransformation | None = None,
     learn_noise: bool = False,
     learn_lam: bool = False,
+    own_rows: bool = False,
 ) -> Learner:
     weights = np.ravel(_DEFAULT_TILT_WEIGHTS if tilt_weight is None else tilt_weight).astype(float)
     check_range("tilt_weight", weights)
@@ -267,7 +268,14 @@ def make_learner(
     task_key, key = jax.random.split(key)
     curriculum, tilted = arrange(task_key, source, n, num_tasks, validation), bool(weights.any())
     lam = checked_scalar("lam", lam, positive=True)
-    setting = Setting(family, model, lam, as_float(1.0) if tilted else None, curriculum.reference, theta_like(family))
+    setting = Setting(
+        family,
+        model,
+        lam,
+        as_float(1.0) if tilted else None,
+        None if own_rows else curriculum.reference,
+        theta_like(family),
+    )
     Rows.checked("source", setting.loss_fn, curriculum.tasks.pooled()[0])
     num_rounds = -(-num_steps // _STEPS_PER_ROUND)
     optimizer = optimizer or _default_optimizer(learning_rate, num_rounds * _STEPS_PER_ROUND)
@@ -307,6 +315,7 @@ def learn_prior(
         num_tasks (64): Data sets to draw from a simulator or pool.
         num_steps (1000), learning_rate (0.03), optimizer: Adam with a cosine schedule, or any Optax optimizer.
         learn_noise, learn_lam (False): Also learn the model's one noise scale, or λ.
+        own_rows (False): Take J under each data set's own rows, for a prior that will travel without its pool.
     """
     learner = make_learner(key, model, family, source, n, lam, **options)
     state, total = learner.start(), learner.total_steps

@@ -24,17 +24,22 @@ def make_learner_from(settings: Settings, model: Model, source: Any, n: int) -> 
     options, init = settings.learn, model.init(trial_key(settings, "init"))
     family_key, key = jax.random.split(trial_key(settings, "learn"))
     name = options.family.name
-    if name == "auto":
-        name = (
-            "layerwise"
-            if not isinstance(model, Linear)
-            else "full"
-            if count_parameters(init) <= _MAX_FOR_FULL
-            else "diagonal"
-        )
+    if name == "auto" and isinstance(model, Linear):
+        name = "full" if count_parameters(init) <= _MAX_FOR_FULL else "diagonal"
+    elif name == "auto":
+        name = "layerwise"
     family = catalog.call(catalog.resolve(name, catalog.FAMILIES), options.family.args, loc=init, key=family_key)
+    # A prior file holds no rows, so its tilt is chosen as it will be used: under each new task's own.
+    extra = {"own_rows": settings.task == "learn"}
     return make_learner(
-        key, model, family, source, n, settings.lam, **options.model_dump(exclude={"family", "task_rows", "vague"})
+        key,
+        model,
+        family,
+        source,
+        n,
+        settings.lam,
+        **extra,
+        **options.model_dump(exclude={"family", "task_rows", "vague"}),
     )
 
 

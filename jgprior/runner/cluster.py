@@ -5,6 +5,7 @@ import re
 import shutil
 import signal
 import sys
+import time
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from jgprior.runner.schema import Slurm
 from jgprior.runner.stopping import Interrupted, Stop
 
 _WARNING_SECONDS = 120
+_GRACE_SECONDS = 20
 
 
 class ShardJob:
@@ -29,11 +31,14 @@ class ShardJob:
         os.chdir(self.working_directory)
         sys.path.append(str(self.working_directory))
         folder = RunFolder(self.folder)
+        stop = Stop(extra=[signal.SIGUSR2])
         try:
-            failed = execute(folder.config, folder, self.shard, Stop(extra=[signal.SIGUSR2]))
+            failed = execute(folder.config, folder, self.shard, stop)
         except Interrupted:
-            # The work is saved. Hand the signal on to submitit, which calls `checkpoint` and requeues.
-            signal.raise_signal(signal.SIGUSR2)
+            # The work is saved. SIGUSR2 makes submitit requeue; a cancelled job gets SIGTERM alone, and must end.
+            if signal.SIGUSR2 in stop.seen:
+                signal.raise_signal(signal.SIGUSR2)
+            time.sleep(_GRACE_SECONDS)  # on pre-emption, SIGUSR2 can follow SIGTERM
             raise
         if failed:
             raise RuntimeError(f"{len(failed)} trial(s) failed; see `jgprior status {self.folder}`.")

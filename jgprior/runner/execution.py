@@ -6,6 +6,7 @@ import time
 import traceback
 import warnings
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from jgprior.errors import FitError, FitWarning, InputError
@@ -70,6 +71,9 @@ class _Worker:
     def __init__(self, config: Config, folder: RunFolder, stop: Stop, monitor: Monitor) -> None:
         self.config, self.folder, self.stop, self.monitor = config, folder, stop, monitor
 
+    def _checkpoint(self, lanes: Sequence[Trial]) -> Path:
+        return self.folder.checkpoint_path(digest([trial.id for trial in lanes]))
+
     def run(self, chunk: Chunk) -> None:
         from jgprior.runner.job import Job
 
@@ -80,14 +84,13 @@ class _Worker:
         self.monitor.begin(pending[0].label + (f" and {len(pending) - 1} more" if pending[1:] else ""))
         # Lanes keep their places, so that rounding is the same whichever of them are still to do.
         lanes = [*chunk.trials, *[chunk.trials[-1]] * (chunk.width - len(chunk.trials))]
-        checkpoint = self.folder.checkpoint_path(digest([trial.id for trial in lanes]))
-        if not checkpoint.exists():
+        if not self._checkpoint(lanes).exists():
             lanes = [trial if trial in pending else pending[0] for trial in lanes]
-            if len(pending) < len(chunk.trials):
-                checkpoint = self.folder.checkpoint_path(digest([trial.id for trial in lanes]))
+        checkpoint = self._checkpoint(lanes)
+        was_split = len(lanes) > 1 and any(self._checkpoint([trial]).exists() for trial in pending)
         job = Job(checkpoint, self.config.study.run.checkpoint_seconds, self.stop, self.monitor.step)
         began = time.monotonic()
-        outcomes = self._attempt(lanes, job, chunk.same_rows)
+        outcomes = None if was_split else self._attempt(lanes, job, chunk.same_rows)
         if outcomes is None:  # find out which trials are at fault, and spare the others
             for trial in pending:
                 self.run(Chunk((trial,)))

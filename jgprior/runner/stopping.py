@@ -22,12 +22,14 @@ class Stop:
     def __init__(self, extra: Sequence[int] = ()) -> None:
         self._signals = [*_SIGNALS, *extra]
         self.requested: int | None = None
+        self.seen: set[int] = set()
         self._previous: dict[int, Any] = {}
 
     def _note(self, number: int, frame: Any) -> None:
         if self.requested == number == signal.SIGINT:
             raise KeyboardInterrupt
         self.requested = number
+        self.seen.add(number)
 
     def check(self) -> None:
         if self.requested:

@@ -26,6 +26,7 @@ SAME = {
     "title": f"Survey, 2020\n\n{CLEAN}".encode(),
     "padded title and sep line": f"sep=;\nSurvey;;;\n{SEMICOLONS}".encode(),
     "totals and a footnote": f"{CLEAN}Total,,1248,\nSource: our survey\n".encode(),
+    "units": CLEAN.replace("y\n", "y\nm,-,items,-\n", 1).encode(),
     "question marks": CLEAN.replace("\n,", "\n?,").replace(",,", ",?,").encode(),
     "trailing delimiters": CLEAN.replace("\n", ",\n").encode(),
     "other spellings": CLEAN.replace(",Köln,40", ",KO\u0308LN,40")
@@ -99,6 +100,10 @@ def test_overrides_settle_it(tmp_path):
         False,
     ]
     assert read(tmp_path, "a,y\n10,u\n10.0,v\nx,v\n", types={"a": "category"}).features.a.tolist() == ["10", "10", "x"]
+
+
+def test_a_dash_among_numbered_classes_is_missing(tmp_path):
+    assert read(tmp_path, "a,y\n1,0\n2,1\n3,-\n4,1\n").target.tolist() == ["0", "1", "1"]
 
 
 def test_limits_are_refused(tmp_path, monkeypatch):

@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import submitit  # noqa: F401 - it resets logging on import, which inside a test would close the captured stderr
 from problems import logistic_loss, logistic_rows
 
 import jgprior as jg

@@ -12,7 +12,7 @@ from jgprior.runner.results import Run
 _HEADLINE = (
     *("test_loss", "test_error", "test_rmse", "risk_bound", "holdout_bound", "majority_error", "true_risk"),
     *("no_pooling_loss", "complete_pooling_loss", "tilt_weight"),
-    *("neg_log_marginal", "overfitting_term", "expectation_bound", "true_loss", "failure_rate", "kind"),
+    *("neg_log_marginal", "overfitting_term", "expectation_bound", "bound_stderr", "true_loss", "failure_rate", "kind"),
     *("log_marginal", "log_marginal_elbo", "log_marginal_laplace", "validation_loss", "validation_error"),
 )
 
