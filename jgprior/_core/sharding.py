@@ -28,6 +28,8 @@ def shard(tree: Any, devices: Sequence[Any] | None = None) -> Any:
                 f"A leading axis of shape {leaf.shape} cannot be split evenly over {len(devices)} devices. "
                 "Make its length a multiple; rows can be padded, and masked with `where`."
             )
+        if isinstance(leaf, np.ndarray):  # hosts compare their copies after any narrowing to 32 bits
+            leaf = leaf.astype(jax.dtypes.canonicalize_dtype(leaf.dtype), copy=False)
         return jax.device_put(leaf, sharding)
 
     return jax.tree.map(place, tree)

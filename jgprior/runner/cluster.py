@@ -1,5 +1,6 @@
 """A sweep as a SLURM job array."""
 
+import importlib.util
 import os
 import re
 import shutil
@@ -50,11 +51,16 @@ class ShardJob:
         return submitit.helpers.DelayedSubmission(self)
 
 
-def make_executor(slurm: Slurm, folder: RunFolder, name: str) -> Any:
-    try:
-        import submitit
-    except ImportError:
-        raise InputError("A `slurm:` block needs submitit. Run: pip install submitit") from None
+def _check_tools(slurm: Slurm) -> None:
+    if importlib.util.find_spec("submitit") is None:
+        raise InputError("A `slurm:` block needs submitit. Run: pip install submitit")
+    if slurm.executor == "slurm" and shutil.which("sbatch") is None:
+        raise InputError("There is no sbatch here. Submit from the cluster, or set slurm.executor=local or slurm=null.")
+
+
+def _make_executor(slurm: Slurm, folder: RunFolder, name: str) -> Any:
+    import submitit
+
     logs = folder.path.resolve() / "slurm"
     executor: Any
     if slurm.executor == "local":
@@ -63,8 +69,6 @@ def make_executor(slurm: Slurm, folder: RunFolder, name: str) -> Any:
             timeout_min=slurm.minutes, setup=slurm.setup, signal_delay_s=min(_WARNING_SECONDS, 15 * slurm.minutes)
         )
         return executor
-    if shutil.which("sbatch") is None:
-        raise InputError("There is no sbatch here. Submit from the cluster, or set slurm.executor=local or slurm=null.")
     executor = submitit.SlurmExecutor(logs, max_num_timeout=slurm.max_requeues)
     options = {
         "partition": slurm.partition,
@@ -85,8 +89,9 @@ def make_executor(slurm: Slurm, folder: RunFolder, name: str) -> Any:
 
 def submit(config: Config, slurm: Slurm, folder: RunFolder) -> list[Any]:
     """Check the config here, on the CPU, then submit the shards that have unfinished trials."""
-    executor = make_executor(slurm, folder, config.study.name)
+    _check_tools(slurm)
     prepare(config, folder, check_only=True)
+    executor = _make_executor(slurm, folder, config.study.name)
     count = -(-len(config.trials) // slurm.trials_per_job)
     unfinished = [
         i for i in range(count) if not all(folder.is_done(trial.id) for trial in shard_trials(config, (i, count)))

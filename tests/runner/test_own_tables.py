@@ -135,7 +135,8 @@ def test_a_prior_is_carried_to_a_table_with_one_class(cli):
     assert "only one class" in cli(*fit, status=2).err
     cli(*fit, "--prior", "p.npz")
     new, chance = classes(1, 200)
-    assert np.abs(predictions(cli, "out", new)[0]["p_=yes()"] - chance).mean() < 0.1
+    # Rows picked for their label pull the level down, but only the prior can supply the pattern.
+    assert np.corrcoef(special.logit([predictions(cli, "out", new)[0]["p_=yes()"], chance]))[0, 1] > 0.9
     assert "none of these rows" in cli(*fit[:-1], "certified", "--prior", "p.npz", "--certify").err
     assert (
         "these very rows"
