@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import stats
+from scipy import special, stats
 from sklearn.linear_model import BayesianRidge, LogisticRegressionCV
 
 import jgprior as jg
@@ -44,8 +44,10 @@ def beside_peer(model: Any, thetas: Any, train: Any, test: Any) -> dict[str, flo
         if train[1].dtype.kind == "f":
             peer = -stats.norm.logpdf(test[1], *BayesianRidge().fit(*train).predict(test[0], return_std=True))
         else:
-            probabilities = LogisticRegressionCV(scoring="neg_log_loss").fit(*train).predict_proba(test[0])
-            peer = -np.log(probabilities[np.arange(len(test[1])), test[1]])
+            logits = LogisticRegressionCV(scoring="neg_log_loss").fit(*train).decision_function(test[0])
+            # From the logits, because its probabilities can round to zero and make the loss infinite.
+            logits = np.column_stack([0 * logits, logits]) if logits.ndim == 1 else logits
+            peer = -special.log_softmax(logits, axis=1)[np.arange(len(test[1])), test[1]]
     return {"ours": float(jg.model_average_loss(model.loss, thetas, test)), "peer": float(peer.mean())}
 
 

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import settings
 
 from jgprior.cli import main
-from jgprior.runner import catalog, sources
+from jgprior.runner import catalog, devices, sources
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # workers share any GPU
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
@@ -23,6 +23,11 @@ def shared_compilations(tmp_path_factory):
     jax.config.update("jax_compilation_cache_dir", os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(folder)))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
     jax.experimental.compilation_cache.compilation_cache.reset_cache()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def room_to_compile():
+    devices.release_compiled_programs()
 
 
 @pytest.fixture

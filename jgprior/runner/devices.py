@@ -1,6 +1,9 @@
 """JAX's process-wide settings. Only the command line and batch jobs apply them."""
 
+import contextlib
+import gc
 import os
+from pathlib import Path
 
 from jgprior.data.sources import cache_folder
 from jgprior.errors import InputError
@@ -25,3 +28,14 @@ def configure(run: Run) -> str:
             f"`{'cuda' if run.device == 'gpu' else 'tpu'}` extra on a machine that has one, or set run.device=cpu."
         )
     return f"{jax.local_device_count()} × {jax.local_devices()[0].device_kind}"
+
+
+def release_compiled_programs() -> None:
+    """Forget compiled programs before they use up Linux's memory mappings, which would crash a long run."""
+    import jax
+
+    with contextlib.suppress(OSError):
+        limit = int(Path("/proc/sys/vm/max_map_count").read_text())
+        if Path("/proc/self/maps").read_bytes().count(b"\n") > limit // 2:
+            jax.clear_caches()
+            gc.collect()

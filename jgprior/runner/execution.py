@@ -81,6 +81,7 @@ class _Worker:
         if not pending:
             return
         self.stop.check()
+        devices.release_compiled_programs()
         self.monitor.begin(pending[0].label + (f" and {len(pending) - 1} more" if pending[1:] else ""))
         # Lanes keep their places, so that rounding is the same whichever of them are still to do.
         lanes = [*chunk.trials, *[chunk.trials[-1]] * (chunk.width - len(chunk.trials))]

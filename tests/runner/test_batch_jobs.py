@@ -22,7 +22,7 @@ from jgprior.inference.energy import Energy
 from jgprior.inference.map import MAP
 from jgprior.inference.nuts import NUTS
 from jgprior.inference.sgmcmc import SGMCMC
-from jgprior.runner import config
+from jgprior.runner import config, devices
 from jgprior.runner.job import Job
 from jgprior.runner.stopping import Interrupted, Stop
 from jgprior.runner.tasks import fit, learn
@@ -252,3 +252,15 @@ def test_the_kernels_lower_for_cuda_and_tpu(method, key):
     exported = jax.export.export(jax.jit(kernels), platforms=["cuda", "tpu"])(key, logistic_rows(0, 16))
     assert exported.platforms == ("cuda", "tpu")
     assert "stablehlo.while" in exported.mlir_module()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the limit is Linux's")
+def test_compiled_programs_are_released_near_the_limit_on_mappings(monkeypatch):
+    mappings = lambda: Path("/proc/self/maps").read_bytes().count(b"\n")
+    before, function = mappings(), jax.jit(lambda x: jnp.sin(x).cumsum())
+    for size in range(1, 20):
+        function(np.ones(size))
+    grown = mappings()
+    monkeypatch.setattr(Path, "read_text", lambda path: str(grown))
+    devices.release_compiled_programs()
+    assert mappings() < (before + grown) / 2 < grown
