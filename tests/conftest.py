@@ -26,8 +26,10 @@ def shared_compilations(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True, scope="module")
-def room_to_compile():
+def compiler_settings(request):
+    """Modules marked `quick_compile` test logic, not rounding, and spend their time in XLA's optimiser."""
     devices.release_compiled_programs()
+    jax.config.update("jax_disable_most_optimizations", bool(request.node.get_closest_marker("quick_compile")))
 
 
 @pytest.fixture

@@ -10,6 +10,8 @@ import pytest
 
 from jgprior.runner import config, yaml_text
 
+pytestmark = pytest.mark.quick_compile
+
 ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 

@@ -57,10 +57,8 @@ def fit(table: Path, target: str, out: Path, prior: Path | None, certify: bool, 
     if prior and not certify:
         extra["inference"] = "map" if is_classification else "laplace"
     elif not certify:
-        defaults, given = (
-            table_defaults(is_classification, cells),
-            {override.partition("=")[0] for override in overrides},
-        )
+        defaults = table_defaults(is_classification, cells)
+        given = {override.partition("=")[0] for override in overrides}
         # A choice of the user's own switches off the defaults that it would contradict.
         if settings.model.name not in ("auto", "linear", "logistic", "softmax") or settings.model.args:
             defaults = {"prior": "l2", "inference": "map"}

@@ -11,6 +11,8 @@ import jgprior as jg
 from jgprior import bounds
 from jgprior.models.simulators import Draw
 
+pytestmark = pytest.mark.quick_compile
+
 
 @pytest.mark.parametrize("lam", [0.3, 2.0])
 @pytest.mark.parametrize("strength", [0, 2, N], ids=["base", "weak tilt", "π_J"])

@@ -6,6 +6,8 @@ from problems import approx, logistic_loss, logistic_rows, squared_loss
 import jgprior as jg
 from jgprior.inference.selection import assign_folds
 
+pytestmark = pytest.mark.quick_compile
+
 
 def ridge(reference, weights, lam, strength):
     return jg.priors.Normal(0.0, (strength + 0.01) ** -0.5)

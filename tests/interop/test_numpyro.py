@@ -13,6 +13,8 @@ from scipy import stats
 import jgprior as jg
 from jgprior import interop
 
+pytestmark = pytest.mark.quick_compile
+
 
 def poisson(group, x, exposure, num_groups, y=None):
     spread = numpyro.sample("spread", dist.HalfNormal(1.0))

@@ -14,6 +14,8 @@ import jgprior as jg
 from jgprior.runner import escaping
 from jgprior.runner.tasks import certify
 
+pytestmark = pytest.mark.quick_compile
+
 HOSTILE = "<script>$\\x^$[/b]\x1b[2J"
 
 

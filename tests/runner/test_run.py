@@ -13,6 +13,8 @@ import jgprior as jg
 from jgprior.runner import config
 from jgprior.runner.problem import make_batches
 
+pytestmark = pytest.mark.quick_compile
+
 ROOT = Path(__file__).parents[2]
 SWEEP = "data: {name: breast_cancer, n: 40}\nprior: {name: l2, base_scale: 100}\ngrid: {seed: [0, 1], lam: [0.5, 2]}\n"
 OWN_CODE = """
