@@ -30,7 +30,7 @@ def make_learner_from(settings: Settings, model: Model, source: Any, n: int) -> 
         name = "layerwise"
     family = catalog.call(catalog.resolve(name, catalog.FAMILIES), options.family.args, loc=init, key=family_key)
     # A prior file holds no rows, so its tilt is chosen as it will be used: under each new task's own.
-    extra = {"own_rows": settings.task == "learn"}
+    own_rows = settings.task == "learn"
     return make_learner(
         key,
         model,
@@ -38,7 +38,7 @@ def make_learner_from(settings: Settings, model: Model, source: Any, n: int) -> 
         source,
         n,
         settings.lam,
-        **extra,
+        own_rows=own_rows,
         **options.model_dump(exclude={"family", "task_rows", "vague"}),
     )
 
