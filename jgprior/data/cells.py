@@ -124,18 +124,22 @@ def _body(path: Path, records: Iterator[Record], header: list[str], notes: list[
     first = next(place for place, name in enumerate(header) if name)
     skipped: list[int] = []
     held: list[Record] = []  # rows that are data only if more data follows them
+    categories: set[str] = set()  # such as "average", where it turned out to be a value
     for number, cells in records:
         lead = cells[0].strip()
         is_lone = width > 2 and bool(lead) and not any(map(str.strip, cells[1:]))
-        if (is_lone and lead.startswith(("#", "//"))) or (
-            cells[first:] and tidy(cells[first]) == header[first] and list(map(tidy, cells))[:named] == header[:named]
-        ):
+        repeats_header = (
+            tidy("".join(cells[first : first + 1])) == header[first]
+            and list(map(tidy, cells))[:named] == header[:named]
+        )
+        if repeats_header or (is_lone and lead.startswith(("#", "//"))):
             skipped.append(number)
-        elif (is_lone and (len(cells) == 1 or " " in lead)) or _TOTALS.fullmatch(lead):
+        elif (is_lone and (len(cells) == 1 or " " in lead)) or (_TOTALS.fullmatch(lead) and lead not in categories):
             held.append((number, cells))
         else:
             for row in (*held, (number, cells)):
                 yield row if len(row[1]) == width else _fitted(path, row, header, named)
+            categories.update(row[1][0].strip() for row in held)
             held = []
     if skipped := sorted(skipped + [number for number, _ in held]):
         notes.append(

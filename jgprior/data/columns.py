@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
+from decimal import Decimal
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from jgprior.errors import InputError
 
 _MISSING = ("", "?", "na", "n/a", "n.a.", "nan", "null", "#n/a", "<na>", "\\n")
 _MISSING_NUMBERS = (*_MISSING, "none", "nil", "missing", "-", "--", "–", "—", ".", "#div/0!", "#value!", "#num!")
+_EXCEL_NUMBER = re.compile(r"^(-?\d+\.\d+)e0$")
 _UNIT = r"[$€£¥%]"
 _PLAIN = r"[+-]?(\d+{m}?\d*|{m}\d+)([eE][+-]?\d+)?"
 _GROUPED = r"[+-]?[1-9]\d{{0,2}}(({g}\d{{2}})*{g}\d{{3}}|({g}\d{{3}})+)({m}\d*)?"
@@ -164,22 +166,23 @@ class ColumnReader:
         """Spellings that differ only in case or spacing are one category; so are 1 and 1.0."""
         encoded = self._text(name).combine_chunks().dictionary_encode()
         indices, missing = pc.fill_null(encoded.indices, -1).to_numpy(), self._missing(_MISSING)
-        texts = [tidy(text) for text in encoded.dictionary.to_pylist()]
-        texts = [text if text in known else _canonical_number(text) for text in texts]
+        texts = [_EXCEL_NUMBER.sub(r"\1", tidy(text)) for text in encoded.dictionary.to_pylist()]
         counts: Counter[str] = Counter()
         for text, count in zip(texts, np.bincount(indices + 1, minlength=len(texts) + 1)[1:], strict=True):
             counts[text] += count
-        fold = lambda text: text.casefold() if len(text) > 1 else text  # the codes a and A stay apart
-        spelling = {fold(text): text for text in (*sorted(counts, key=lambda text: (counts[text], text)), *known)}
-        labels = [None if text.lower() in missing and text not in known else spelling[fold(text)] for text in texts]
+        # The last spelling wins: a known one, or else the file's commonest.
+        ranked = sorted(counts, key=lambda text: (counts[text], -len(text), text))
+        spelling = {_identity(text): text for text in (*ranked, *known)}
+        labels = [
+            None if text.lower() in missing and text not in known else spelling[_identity(text)] for text in texts
+        ]
         levels = pd.Index(sorted({label for label in labels if label is not None}), dtype=object)
         codes = np.append(levels.get_indexer(pd.Index(labels, dtype=object)), -1)[indices]
         return pd.Series(pd.Categorical.from_codes(codes, levels), name=name)
 
 
-def _canonical_number(text: str) -> str:
-    if match := re.fullmatch(r"\+?(-?\d+)(?:[.,](\d{1,2}|0+|\d{4,}))?|(-?\d+\.\d+)e0", text):
-        return match[3] or f"{int(match[1]) if len(match[1]) < 30 else match[1]}.{match[2] or ''}".rstrip("0").rstrip(
-            "."
-        )
-    return text
+def _identity(text: str) -> str | Decimal:
+    """What the spellings of one category share."""
+    if re.fullmatch(r"[+-]?\d+(\.\d+|,\d\d?)?", text):
+        return Decimal(text.replace(",", "."))
+    return text.casefold() if len(text) > 1 else text  # the codes a and A stay apart

@@ -91,6 +91,8 @@ def read_features(
     """The columns that an encoding needs, by name and in any order, and notes on what was unusual."""
     reader = ColumnReader(read_cells(Path(path), layout, [column.name for column in encoding.columns]), layout)
     features = _known_features(reader, encoding, "The model")
+    if len(reader.cells.columns) == 1 and (blank := int((np.diff(reader.cells.rows) - 1).sum())):
+        reader.cells.notes.append(f"{blank} blank row(s) were skipped. To predict for a missing value, write NA.")
     return features, reader.cells.notes + encoding.surprises(features)
 
 

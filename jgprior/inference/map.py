@@ -161,7 +161,7 @@ class MAP(Method):
             step = curvature.conjugate_gradients(lambda v: linear(v)[1], gradient, 50 if self._is_lbfgs else 10)
         shortfall = jnp.abs(gradient @ step) / 2 + 0 * gradient.sum()
         # Minibatch noise leaves θ a fraction of a posterior standard deviation from the mode.
-        allowed = curvature.resolution(value) + (0.01 if self._is_lbfgs else 0.05 * max(len(z), 10))
+        allowed = curvature.resolution(value) + (0.01 if self.batch_size is None else 0.05 * max(len(z), 10))
         z, unbounded, flat = self.position(energy, state), jnp.asarray(False), jnp.asarray(False)
         if not is_proper(energy.posterior.prior):
             unbounded, flat = propriety.probe(energy, z, step if step.shape == z.shape else z)

@@ -106,6 +106,11 @@ def test_a_dash_among_numbered_classes_is_missing(tmp_path):
     assert read(tmp_path, "a,y\n1,0\n2,1\n3,-\n4,1\n").target.tolist() == ["0", "1", "1"]
 
 
+def test_labels_keep_their_own_spelling_and_a_category_is_not_a_total(tmp_path):
+    data = read(tmp_path, "quality,y\naverage,+1\ngood,-1\naverage,+1\n")
+    assert data.target.tolist() == ["+1", "-1", "+1"]
+
+
 def test_limits_are_refused(tmp_path, monkeypatch):
     with pytest.raises(jg.InputError, match="2,000 columns"):
         read(tmp_path, "y," + ",".join(f"c{i}" for i in range(2000)) + "\n" + "1," * 2000 + "1\n")
