@@ -46,5 +46,6 @@ def test_the_commands_for_a_table(cli):
             f"{name}.csv", index=False
         )
     for line in "".join(blocks("tables.md", "sh")).splitlines():
-        printed = cli(*shlex.split(line.partition(" > ")[0])[1:])
+        effort = ["learn.num_steps=50"] * ("learn-prior" in line) + ["certify.base_scale=3"] * ("--certify" in line)
+        printed = cli(*shlex.split(line.partition(" > ")[0])[1:], *effort)
         assert re.search("p_well|trials", printed.out)

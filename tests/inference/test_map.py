@@ -43,7 +43,7 @@ def test_minibatch_map_finds_the_mode_under_a_minibatched_tilt(optimizer, wrap):
     np.testing.assert_allclose(fit.theta, problem.mode, atol=0.07)
 
 
-def test_an_equinox_network_is_a_theta(key):
+def test_an_equinox_network_is_a_theta(key, x64):
     x = np.linspace(-2, 2, 40)[:, None]
     model, y = jg.models.MLP(1, width=8, noise_scale=0.1), np.sin(2 * x[:, 0])
     posterior = jg.Posterior(model.loss, jg.priors.Normal(0.0, 3.0), (x, y))

@@ -6,6 +6,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pandas as pd
+import pytest
 from problems import approx
 from sklearn.linear_model import LogisticRegression
 

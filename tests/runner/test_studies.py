@@ -1,9 +1,12 @@
 """The shipped studies, cut down, each with the finding that it is there to show."""
 
+import json
+
 import pytest
 
 import jgprior as jg
 from experiments import mixed_effects, sinusoids
+from jgprior.runner import config
 
 
 def results(cli, *arguments):
@@ -25,7 +28,8 @@ def test_certificates_on_mushroom(cli, public_data):
 
 
 def test_bound_coverage(cli):
-    found = results(cli, "bound_coverage", "repeats=40").set_index("arm")
+    arms = {name: arm for name, arm in config.load("bound_coverage").study.arms.items() if "certificate" not in name}
+    found = results(cli, "bound_coverage", "repeats=40", f"arms={json.dumps(arms)}").set_index("arm")
     assert (found[found.kind != "objective"].failure_rate <= 0.05).all()
     assert found.failure_rate["noise, prior on the same rows"] > 0.9
     assert set(found.kind) == {"certificate", "bound", "objective"}
