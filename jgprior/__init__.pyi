@@ -31,6 +31,9 @@ from .models import Model as Model
 from .regularizers import InputGradient as InputGradient
 from .regularizers import JensenGap as JensenGap
 from .regularizers import LossVariance as LossVariance
+from .regularizers import RunningGap as RunningGap
+from .regularizers import RunningVariance as RunningVariance
+from .regularizers import diversity as diversity
 from .regularizers import inverse_rate as inverse_rate
 from .regularizers import jensen_gap as jensen_gap
 from .regularizers import loss_variance as loss_variance

@@ -10,6 +10,7 @@ from jgprior._core.batches import Stream, row_bytes
 from jgprior._core.checks import is_concrete
 from jgprior._core.types import Batch, Scalar
 from jgprior.inference.method import Checked
+from jgprior.models.references import origin
 
 Kind = Literal["certificate", "bound", "estimate", "objective"]
 
@@ -54,8 +55,8 @@ class Bound(Checked):
 
 
 def reuses_rows(data: Batch, reference: Any) -> bool:
-    """Is either batch contained in the other? What cannot be checked counts as reuse."""
-    if isinstance(reference, Stream) or not is_concrete(data, reference):
+    """Is either batch contained in the other, or made from it? What cannot be checked counts as reuse."""
+    if isinstance(reference, Stream) or origin(reference) or not is_concrete(data, reference):
         return True
     first, second = Counter(row_bytes(data)), Counter(row_bytes(reference))
     return first <= second or second <= first

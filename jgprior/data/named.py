@@ -5,6 +5,7 @@ import pandas as pd
 
 from jgprior.data import sources
 from jgprior.data.dataset import Dataset
+from jgprior.data.images import load_images
 from jgprior.errors import InputError, suggest
 
 
@@ -74,6 +75,8 @@ def load(name: str) -> Dataset:
     """
     if name not in sources.NAMES:
         raise InputError(f"There is no data set named {name!r}. {suggest(name, sources.NAMES)}")
+    if name in sources.IMAGES:
+        return load_images(name)
     if name in sources.FILES:
         return _from_file(sources.FILES[name])
     return _from_scikit_learn(name) if name in sources.BUNDLED else _from_r(name)

@@ -29,6 +29,8 @@ class Energy(eqx.Module):
     posterior: Posterior
     like: Theta
     batch_size: int | None = eqx.field(static=True, default=None)
+    force: Vector | None = None
+    """An outside push: it is subtracted from the gradient, and leaves the value alone."""
 
     def __check_init__(self) -> None:
         if self.batch_size is None and self.is_stream:
@@ -75,6 +77,9 @@ class Energy(eqx.Module):
     def __call__(self, z: Vector, minibatch: Minibatch | None = None) -> Scalar:
         return self._prior_part(z) + self._row_part(z, self.sources if minibatch is None else minibatch)
 
+    def pushed(self, force: Vector | None) -> "Energy":
+        return Energy(self.posterior, self.like, self.batch_size, force)
+
     def _prior_part(self, z: Vector) -> Scalar:
         theta, prior = self.theta(z), self.posterior.prior
         exact = sum(tilt.penalty(theta) for tilt in tilts(prior) if not self._is_subsampled(tilt.regularizer))
@@ -83,7 +88,8 @@ class Energy(eqx.Module):
             # A scalar that the energy ignores would drift; pin it. It stays independent of θ.
             ignored = (tilt.strength == 0) | (not tilt.regularizer.needs_auxiliary)
             energy += jnp.where(ignored, z[self.num_parameters + index] ** 2 / 2, 0)
-        return (energy / self.posterior.temperature).astype(z.dtype)
+        work = 0 if self.force is None else self.force @ (z - jax.lax.stop_gradient(z))
+        return (energy / self.posterior.temperature - work).astype(z.dtype)
 
     def _row_part(self, z: Vector, minibatch: Minibatch) -> Scalar:
         theta, posterior, energy = self.theta(z), self.posterior, jnp.zeros((), z.dtype)
@@ -118,6 +124,9 @@ class Energy(eqx.Module):
             else rows.draw(jax.random.fold_in(key, index), self.batch_size)
             for index, rows in enumerate(self.sources)
         )
+
+    def data_of(self, minibatch: Minibatch | None) -> Any:
+        return (minibatch or self.sources)[0]
 
     def blocks(self, num_steps: int) -> Iterator[Minibatch | None]:
         """Endlessly, the streamed rows of `num_steps` steps, stacked so that a compiled loop can index them."""

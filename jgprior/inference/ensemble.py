@@ -1,5 +1,6 @@
 """Ensembles: several modes, found from different starts in one vmap."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
@@ -9,12 +10,14 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array
 
+from jgprior._core.batches import take_rows
 from jgprior._core.checks import check_counts
 from jgprior._core.trees import flatten, split_parameters
 from jgprior._core.types import Key, Progress, Theta, Thetas, Vector
+from jgprior.inference import pac2
 from jgprior.inference.energy import Energy, Minibatch
 from jgprior.inference.map import MAP, MAPFit, run
-from jgprior.inference.method import Fit, Method
+from jgprior.inference.method import Fit, Method, take_steps
 from jgprior.inference.posterior import Posterior
 
 
@@ -48,10 +51,14 @@ class Ensemble(Method):
     member: MAP
     num_members: int = eqx.field(static=True, default=8)
     make_init: Callable[[Key], Theta] | None = None
+    objective: pac2.Objective = eqx.field(static=True, default="bayes")
     needs_proper_posterior: ClassVar[bool] = False
 
-    def __check_init__(self) -> None:
+    def __post_init__(self) -> None:
         check_counts(num_members=self.num_members)
+        pac2.check_objective(self.objective, "num_members", self.num_members)
+        # The gradient of PAC² is not that of its value, which a line search would need.
+        self.member = dataclasses.replace(self.member, line_search=self.objective == "bayes")
 
     @property
     def batch_size(self) -> int | None:
@@ -82,16 +89,26 @@ class Ensemble(Method):
 
     @eqx.filter_jit
     def advance(self, energy: Energy, state: Any, begin: Any, end: Any, block: Minibatch | None = None) -> Any:
-        return jax.vmap(lambda state: self.member.advance(energy, state, begin, end, block))(state)
+        if self.objective == "bayes":
+            return jax.vmap(lambda state: self.member.advance(energy, state, begin, end, block))(state)
+
+        def step(index: Any, state: Any, streamed: Minibatch | None) -> Any:
+            minibatch = energy.draw(jax.random.fold_in(state.key[0], index), streamed)
+            forces = pac2.forces(energy, self.objective, state.z, energy.data_of(minibatch))
+            return jax.vmap(lambda each, force: self.member.descend(energy.pushed(force), each, minibatch))(
+                state, forces
+            )
+
+        return take_steps(step, state, begin, end, block)
 
     def finish(self, energy: Energy, state: Any) -> EnsembleFit:
-        finish = lambda state: self.member.finish(energy, state)
-        arrays = lambda state: eqx.filter(finish(state), eqx.is_array)
+        forces = None if self.objective == "bayes" else pac2.exact_forces(energy, self.objective, state.z)
+        arrays = lambda state, force: eqx.filter(self.member.finish(energy.pushed(force), state), eqx.is_array)
         if energy.is_stream:  # its convergence check loops on the host, which vmap cannot follow
-            fits = [arrays(jax.tree.map(lambda leaf, i=i: leaf[i], state)) for i in range(self.num_members)]
+            fits = [arrays(*take_rows((state, forces), index)) for index in range(self.num_members)]
             members = jax.tree.map(lambda *leaves: jnp.stack(leaves), *fits)
         else:
-            members = jax.vmap(arrays)(state)
+            members = jax.vmap(arrays)(state, forces)
         thetas = eqx.combine(eqx.filter(members.theta, eqx.is_inexact_array), split_parameters(energy.like)[1])
         return EnsembleFit(eqx.tree_at(lambda fit: fit.theta, members, thetas))
 
@@ -103,6 +120,7 @@ def fit_ensemble(
     *,
     num_members: int = 8,
     make_init: Callable[[Key], Theta] | None = None,
+    objective: pac2.Objective = "bayes",
     optimizer: optax.GradientTransformation | None = None,
     max_steps: int = 5000,
     batch_size: int | None = None,
@@ -114,9 +132,11 @@ def fit_ensemble(
     Members differ only where the posterior has several modes, so their spread is not its covariance.
 
     Args:
+        objective: `"pac2"` or `"pac2_tight"` trains the members together, with Adam by default, and
+            subtracts their `diversity` from each row's loss.
         devices: Shard the members over these, such as `jax.devices()`.
         make_init: Draws a start from a key, as `model.init` does. By default each array of `init` gets
             noise of its own root mean square (0.1 if it is all zero).
     """
-    method = Ensemble(MAP(optimizer, max_steps, batch_size), num_members, make_init)
+    method = Ensemble(MAP(optimizer, max_steps, batch_size), num_members, make_init, objective)
     return run(method, key, posterior, init, progress, devices)

@@ -71,6 +71,8 @@ class MAP(Method):
     batch_size: int | None = eqx.field(static=True, default=None)
     tolerance: float = eqx.field(static=True, default=0.0)
     """L-BFGS stops once its steps gain less than this many nats, or than rounding allows."""
+    line_search: bool = eqx.field(static=True, default=True)
+    """Without it, the default optimizer is Adam on full batches too."""
     needs_proper_posterior: ClassVar[bool] = False
 
     def __check_init__(self) -> None:
@@ -82,7 +84,7 @@ class MAP(Method):
 
     @property
     def _is_lbfgs(self) -> bool:
-        return self.optimizer is None and self.batch_size is None
+        return self.optimizer is None and self.batch_size is None and self.line_search
 
     def _optimizer(self) -> Any:
         if self._is_lbfgs:
@@ -109,7 +111,10 @@ class MAP(Method):
     @eqx.filter_jit
     def advance(self, energy: Energy, state: _State, begin: Any, end: Any, block: Minibatch | None = None) -> _State:
         if not self._is_lbfgs:
-            return take_steps(lambda i, state, rows: self._descend(energy, state, rows), state, begin, end, block)
+            descend = lambda i, state, rows: self.descend(
+                energy, state, energy.draw(jax.random.fold_in(state.key, i), rows)
+            )
+            return take_steps(descend, state, begin, end, block)
         f, optimizer = _as_function(smooth_l1(energy) or energy), self._optimizer()
         tolerance = max(self.tolerance, 1e-8 if state.z.dtype == jnp.float32 else 1e-11)
 
@@ -125,8 +130,7 @@ class MAP(Method):
 
         return jax.lax.while_loop(lambda s: (s.num_steps < end) & (s.calm < _CALM_STEPS), step, state)
 
-    def _descend(self, energy: Energy, state: _State, streamed: Minibatch | None) -> _State:
-        minibatch = energy.draw(jax.random.fold_in(state.key, state.num_steps), streamed)
+    def descend(self, energy: Energy, state: _State, minibatch: Minibatch | None) -> _State:
         # Per row, so that learning rates mean what they do in ordinary training.
         f = lambda z: energy(z, minibatch) / energy.posterior.rows.count
         value, gradient = jax.value_and_grad(f)(state.z)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from jgprior._core.batches import Rows, count_rows, row_bytes
+from jgprior._core.batches import Rows, count_rows, row_bytes, take_rows
 from jgprior._core.checks import as_float, check_counts, check_range
 from jgprior._core.trees import flatten, parameter_axis, unflatten_samples
 from jgprior._core.types import Batch, Key, LossFn, Scalar, Theta, Thetas
@@ -19,6 +19,7 @@ from jgprior.errors import InputError
 from jgprior.inference.map import MAP
 from jgprior.inference.method import Checked
 from jgprior.inference.posterior import Posterior
+from jgprior.models.references import PERTURBED, TAUGHT, origin
 from jgprior.priors import Prior, Tilted
 from jgprior.regularizers import JensenGap
 
@@ -134,6 +135,13 @@ def score_candidates(
 
 def _reference_folds(data: Batch, reference: Batch, folds: Any) -> np.ndarray:
     """For each reference row, the fold of the data row that it copies, or −1."""
+    if origin(reference) == TAUGHT:
+        raise InputError("The reference's teacher has seen the validation rows. Use one fitted to other rows.")
+    if origin(reference) == PERTURBED:
+        repeated = take_rows(tuple(data)[1:], np.arange(count_rows(reference)) % len(folds))
+        if count_rows(reference) % len(folds) or not eqx.tree_equal(repeated, tuple(reference)[1:]):
+            raise InputError("A perturbed reference must be made from `data` itself, so that its folds are known.")
+        return np.resize(folds, count_rows(reference))
     copies = defaultdict(list)
     for row, fold in zip(row_bytes(data), np.asarray(folds), strict=True):
         copies[row].append(fold)

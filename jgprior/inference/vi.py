@@ -10,6 +10,7 @@ from jaxtyping import Array, Float
 
 from jgprior._core.checks import check_counts, check_range
 from jgprior._core.types import Key, Progress, Scalar, Theta, Vector
+from jgprior.inference import pac2
 from jgprior.inference.curvature import value_and_gradient
 from jgprior.inference.energy import Energy, Minibatch
 from jgprior.inference.geometry import MAX_DENSE, Geometry, preconditioner
@@ -81,8 +82,10 @@ class VI(Method):
     num_draws: int = eqx.field(static=True, default=8)
     learning_rate: float = eqx.field(static=True, default=0.03)
     batch_size: int | None = eqx.field(static=True, default=None)
+    objective: pac2.Objective = eqx.field(static=True, default="bayes")
 
     def __check_init__(self) -> None:
+        pac2.check_objective(self.objective, "num_draws", self.num_draws)
         check_counts(num_steps=self.num_steps, num_draws=self.num_draws)
         check_counts(batch_size=1 if self.batch_size is None else self.batch_size)
         check_range("learning_rate", self.learning_rate, open_ends=True)
@@ -93,6 +96,11 @@ class VI(Method):
 
     def _optimizer(self) -> Any:
         return optax.adam(optax.cosine_decay_schedule(self.learning_rate, self.num_steps), b2=0.99)
+
+    def _noise(self, key: Key, q: _Variational) -> Float[Array, "draws d"]:
+        """One step's draws. Antithetic pairs cancel the odd terms of the gradient noise."""
+        half = jax.random.normal(key, (-(-self.num_draws // 2), len(q.log_scale)), q.mean.dtype)
+        return jnp.vstack([half, -half])
 
     def start(self, key: Key, energy: Energy) -> _State:
         geometry_key, key = jax.random.split(key)
@@ -122,12 +130,14 @@ class VI(Method):
         def step(index: Any, state: _State, streamed: Minibatch | None) -> _State:
             row_key, noise_key = jax.random.split(jax.random.fold_in(state.key, index))
             minibatch = energy.draw(row_key, streamed)
-            noise = jax.random.normal(noise_key, (-(-self.num_draws // 2), energy.num_parameters), state.q.mean.dtype)
+            noise = self._noise(noise_key, state.q)
 
             def negative_elbo(q: _Variational) -> Scalar:
-                # Antithetic pairs cancel the odd terms of the gradient noise.
-                energies = jax.vmap(lambda e: energy(_draw(geometry, q, e), minibatch))(jnp.vstack([noise, -noise]))
-                return energies.mean() - q.log_scale.sum()
+                points = jax.vmap(lambda e: _draw(geometry, q, e))(noise)
+                value = jax.vmap(lambda z: energy(z, minibatch))(points).mean() - q.log_scale.sum()
+                if self.objective == "bayes":
+                    return value
+                return value - pac2.reward(energy, self.objective, points, energy.data_of(minibatch))
 
             gradient = jax.grad(negative_elbo)(state.q)
             if minibatch is not None and geometry.root.ndim == 2:
@@ -141,7 +151,25 @@ class VI(Method):
 
     def finish(self, energy: Energy, state: _State) -> VIFit:
         noise, points = self._final_draws(state)
-        return self._assess(energy, state, noise, *energy.exactly(_values_and_gradients, points))
+        energies, gradients = energy.exactly(_values_and_gradients, points)
+        if self.objective != "bayes":
+            gradients -= self._final_forces(energy, state, noise)
+        return self._assess(energy, state, noise, energies, gradients)
+
+    def _final_forces(self, energy: Energy, state: _State, noise: Any) -> Any:
+        """The push on each draw, from a group made up as in training."""
+        size, data = -(-self.num_draws // 2), energy.posterior.rows
+
+        @eqx.filter_jit
+        def on_rows(energy: Energy, state: _State, noise: Any, rows: Any) -> Any:
+            def of_group(half: Any) -> Any:
+                points = jax.vmap(lambda e: _draw(state.geometry, state.q, e))(jnp.vstack([half, -half]))
+                return pac2.forces(energy, self.objective, points, rows)[:size]
+
+            groups = jnp.resize(noise, (-(-len(noise) // size), size, noise.shape[1]))
+            return jnp.concatenate(jax.lax.map(of_group, groups))[: len(noise)]
+
+        return sum(on_rows(energy, state, noise, rows) * (rows.count / data.count) for rows in data.parts())
 
     @eqx.filter_jit
     def _final_draws(self, state: _State) -> tuple[Any, Any]:
@@ -176,6 +204,7 @@ def fit_vi(
     num_draws: int = 8,
     learning_rate: float = 0.03,
     batch_size: int | None = None,
+    objective: pac2.Objective = "bayes",
     progress: Progress | None = None,
 ) -> VIFit:
     """The Gaussian q that maximises the ELBO, E_q[log_density] + H(q), by Adam from the Laplace fit.
@@ -185,5 +214,8 @@ def fit_vi(
         num_draws: Draws of θ per step.
         learning_rate: In posterior standard deviations; it decays to zero.
         batch_size: Rows per step, from the data and from any reference. A stream needs one.
+        objective: `"pac2"` or `"pac2_tight"` subtracts the `diversity` of each step's draws from each row's
+            loss. q then widens where the model is wrong. `.elbo` is still the plain ELBO of that q.
     """
-    return run(VI(full_rank, num_steps, num_draws, learning_rate, batch_size), key, posterior, init, progress)
+    method = VI(full_rank, num_steps, num_draws, learning_rate, batch_size, objective)
+    return run(method, key, posterior, init, progress)

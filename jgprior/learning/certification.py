@@ -4,14 +4,14 @@ import dataclasses
 import math
 import os
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
 from jgprior import priors
 from jgprior._core.batches import Rows, checksum, count_rows, take_rows
@@ -22,52 +22,19 @@ from jgprior.bounds import kl_inverse, pac_bayes_kl
 from jgprior.errors import InputError
 from jgprior.inference import Posterior
 from jgprior.inference.geometry import dense_geometry
-from jgprior.inference.laplace import check_dense, gaussian
+from jgprior.inference.laplace import check_dense
 from jgprior.inference.map import MAP
 from jgprior.inference.selection import assign_folds, score_candidates
 from jgprior.learning.certificate import Certificate
+from jgprior.learning.randomised import BATCH_SIZE, Gaussian, Move, has_closed_form, risk_by_draws, training_risk
 from jgprior.learning.risks import Risk
 from jgprior.models import Logistic, Model
 from jgprior.models.linear import Linear
 from jgprior.priors.families import GaussianFamily
-from jgprior.regularizers.statistics import exp_remainder
 
 Shape = Literal["isotropic", "cov_yx", "jensen_gap"]
 _DRAW_SHARE = 0.2
 """The part of δ that pays for estimating the empirical risk by draws."""
-_BATCH_SIZE = 256
-
-
-class _Gaussian(NamedTuple):
-    """centre + root·noise. `root` is a matrix, or the vector of a diagonal one."""
-
-    centre: Vector
-    root: Float[Array, "..."]
-
-    def colour(self, noise: Vector) -> Vector:
-        return self.centre + (self.root @ noise if self.root.ndim == 2 else self.root * noise)
-
-    def project(self, x: Any) -> Any:
-        return x @ self.root if self.root.ndim == 2 else x * self.root
-
-    def moved(self, shift: Vector, log_scale: Vector) -> "_Gaussian":
-        return _Gaussian(self.colour(shift), self.root * jnp.exp(log_scale))
-
-    def as_prior(self, like: Theta) -> Any:
-        return gaussian(ravel(like)[1](self.centre), self.root)
-
-
-def _kl(shift: Vector, log_scale: Vector) -> Scalar:
-    return jnp.sum(shift**2 + exp_remainder(2 * log_scale)) / 2
-
-
-def _with_intercept(model: Any, x: Any) -> Any:
-    """The columns in the order of the flattened θ."""
-    return jnp.column_stack([jnp.ones(len(x), x.dtype), x]) if model.intercept else x
-
-
-def _has_closed_form(risk: Risk) -> bool:
-    return type(risk.model) is Logistic and risk.name == "error"
 
 
 class Certifier(eqx.Module):
@@ -97,36 +64,36 @@ class Certifier(eqx.Module):
         return score_candidates(make, init, folds, 3, jnp.ones(1), scales, MAP()).strength
 
     @eqx.filter_jit
-    def learn_prior(self, key: Key, model: Model, init: Theta, rows: Batch) -> _Gaussian:
+    def learn_prior(self, key: Key, model: Model, init: Theta, rows: Batch) -> Gaussian:
         """From the prior's rows alone. Any mean is valid, so an unfinished fit only loosens the certificate."""
         base = priors.Normal(map_parameters(jnp.zeros_like, init), self._base_scale(key, model, init, rows))
         method = (
             MAP()
             if isinstance(model, Linear)
-            else MAP(optax.adam(optax.cosine_decay_schedule(3e-3, 3000)), 3000, _BATCH_SIZE)
+            else MAP(optax.adam(optax.cosine_decay_schedule(3e-3, 3000)), 3000, BATCH_SIZE)
         )
         energy = method.energy(Posterior(model.loss, base, rows), init)
         centre = method.position(energy, method.iterate(key, energy))
-        prior = _Gaussian(centre, jnp.ones_like(centre))
+        prior = Gaussian(centre, jnp.ones_like(centre))
         if self.shape == "jensen_gap":
             check_dense(init, "shape='isotropic'")
             tilted = Posterior.with_jensen_gap(model.loss, base, rows, rows)
             geometry = dense_geometry(key, MAP().energy(tilted, energy.theta(centre)))
-            prior = _Gaussian(geometry.centre, geometry.root)
+            prior = Gaussian(geometry.centre, geometry.root)
         elif self.shape == "cov_yx":
             if type(model) is not Logistic:
                 raise InputError("shape='cov_yx' is for logistic regression. Use 'isotropic' or 'jensen_gap'.")
             values, vectors = jnp.linalg.eigh(priors.cov_yx(base, rows, count_rows(rows) / 4).covariance)
-            prior = _Gaussian(centre, vectors * jnp.sqrt(jnp.maximum(values, 1e-6 * values[-1])))
+            prior = Gaussian(centre, vectors * jnp.sqrt(jnp.maximum(values, 1e-6 * values[-1])))
         # At scale 1, a linear model's logits get unit noise, and any other model's parameters do.
         if isinstance(model, Linear):
             outputs = lambda noise: model.outputs(ravel(init)[1](prior.colour(noise) - prior.centre), rows[0])
             size = jnp.sqrt(jnp.mean(jax.vmap(outputs)(jax.random.normal(key, (64, len(centre)), centre.dtype)) ** 2))
         else:
             size = jnp.sqrt(jnp.sum(prior.root**2) / len(centre))
-        return _Gaussian(prior.centre, prior.root / jnp.where(size > 0, size, 1))
+        return Gaussian(prior.centre, prior.root / jnp.where(size > 0, size, 1))
 
-    def _descend(self, key: Key, objective: Any, size: int, dtype: Any) -> tuple[Vector, Vector]:
+    def _descend(self, key: Key, objective: Any, like: Vector) -> Move:
         optimizer = optax.adam(optax.cosine_decay_schedule(self.learning_rate, self.num_steps))
 
         def step(index: Any, state: Any) -> Any:
@@ -135,77 +102,41 @@ class Certifier(eqx.Module):
             )
             return optax.apply_updates(state[0], update), following
 
-        start = (jnp.zeros(size, dtype),) * 2
+        start = Move(jnp.zeros_like(like), jnp.zeros_like(like))
         return jax.lax.fori_loop(0, self.num_steps, step, (start, optimizer.init(start)))[0]
 
-    def _by_draws(
-        self, key: Key, risk: Risk, like: Theta, q: _Gaussian, rows: Batch, passes: int
-    ) -> tuple[Scalar, Array]:
-        """The mean loss with an independent θ for every row of every pass, and whether all lay in [0, 1]."""
-        m, unravel = count_rows(rows), ravel(like)[1]
-
-        def one(index: Any) -> Scalar:
-            noise = jax.random.normal(jax.random.fold_in(key, index), q.centre.shape, q.centre.dtype)
-            return risk(unravel(q.colour(noise)), take_rows(rows, index[None] % m))[0]
-
-        size = max(1, min(m, 2**20 // len(q.centre)))
-        values = jax.lax.map(one, jnp.arange(passes * m), batch_size=size)
-        return values.mean(), ((values >= 0) & (values <= 1)).all()
-
     @eqx.filter_jit
-    def train(self, key: Key, risk: Risk, like: Theta, unit_prior: _Gaussian, rows: Batch, origin: str) -> Certificate:
+    def train(self, key: Key, risk: Risk, like: Theta, unit_prior: Gaussian, rows: Batch, origin: str) -> Certificate:
         """`origin` says where the prior came from: a `split`, `outside`, or these `same` rows."""
         model, m, unravel = risk.model, count_rows(rows), ravel(like)[1]
         default = (1.0,) if origin == "outside" else (0.05, 0.7) if isinstance(model, Linear) else (0.01, 0.03, 0.1)
-        scales, closed_form = self.scales or default, _has_closed_form(risk)
+        scales, closed_form = self.scales or default, has_closed_form(risk)
         delta = self.delta * (1 if closed_form else 1 - _DRAW_SHARE)
         bound = lambda empirical, kl: pac_bayes_kl(empirical, kl, m, delta, choices=len(scales) * self.choices)
         train_key, choice_key, draw_key = jax.random.split(key, 3)
 
         def fit(scale: Scalar) -> tuple[Any, Scalar, Scalar]:
-            prior = _Gaussian(unit_prior.centre, scale * unit_prior.root)
+            prior = Gaussian(unit_prior.centre, scale * unit_prior.root)
+            empirical = training_risk(risk, like, prior, rows)
+            move = self._descend(train_key, lambda move, key: bound(empirical(move, key), move.kl), prior.centre)
             if closed_form:
-                signed = _with_intercept(model, rows[0]) * (2 * rows[1] - 1)[:, None]
-                margins, projected = signed @ prior.centre, prior.project(signed)
-                squared = projected**2
-
-            def empirical(q: Any, key: Key) -> Scalar:
-                if closed_form:
-                    variance = squared @ jnp.exp(2 * q[1])
-                    z = (margins + projected @ q[0]) * jax.lax.rsqrt(jnp.where(variance > 0, variance, 1))
-                    return jnp.where(variance == 0, 1, jax.scipy.special.ndtr(-z)).mean()
-                row_key, noise_key = jax.random.split(key)
-                batch, noise = (
-                    Rows(rows).draw(row_key, _BATCH_SIZE).batch,
-                    jax.random.normal(noise_key, (2, len(q[0])), q[0].dtype),
-                )
-                losses = jax.vmap(lambda e: risk.smooth(unravel(prior.moved(*q).colour(e)), batch))(
-                    jnp.vstack([noise, -noise])
-                )
-                return jnp.clip(losses.mean(), 1e-6, 1)
-
-            q = self._descend(
-                train_key, lambda q, key: bound(empirical(q, key), _kl(*q)), len(prior.centre), prior.centre.dtype
-            )
-            found = (
-                empirical(q, choice_key)
-                if closed_form
-                else self._by_draws(choice_key, risk, like, prior.moved(*q), rows, 1)[0]
-            )
-            return q, found, bound(jnp.minimum(found, 1), _kl(*q))
+                found = empirical(move, choice_key)
+            else:
+                found = risk_by_draws(choice_key, risk, like, prior.moved(move), rows, 1)[0]
+            return move, found, bound(jnp.minimum(found, 1), move.kl)
 
         candidates = jnp.array(scales, unit_prior.centre.dtype)
         fits = jax.lax.map(fit, candidates)
         best = jnp.argmin(jnp.nan_to_num(fits[2], nan=jnp.inf))
-        q, empirical, _ = take_rows(fits, best)
-        prior = _Gaussian(unit_prior.centre, candidates[best] * unit_prior.root)
+        move, empirical, _ = take_rows(fits, best)
+        prior = Gaussian(unit_prior.centre, candidates[best] * unit_prior.root)
         in_range = jnp.isfinite(empirical)
         if not closed_form:  # fresh draws, so that the choice above has not seen them
             passes = -(-self.num_draws // m)
-            mean, in_range = self._by_draws(draw_key, risk, like, prior.moved(*q), rows, passes)
+            mean, in_range = risk_by_draws(draw_key, risk, like, prior.moved(move), rows, passes)
             empirical = kl_inverse(mean, math.log(2 * self.choices / (self.delta * _DRAW_SHARE)) / (passes * m))
         rounded_up = 1 + 256 * jnp.finfo(prior.centre.dtype).eps  # covers the rounding of the two sums
-        empirical, kl = jnp.minimum(empirical * rounded_up, 1), _kl(*q) * rounded_up
+        empirical, kl = jnp.minimum(empirical * rounded_up, 1), move.kl * rounded_up
         majority = None
         if risk.name == "error":
             majority = 1 - jnp.unique_counts(rows[1], size=m, fill_value=-1).counts.max() / m
@@ -213,7 +144,7 @@ class Certifier(eqx.Module):
             risk_bound=risk.unit * bound(empirical, kl),
             empirical_risk=risk.unit * empirical,
             kl=kl,
-            posterior=prior.moved(*q).as_prior(like),
+            posterior=prior.moved(move).as_prior(like),
             prior=prior.as_prior(like),
             holdout_risk=risk.unit * risk(unravel(prior.centre), rows).mean(),
             majority_error=majority,
@@ -232,7 +163,7 @@ class Certifier(eqx.Module):
     ) -> Certificate:
         prior_key, key = jax.random.split(key)
         prior = self.learn_prior(prior_key, risk.model, init, prior_rows)
-        if _has_closed_form(risk):  # a rehearsal on the prior's rows moves its mean from the log-loss to the error
+        if has_closed_form(risk):  # a rehearsal on the prior's rows moves its mean from the log-loss to the error
             rehearsal = dataclasses.replace(self, scales=(0.7,)).train(prior_key, risk, init, prior, prior_rows, "same")
             prior = prior._replace(centre=flatten(rehearsal.posterior.loc))
         return self.train(key, risk, init, prior, rows, "same" if same else "split")
@@ -244,10 +175,7 @@ class Certifier(eqx.Module):
                 f"A certificate needs an exact KL, so its prior must be one Gaussian, not a {type(prior).__name__}."
             )
         prior.log_prob(init)  # checks the shapes
-        if isinstance(prior, priors.Normal):
-            return self.train(key, risk, init, _Gaussian(*prior.flat_parameters(init)), rows, "outside")
-        root = prior.colour(jnp.eye(len(prior.root), dtype=prior.root.dtype))
-        return self.train(key, risk, init, _Gaussian(flatten(prior.loc), root), rows, "outside")
+        return self.train(key, risk, init, Gaussian.of(prior, init), rows, "outside")
 
 
 def split_for_certificate(key: Key, n: int, prior_fraction: float) -> tuple[Array, Array]:

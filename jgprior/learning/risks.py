@@ -46,22 +46,17 @@ class Risk(eqx.Module):
         """What a risk of 1 is in the loss's own units."""
         return -math.log(self.floor) if self.name == "log_loss" else 1.0
 
-    def _probabilities(self, theta: Theta, batch: Batch) -> tuple[Any, Any]:
-        probabilities = class_probabilities(self.model.predict(theta, batch[0]))
-        return probabilities, jax.nn.one_hot(batch[1], probabilities.shape[1], dtype=bool)
-
-    def __call__(self, theta: Theta, batch: Batch) -> Risks:
+    def __call__(self, theta: Theta, batch: Batch, *, smooth: bool = False) -> Risks:
         if self.own is not None:
             return Rows(batch).losses(self.own, theta)
-        probabilities, truth = self._probabilities(theta, batch)
-        right = jnp.where(truth, probabilities, 0).sum(1)
-        if self.name == "error":  # a tie or a NaN counts as an error
-            return (~(right > jnp.where(truth, 0, probabilities).max(1))).astype(right.dtype)
-        return jnp.clip(-jnp.log((1 - truth.shape[1] * self.floor) * right + self.floor) / self.unit, 0, 1)
+        return self.of_probabilities(class_probabilities(self.model.predict(theta, batch[0])), batch[1], smooth=smooth)
 
-    def smooth(self, theta: Theta, batch: Batch) -> Risks:
-        """What training descends: the error rate has no gradient, so a sharpened softmax stands in for it."""
-        if self.name != "error":
-            return self(theta, batch)
-        probabilities, truth = self._probabilities(theta, batch)
-        return jnp.where(truth, 0, jax.nn.softmax(_SHARPNESS * jnp.log(probabilities + 1e-12))).sum(1)
+    def of_probabilities(self, probabilities: Float[Array, "n classes"], y: Any, *, smooth: bool = False) -> Risks:
+        """With `smooth`, what training descends: the error has no gradient, so a sharpened softmax stands in."""
+        truth = jax.nn.one_hot(y, probabilities.shape[1], dtype=bool)
+        right = jnp.where(truth, probabilities, 0).sum(1)
+        if self.name == "log_loss":
+            return jnp.clip(-jnp.log((1 - truth.shape[1] * self.floor) * right + self.floor) / self.unit, 0, 1)
+        if smooth:
+            return jnp.where(truth, 0, jax.nn.softmax(_SHARPNESS * jnp.log(probabilities + 1e-12))).sum(1)
+        return (~(right > jnp.where(truth, 0, probabilities).max(1))).astype(right.dtype)  # a tie or NaN is an error

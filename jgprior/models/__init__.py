@@ -3,10 +3,12 @@
 from jgprior.models.base import Model
 from jgprior.models.density import GaussianMixture
 from jgprior.models.linear import LinearGaussian, Logistic, Softmax
-from jgprior.models.networks import MLP
+from jgprior.models.networks import CNN, MLP
+from jgprior.models.references import perturbed_reference, teacher_reference
 from jgprior.models.simulators import FiniteSimulator, LinearGaussianSimulator, Simulator, logistic_simulator
 
 __all__ = [
+    "CNN",
     "MLP",
     "FiniteSimulator",
     "GaussianMixture",
@@ -17,4 +19,6 @@ __all__ = [
     "Simulator",
     "Softmax",
     "logistic_simulator",
+    "perturbed_reference",
+    "teacher_reference",
 ]

@@ -1,28 +1,52 @@
 """Neural networks."""
 
+import math
+from collections.abc import Sequence
+from typing import Any
+
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jgprior._core.checks import check_counts
 from jgprior._core.types import Key, Number, Theta
 from jgprior.errors import InputError, suggest
 from jgprior.models.base import Conditional, gaussian_noise
-from jgprior.models.likelihoods import Classes
+from jgprior.models.likelihoods import Classes, Gaussian
 
 _ACTIVATIONS = {"tanh": jax.nn.tanh, "relu": jax.nn.relu, "gelu": jax.nn.gelu, "silu": jax.nn.silu}
 
 
-class MLP(Conditional):
+def _likelihood(num_classes: int | None, noise_scale: Number | None) -> Gaussian | Classes:
+    if num_classes is None:
+        return gaussian_noise(noise_scale)
+    check_counts(2, num_classes=num_classes)
+    return Classes(num_classes)
+
+
+class _Network(Conditional):
+    width: int = eqx.field(static=True)
+    activation: str = eqx.field(static=True)
+
+    def __check_init__(self) -> None:
+        check_counts(width=self.width)
+        if self.activation not in _ACTIVATIONS:
+            raise InputError(f"There is no activation {self.activation!r}. {suggest(self.activation, _ACTIVATIONS)}")
+
+    def _dense(self, key: Key, num_inputs: int, depth: int) -> eqx.nn.MLP:
+        num_outputs: Any = self.likelihood.num_classes if isinstance(self.likelihood, Classes) else "scalar"
+        return eqx.nn.MLP(num_inputs, num_outputs, self.width, depth, _ACTIVATIONS[self.activation], key=key)
+
+
+class MLP(_Network):
     """A multilayer perceptron: a classifier if `num_classes` is given, otherwise a regression.
 
     θ is `{"network": equinox.nn.MLP}`, with `log_scale` beside it when the noise scale is learned.
     `depth` counts hidden layers. L-BFGS, Laplace and NUTS do best with a smooth activation.
     """
 
-    width: int = eqx.field(static=True)
     depth: int = eqx.field(static=True)
-    activation: str = eqx.field(static=True)
 
     def __init__(
         self,
@@ -34,24 +58,80 @@ class MLP(Conditional):
         activation: str = "tanh",
         noise_scale: Number | None = None,
     ) -> None:
-        check_counts(width=width, depth=depth)
-        if activation not in _ACTIVATIONS:
-            raise InputError(f"There is no activation {activation!r}. {suggest(activation, _ACTIVATIONS)}")
-        if num_classes is not None:
-            check_counts(2, num_classes=num_classes)
-        super().__init__(num_features, gaussian_noise(noise_scale) if num_classes is None else Classes(num_classes))
-        self.width, self.depth, self.activation = width, depth, activation
+        check_counts(depth=depth)
+        super().__init__(num_features, _likelihood(num_classes, noise_scale), width, activation)
+        self.depth = depth
 
     def init(self, key: Key) -> Theta:
-        network = eqx.nn.MLP(
-            self.num_features,
-            self.likelihood.num_classes if isinstance(self.likelihood, Classes) else "scalar",
-            self.width,
-            self.depth,
-            _ACTIVATIONS[self.activation],
-            key=key,
-        )
-        return {"network": network, **self.likelihood.parameters()}
+        return {"network": self._dense(key, self.num_features, self.depth), **self.likelihood.parameters()}
 
     def outputs(self, theta: Theta, x: Float[Array, "n features"]) -> Float[Array, "n ..."]:
         return jax.vmap(theta["network"])(x)
+
+    def sample_outputs(
+        self, key: Key, mean: Theta, sd: Theta, x: Float[Array, "n features"]
+    ) -> Float[Array, "n outputs"]:
+        """The outputs under a fresh θ ~ N(mean, sd²) for every row, without drawing θ.
+
+        Given a layer's inputs, its units are independent Gaussians, so drawing them is exact.
+        """
+        for index, (layer, spread) in enumerate(zip(mean["network"].layers, sd["network"].layers, strict=True)):
+            x = _ACTIVATIONS[self.activation](x) if index else x
+            centre, variance = x @ layer.weight.T + layer.bias, x**2 @ (spread.weight**2).T + spread.bias**2
+            x = centre + jnp.sqrt(variance) * jax.random.normal(jax.random.fold_in(key, index), centre.shape, x.dtype)
+        return x
+
+
+class CNN(_Network):
+    """A small convolutional network: 3 × 3 convolutions of stride 2, then one dense hidden layer.
+
+    Each row of x is an image, flattened from `image_shape` = (height, width) or (height, width, colours);
+    the default is a grey square. θ has `convolutions` and `network`, and otherwise this is like `MLP`.
+
+    >>> model = CNN(28 * 28, num_classes=10)
+    >>> model.outputs(model.init(jax.random.key(0)), jnp.zeros((5, 28 * 28))).shape
+    (5, 10)
+    """
+
+    image_shape: tuple[int, ...] = eqx.field(static=True)
+    channels: tuple[int, ...] = eqx.field(static=True)
+
+    def __init__(
+        self,
+        num_features: int,
+        num_classes: int | None = None,
+        *,
+        image_shape: Sequence[int] | None = None,
+        channels: Sequence[int] = (8, 16),
+        width: int = 32,
+        activation: str = "gelu",
+        noise_scale: Number | None = None,
+    ) -> None:
+        shape = (math.isqrt(num_features),) * 2 if image_shape is None else tuple(image_shape)
+        if len(shape) not in (2, 3) or math.prod(shape) != num_features:
+            raise InputError(
+                f"{num_features} features are not an image of shape {shape}. Set image_shape to (height, width) or "
+                "(height, width, colours)."
+            )
+        for count in channels:
+            check_counts(channels=count)
+        super().__init__(num_features, _likelihood(num_classes, noise_scale), width, activation)
+        self.image_shape, self.channels = (*shape, 1)[:3], tuple(channels)
+
+    def init(self, key: Key) -> Theta:
+        (height, width, depth), convolutions = self.image_shape, []
+        dense_key, *keys = jax.random.split(key, len(self.channels) + 1)
+        for count, layer_key in zip(self.channels, keys, strict=True):
+            convolutions.append(eqx.nn.Conv2d(depth, count, 3, stride=2, padding=1, key=layer_key))
+            height, width, depth = -(-height // 2), -(-width // 2), count
+        network = self._dense(dense_key, height * width * depth, 1)
+        return {"convolutions": convolutions, "network": network, **self.likelihood.parameters()}
+
+    def outputs(self, theta: Theta, x: Float[Array, "n features"]) -> Float[Array, "n ..."]:
+        def of_image(row: Float[Array, "features"]) -> Float[Array, "..."]:
+            image = jnp.moveaxis(row.reshape(self.image_shape), -1, 0)
+            for convolution in theta["convolutions"]:
+                image = _ACTIVATIONS[self.activation](convolution(image.astype(convolution.weight.dtype)))
+            return theta["network"](image.ravel())
+
+        return jax.vmap(of_image)(x)

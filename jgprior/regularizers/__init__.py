@@ -1,7 +1,9 @@
 """Statistics of per-example losses, and regularizers of θ built from them."""
 
+from jgprior.regularizers.ensembles import diversity
 from jgprior.regularizers.penalties import InputGradient, JensenGap, LossVariance, Regularizer
 from jgprior.regularizers.rates import inverse_rate, rate_function
+from jgprior.regularizers.running import RunningGap, RunningVariance
 from jgprior.regularizers.samples import map_samples
 from jgprior.regularizers.statistics import jensen_gap, loss_variance
 
@@ -10,6 +12,9 @@ __all__ = [
     "JensenGap",
     "LossVariance",
     "Regularizer",
+    "RunningGap",
+    "RunningVariance",
+    "diversity",
     "inverse_rate",
     "jensen_gap",
     "loss_variance",

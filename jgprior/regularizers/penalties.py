@@ -13,7 +13,7 @@ from jgprior._core.checks import checked_scalar
 from jgprior._core.trees import as_pytree
 from jgprior._core.types import Batch, LossFn, Number, Scalar, Theta
 from jgprior.errors import InputError
-from jgprior.regularizers.statistics import exp_remainder, jensen_gap, loss_variance
+from jgprior.regularizers.forms import Form, GapForm, Summary, VarianceForm, weighted_mean
 
 
 class Regularizer(eqx.Module):
@@ -38,13 +38,11 @@ class Regularizer(eqx.Module):
         return self.rows.batch
 
     def __call__(self, theta: Theta) -> Scalar:
-        if not self.rows.is_stream:
-            return self._summarise(theta, self.rows)[0]
-        return self._over_stream(theta)[0]
+        return self._summary(theta).value
 
     def auxiliary(self, theta: Theta) -> Scalar:
         """The c at which `minibatch` is unbiased for this θ. Start c here."""
-        return (self._over_stream(theta) if self.rows.is_stream else self._summarise(theta, self.rows))[1]
+        return self._summary(theta).auxiliary
 
     def minibatch(
         self,
@@ -69,30 +67,42 @@ class Regularizer(eqx.Module):
         terms = self._terms(theta, jnp.asarray(auxiliary), rows)
         return rows.total(terms) / jnp.where(weight > 0, weight, 1)
 
-    def _over_stream(self, theta: Theta) -> tuple[Scalar, Scalar]:
+    def _summary(self, theta: Theta) -> Summary:
+        if not self.rows.is_stream:
+            return self._summarise(theta, self.rows)
         # Without its stream the module can key the compilation cache.
         compiled = eqx.filter_jit(type(self)._summarise)
         light = eqx.tree_at(lambda regularizer: regularizer.rows, self, Rows(None))
         parts = [(*compiled(light, theta, rows), rows.count) for rows in self.rows.parts()]
-        return self._merge(*(jnp.asarray(column) for column in zip(*parts, strict=True)))
+        values, auxiliaries, counts = (jnp.asarray(column) for column in zip(*parts, strict=True))
+        return self._merge(Summary(values, auxiliaries), counts)
 
     @abc.abstractmethod
-    def _summarise(self, theta: Theta, rows: Rows) -> tuple[Scalar, Scalar]:
-        """The value on `rows`, and the best c."""
+    def _summarise(self, theta: Theta, rows: Rows) -> Summary: ...
 
     @abc.abstractmethod
-    def _merge(self, values: Any, auxiliaries: Any, counts: Any) -> tuple[Scalar, Scalar]:
-        """The summary of a union of batches, from the summary of each."""
+    def _merge(self, parts: Summary, counts: Any) -> Summary: ...
 
     @abc.abstractmethod
     def _terms(self, theta: Theta, auxiliary: Any, rows: Rows) -> Float[Array, "..."]: ...
 
 
-def _mean(losses: Float[Array, "..."], rows: Rows) -> Scalar:
-    return rows.total(losses) / jnp.where(rows.total_weight > 0, rows.total_weight, 1)
+class _OfLosses(Regularizer):
+    @property
+    @abc.abstractmethod
+    def _form(self) -> Form: ...
+
+    def _summarise(self, theta: Theta, rows: Rows) -> Summary:
+        return self._form.summarise(rows.losses(self.loss_fn, theta), rows.weights)
+
+    def _merge(self, parts: Summary, counts: Any) -> Summary:
+        return self._form.merge(parts, counts)
+
+    def _terms(self, theta: Theta, auxiliary: Any, rows: Rows) -> Float[Array, "..."]:
+        return self._form.terms(rows.losses(self.loss_fn, theta), auxiliary, rows.weights)
 
 
-class JensenGap(Regularizer):
+class JensenGap(_OfLosses):
     """θ ↦ J(θ, λ), the Jensen gap of `loss_fn(theta, reference)`.
 
     The minibatch form is mean h(−λℓ − c), with h(u) = exp(u) − 1 − u; the best c is ln mean exp(−λℓ).
@@ -118,22 +128,12 @@ class JensenGap(Regularizer):
 
     __hash__ = object.__hash__
 
-    def _summarise(self, theta: Theta, rows: Rows) -> tuple[Scalar, Scalar]:
-        losses = rows.losses(self.loss_fn, theta)
-        gap = jensen_gap(losses, self.lam, axis=None, weights=rows.weights)
-        return gap, gap - self.lam.astype(gap.dtype) * _mean(losses, rows)
-
-    def _merge(self, values: Any, auxiliaries: Any, counts: Any) -> tuple[Scalar, Scalar]:
-        between = jensen_gap(-auxiliaries, weights=counts)
-        return jnp.average(values, weights=counts) + between, jnp.average(auxiliaries, weights=counts) + between
-
-    def _terms(self, theta: Theta, auxiliary: Any, rows: Rows) -> Float[Array, "..."]:
-        losses = rows.losses(self.loss_fn, theta)
-        u = -self.lam.astype(losses.dtype) * losses - auxiliary
-        return exp_remainder(u if rows.weights is None else jnp.where(rows.weights != 0, u, 0))
+    @property
+    def _form(self) -> Form:
+        return GapForm(self.lam)
 
 
-class LossVariance(Regularizer):
+class LossVariance(_OfLosses):
     """θ ↦ Var ℓ on the reference. At strength n·λ²/2 it is the Jensen-gap prior to second order.
 
     The minibatch form is mean (ℓ − c)²; the best c is the mean loss.
@@ -149,16 +149,9 @@ class LossVariance(Regularizer):
 
     __hash__ = object.__hash__
 
-    def _summarise(self, theta: Theta, rows: Rows) -> tuple[Scalar, Scalar]:
-        losses = rows.losses(self.loss_fn, theta)
-        return loss_variance(losses, axis=None, weights=rows.weights), _mean(losses, rows)
-
-    def _merge(self, values: Any, auxiliaries: Any, counts: Any) -> tuple[Scalar, Scalar]:
-        between = loss_variance(auxiliaries, weights=counts)
-        return jnp.average(values, weights=counts) + between, jnp.average(auxiliaries, weights=counts)
-
-    def _terms(self, theta: Theta, auxiliary: Any, rows: Rows) -> Float[Array, "..."]:
-        return (rows.losses(self.loss_fn, theta) - auxiliary) ** 2
+    @property
+    def _form(self) -> Form:
+        return VarianceForm()
 
 
 def _first_entry(batch: Batch) -> Any:
@@ -199,12 +192,12 @@ class InputGradient(Regularizer):
 
     __hash__ = object.__hash__
 
-    def _summarise(self, theta: Theta, rows: Rows) -> tuple[Scalar, Scalar]:
-        value = _mean(self._terms(theta, None, rows), rows)
-        return value, jnp.zeros_like(value)
+    def _summarise(self, theta: Theta, rows: Rows) -> Summary:
+        value = weighted_mean(self._terms(theta, None, rows), rows.weights)
+        return Summary(value, jnp.zeros_like(value))
 
-    def _merge(self, values: Any, auxiliaries: Any, counts: Any) -> tuple[Scalar, Scalar]:
-        return jnp.average(values, weights=counts), auxiliaries[0]
+    def _merge(self, parts: Summary, counts: Any) -> Summary:
+        return Summary(weighted_mean(parts.value, counts), parts.auxiliary[0])
 
     def _terms(self, theta: Theta, auxiliary: Any, rows: Rows) -> Float[Array, "..."]:
         x = self.inputs(rows.batch)

@@ -17,6 +17,7 @@ MODELS = {
     "logistic": "jgprior.models:Logistic",
     "softmax": "jgprior.models:Softmax",
     "mlp": "jgprior.models:MLP",
+    "cnn": "jgprior.models:CNN",
     "gaussian_mixture": "jgprior.models:GaussianMixture",
 }
 PRIORS = {
@@ -30,8 +31,9 @@ PRIORS = {
     "g_prior": "jgprior.runner.prior_recipes:g_prior",
     "variance": "jgprior.runner.prior_recipes:variance",
     "jensen_gap": "jgprior.runner.prior_recipes:jensen_gap",
+    "input_gradient": "jgprior.runner.prior_recipes:input_gradient",
 }
-PRIORS_WITH_LABELS = ("cov_yx", "variance", "jensen_gap")
+PRIORS_WITH_LABELS = ("cov_yx", "variance", "jensen_gap", "input_gradient")
 PRIORS_WITH_REFERENCE = (*PRIORS_WITH_LABELS, "g_prior")
 SIMULATORS = {
     "linear_simulator": "jgprior.runner.simulator_recipes:linear",

@@ -5,7 +5,7 @@ import jax
 from jgprior._core.types import Key
 from jgprior.runner.schema import Settings
 
-_PURPOSES = ("data", "init", "fit", "split", "learn")
+_PURPOSES = ("data", "init", "fit", "split", "learn", "reference")
 
 
 def trial_key(settings: Settings, purpose: str) -> Key:

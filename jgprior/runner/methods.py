@@ -47,8 +47,8 @@ def make_method(inference: schema.Inference, model: Model) -> Method:
     options: dict[str, Any] = inference.model_dump(exclude={"name"})
     match inference:
         case schema.Ensemble():
-            num_members = options.pop("num_members")
-            return Ensemble(_map(**options), num_members, eqx.Partial(_draw_init, model))
+            num_members, objective = options.pop("num_members"), options.pop("objective")
+            return Ensemble(_map(**options), num_members, eqx.Partial(_draw_init, model), objective)
         case schema.MAP():
             return _map(**options)
         case schema.Laplace():

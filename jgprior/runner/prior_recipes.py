@@ -12,7 +12,7 @@ from jgprior.errors import InputError
 from jgprior.models import Model, Simulator
 from jgprior.models.simulators import gap_under
 from jgprior.priors.tilted import spared_entries
-from jgprior.regularizers import LossVariance
+from jgprior.regularizers import InputGradient, LossVariance
 
 Spare = tuple[str, ...]
 
@@ -88,3 +88,11 @@ def jensen_gap(
 ) -> priors.Prior:
     """1 is the penalty n·J."""
     return priors.Tilted(base, gap_under(reference, model.loss, lam, weights), strength * n, spare=spare)
+
+
+def input_gradient(
+    base: priors.Prior, model: Model, reference: Any, weights: Any, n: Any, lam: Scalar, strength: Scalar, spare: Spare
+) -> priors.Prior:
+    """1 is the penalty n·λ²/2·mean ‖∇ₓℓ‖²: the Jensen gap of the linearised loss, if the inputs are white."""
+    rows, weights = _rows(reference, weights)
+    return priors.Tilted(base, InputGradient(model.loss, rows, weights=weights), strength * n * lam**2 / 2, spare=spare)

@@ -6,17 +6,20 @@ from typing import Any
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jgprior import priors
 from jgprior._core.batches import count_rows, join_rows, take_rows
 from jgprior._core.checks import as_float
+from jgprior._core.trees import map_parameters
 from jgprior._core.types import Batch, Scalar, Theta
 from jgprior.data.dataset import Dataset, split_rows
 from jgprior.data.encoding import Encoding
 from jgprior.errors import InputError
-from jgprior.inference import Posterior
+from jgprior.inference import Posterior, fit_map
 from jgprior.models import Model, Simulator
+from jgprior.models.references import TAUGHT, origin, perturbed_reference, teacher_reference
 from jgprior.runner import catalog, prior_files, schema
 from jgprior.runner.bases import make_base
 from jgprior.runner.keys import trial_key
@@ -138,15 +141,18 @@ class Problem(eqx.Module):
         """`weights` is over the training rows, for cross-validation."""
         name, args, spare = self.recipe
         function = catalog.resolve(name, catalog.PRIORS)
-        reads_train = self.reference is None and "reference" in catalog.parameters(function)
+        reference = self.train if self.reference is None else self.reference
+        reads_train = (self.reference is None or origin(reference)) and "reference" in catalog.parameters(function)
+        if reads_train and weights is not None and origin(reference) == TAUGHT:
+            raise InputError("The teacher is fitted to the validation rows too. Remove `select`, and use a grid.")
         if reads_train and weights is not None and "weights" not in catalog.parameters(function):
             raise InputError(f"{name} must take `weights`, so that validation rows stay out of its reference.")
         offered = {
             "base": self.base,
             "model": self.model,
             "init": self.init,
-            "reference": self.train if self.reference is None else self.reference,
-            "weights": weights if reads_train else None,
+            "reference": reference,
+            "weights": jnp.resize(weights, count_rows(reference)) if reads_train and weights is not None else None,
             "n": count_rows(self.train) if weights is None else weights.sum(),
         }
         return catalog.call(function, json.loads(args), **offered, lam=lam, strength=strength, spare=spare)
@@ -156,12 +162,19 @@ class Problem(eqx.Module):
         return Posterior(self.model.loss, prior, self.train, lam, temperature=self.temperature, weights=weights)
 
 
-def _reference(settings: Settings, batches: Batches) -> tuple[Batch, Any]:
+def _taught(settings: Settings, model: Model, init: Theta, train: Batch, x: Any) -> Batch:
+    """The teacher is the model's own MAP fit to the training rows, under the normal base."""
+    base = priors.Normal(map_parameters(jnp.zeros_like, init), settings.prior.base_scale)
+    key = trial_key(settings, "reference")
+    return teacher_reference(key, model, fit_map(Posterior(model.loss, base, train), init).draws(key, 1), x)
+
+
+def _reference(settings: Settings, batches: Batches, model: Model, init: Theta) -> tuple[Batch, Any]:
     """The training rows, and the reference."""
     train, choice = batches.train, settings.prior.reference
     reads = "reference" in catalog.parameters(catalog.resolve(settings.prior.name, catalog.PRIORS))
     reference: Any
-    if not reads or choice == "train":
+    if not reads or choice in ("train", "perturbed"):
         reference = None
     elif choice == "held_out":
         n = count_rows(train)
@@ -173,13 +186,19 @@ def _reference(settings: Settings, batches: Batches) -> tuple[Batch, Any]:
         raise InputError(f"prior.reference: {choice} needs {needs}.")
     elif choice == "unlabelled":
         reference = tuple(jax.tree.leaves(reference)[:1])
-    return join_rows(train, batches.pool) if settings.data.train_on_pool else train, reference
+    elif choice == "teacher":
+        reference = _taught(settings, model, init, train, reference[0])
+    train = join_rows(train, batches.pool) if settings.data.train_on_pool else train
+    if reads and choice == "perturbed":
+        key = trial_key(settings, "reference")
+        reference = perturbed_reference(key, train, settings.prior.noise, copies=settings.prior.copies)
+    return train, reference
 
 
 def make_problem(settings: Settings, batches: Batches) -> Problem:
     model = make_model(settings, batches.train, batches.num_classes)
     init = model.init(trial_key(settings, "init"))
-    train, reference = _reference(settings, batches)
+    train, reference = _reference(settings, batches, model, init)
     base = make_base(settings, model, init, batches.simulator or batches.pool, count_rows(train))
     name, lam, strength = settings.prior.name, settings.lam, settings.prior.strength
     if stored := prior_files.stored_tilt(settings):

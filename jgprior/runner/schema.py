@@ -10,6 +10,7 @@ from jgprior.errors import suggest
 from jgprior.runner import catalog
 
 Share = Annotated[float, Field(gt=0, lt=1)]
+Objective = Literal["bayes", "pac2", "pac2_tight"]
 
 
 class Section(pydantic.BaseModel):
@@ -112,10 +113,14 @@ class Prior(Code):
     """A built-in name or an import path. `none` is the base alone."""
     strength: NonNegativeFloat = 1.0
     """In the prior's own unit; for the priors that the theory sizes, 1 is the theory's value."""
-    reference: Literal["simulator", "pool", "held_out", "unlabelled", "train"] = "train"
+    reference: Literal["simulator", "pool", "held_out", "unlabelled", "teacher", "perturbed", "train"] = "train"
     """What stands in for the distribution of the data."""
     held_out: Share = 0.5
     """The share of the training rows that `reference: held_out` takes away."""
+    noise: PositiveFloat = 0.1
+    """The standard deviation of what `reference: perturbed` adds to the training inputs."""
+    copies: PositiveInt = 4
+    """Noisy copies of each row, for `reference: perturbed`."""
     base: Literal["normal", "informative", "learned"] = "normal"
     """`informative` (π_I) and `learned` (by the `learn` section) come from the simulator or the pool."""
     file: str | None = None
@@ -141,6 +146,8 @@ class MAP(Section):
 class Ensemble(MAP):
     name: Literal["ensemble"]  # type: ignore[assignment]
     num_members: PositiveInt = 8
+    objective: Objective = "bayes"
+    """`pac2` and `pac2_tight` train the members together, and reward their diversity."""
 
 
 class Laplace(Section):
@@ -154,6 +161,8 @@ class VI(Section):
     num_draws: PositiveInt = 8
     learning_rate: PositiveFloat = 0.03
     batch_size: PositiveInt | None = None
+    objective: Objective = "bayes"
+    """`pac2` and `pac2_tight` reward the diversity of the draws."""
 
 
 class NUTS(Section):
@@ -348,10 +357,13 @@ class Settings(Section):
     @pydantic.model_validator(mode="after")
     def _consistent(self) -> Self:
         prior, data = self.prior, self.data
-        if prior.name in catalog.PRIORS_WITH_REFERENCE and prior.reference in ("pool", "unlabelled") and not data.pool:
+        reads = prior.reference if prior.name in catalog.PRIORS_WITH_REFERENCE else None
+        if reads == "teacher" and self.select.by == "cross_validation" and (self.select.strength or self.select.lam):
+            raise ValueError("the teacher is fitted to the validation rows too. Remove `select`, and use a grid.")
+        if reads in ("pool", "unlabelled", "teacher") and not data.pool:
             raise ValueError(f"prior.reference is {prior.reference}, but data.pool is 0. Give the pool some rows.")
         if prior.name in catalog.PRIORS_WITH_LABELS and prior.reference == "unlabelled":
-            raise ValueError(f"the prior {prior.name} reads labels. Of the built-ins, only g_prior works without.")
+            raise ValueError(f"the prior {prior.name} reads labels. Use prior.reference: teacher to make some.")
         if data.is_table and data.target is None:
             raise ValueError("a table needs data.target, the column to predict.")
         if not data.is_table and (data.target or data.group or data.types or data.files):

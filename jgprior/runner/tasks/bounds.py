@@ -13,6 +13,7 @@ from jgprior.bounds.kl import confidence_cost
 from jgprior.errors import InputError
 from jgprior.inference import Annealing
 from jgprior.models import Simulator
+from jgprior.models.references import origin
 from jgprior.priors.tilted import untilted
 from jgprior.runner import catalog
 from jgprior.runner.job import Job
@@ -97,7 +98,7 @@ def run(settings: Settings, job: Job) -> Outcome:
     )
     # A prior that read the training rows has seen the data, whatever J is taken under.
     reads = "reference" in catalog.parameters(catalog.resolve(settings.prior.name, catalog.PRIORS))
-    saw_data = (reads and problem.reference is None) or settings.data.train_on_pool
+    saw_data = (reads and (problem.reference is None or bool(origin(problem.reference)))) or settings.data.train_on_pool
     found = bounds.high_probability_bound(
         key, posterior, reference, delta=settings.delta, choices=settings.choices, saw_data=saw_data, effort=effort
     )

@@ -3,19 +3,21 @@
 import dataclasses
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jgprior import priors
-from jgprior._core.batches import Rows, checksum, take_rows
+from jgprior._core.batches import Rows, checksum, count_rows, take_rows
 from jgprior._core.trees import named_parameters
-from jgprior._core.types import Key
+from jgprior._core.types import Batch, Key, Theta
 from jgprior.bounds.kinds import MEANING
 from jgprior.data.dataset import Dataset, split_rows
 from jgprior.errors import InputError
 from jgprior.learning.certificate import Certificate
 from jgprior.learning.certification import Certifier, split_for_certificate
+from jgprior.learning.randomised import Gaussian, risk_by_draws
 from jgprior.learning.risks import Risk
 from jgprior.models import Simulator
 from jgprior.regularizers import map_samples
@@ -29,6 +31,7 @@ from jgprior.runner.sources import load_source
 from jgprior.runner.tasks import Outcome
 
 _TRUE_RISK_DRAWS = 256
+_TEST_DRAWS = 20_000
 
 
 def _parts(settings: Settings, n: int, key: Key) -> tuple[Any, Any]:
@@ -107,6 +110,12 @@ def _true_risk(key: Key, certificate: Certificate, risk: Risk, simulator: Simula
     return risk.unit * map_samples(of_theta, certificate.sample(key, _TRUE_RISK_DRAWS)).mean()
 
 
+@eqx.filter_jit
+def _test_risk(key: Key, certificate: Certificate, risk: Risk, like: Theta, test: Batch) -> Any:
+    passes = -(-_TEST_DRAWS // count_rows(test))
+    return risk.unit * risk_by_draws(key, risk, like, Gaussian.of(certificate.posterior, like), test, passes)[0]
+
+
 def _certify(key: Key, settings: Settings, setup: Any, data: Any, own: Any, certified: Any) -> Certificate:
     certifier, risk, init = setup
     if settings.prior.file:
@@ -149,6 +158,8 @@ def run(settings: Settings, job: Job) -> Outcome:
     outcome = score(settings, setup[1].model, found.sample(draw_key, settings.draws), batches)
     names = "risk_bound", "empirical_risk", "kl", "holdout_bound", "majority_error"
     figures = {name: float(value) for name in names if (value := getattr(found, name)) is not None}
+    if batches.test is not None:  # what the certificate covers; `test_error` is that of the model average
+        outcome.metrics["test_risk"] = float(_test_risk(draw_key, found, setup[1], setup[2], batches.test))
     outcome.metrics = {**figures, "kind": found.kind, **outcome.metrics}
     outcome.arrays |= {
         f"{part}/{name}": leaf

@@ -1,0 +1,188 @@
+"""J and the variance inside a training loop, with the one scalar that they need carried as state."""
+
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Float
+
+from jgprior._core.checks import check_range, checked_scalar
+from jgprior._core.trees import choose
+from jgprior._core.types import Number, Scalar
+from jgprior.errors import InputError
+from jgprior.regularizers.forms import Form, GapForm, Summary, VarianceForm, weighted_mean
+
+_SPREAD_DECAY = 0.95
+_LEAST_SPREAD = 1e-6
+
+
+class _Seen(NamedTuple):
+    """The microbatches since the last update. The last two fields are means over their examples."""
+
+    weight: Scalar
+    summary: Summary
+    squared_slope: Scalar
+    negative_share: Scalar
+
+
+class RunningState(NamedTuple):
+    """Carry it beside the optimizer's state, never inside the parameters."""
+
+    auxiliary: Scalar
+    spread: Scalar
+    started: Bool[Array, ""]
+    seen: _Seen
+
+
+class Monitor(NamedTuple):
+    """Over all microbatches and devices of one step."""
+
+    value: Scalar
+    """J, or the variance."""
+    negative_share: Scalar
+    """The share of examples whose loss the step pushes up, not down."""
+    weight: Scalar
+    """The weight that was used; it moves only under `self_scaling`."""
+
+
+class _Running(eqx.Module):
+    form: Form
+    weight: Scalar
+    self_scaling: bool = eqx.field(static=True)
+    decay: float = eqx.field(static=True)
+    axis_name: Hashable | None = eqx.field(static=True)
+
+    def __check_init__(self) -> None:
+        if not 0 <= self.decay < 1:
+            raise InputError(f"`decay` must be at least 0 and below 1, but got {self.decay}.")
+
+    __hash__ = object.__hash__
+
+    def init(self) -> RunningState:
+        """The state before the first step, which takes c from its own examples."""
+        zero = lambda: jnp.zeros(())  # separate buffers, so that the state can be donated
+        return RunningState(zero(), zero(), jnp.asarray(False), _Seen(zero(), Summary(zero(), zero()), zero(), zero()))
+
+    def __call__(
+        self,
+        losses: ArrayLike,
+        state: RunningState,
+        *,
+        weights: ArrayLike | None = None,
+        where: ArrayLike | None = None,
+    ) -> tuple[Float[Array, "..."], RunningState]:
+        """Each loss plus its share of the penalty, and the state with this microbatch noted.
+
+        Average, accumulate and reduce the result exactly as you would `losses`, with the same `weights`.
+        It is in at least float32, and zero where `where` is false; those losses may be NaN.
+        """
+        losses, weights = _masked(losses, weights, where)
+        frozen, dtype = jax.lax.stop_gradient(losses), state.auxiliary.dtype
+        total = jnp.asarray(losses.size if weights is None else weights.sum(), dtype)
+        totals, parts = self._beside(
+            (state.seen.weight, state.seen.summary), (total, self.form.summarise(frozen, weights))
+        )
+        summary = self.form.merge(parts, totals)
+        auxiliary = jnp.where(state.started, state.auxiliary, summary.auxiliary).astype(losses.dtype)
+        terms = lambda losses: self.form.terms(losses, auxiliary, weights)
+        slopes = jax.grad(lambda losses: terms(losses).sum())(frozen)
+        pooled = lambda old, new: weighted_mean(self._beside(old, weighted_mean(new, weights)), totals)
+        squared_slope = pooled(state.seen.squared_slope, slopes**2)
+        weight = self._weight(state, squared_slope).astype(losses.dtype)
+        negative_share = pooled(state.seen.negative_share, (1 + weight * slopes < 0).astype(dtype))
+        penalised = losses + weight * terms(losses)
+        seen = jax.lax.stop_gradient(_Seen(totals.sum(), summary, squared_slope, negative_share))
+        return penalised if weights is None else jnp.where(weights != 0, penalised, 0), state._replace(seen=seen)
+
+    def update(self, state: RunningState) -> tuple[RunningState, Monitor]:
+        """Call once per optimizer step, after its last microbatch. A step with NaN is reported and not learned."""
+        seen, kept = state.seen, jnp.where(state.started, self.decay, 0).astype(state.auxiliary.dtype)
+        monitor = Monitor(seen.summary.value, seen.negative_share, self._weight(state, seen.squared_slope))
+        blank = jax.tree.map(jnp.zeros_like, seen)
+        auxiliary = kept * state.auxiliary + (1 - kept) * seen.summary.auxiliary
+        # The spread falls slowly and rises at once, so that one easy batch cannot inflate the weight.
+        spread = jnp.fmax(_SPREAD_DECAY * state.spread, jnp.nan_to_num(jnp.sqrt(seen.squared_slope), posinf=0))
+        following = RunningState(auxiliary, spread, jnp.asarray(True), blank)
+        return choose((seen.weight > 0) & jnp.isfinite(auxiliary), following, state._replace(seen=blank)), monitor
+
+    def _weight(self, state: RunningState, squared_slope: Scalar) -> Scalar:
+        if not self.self_scaling:
+            return self.weight
+        return self.weight / jnp.maximum(jnp.where(state.started, state.spread, jnp.sqrt(squared_slope)), _LEAST_SPREAD)
+
+    def _beside(self, earlier: Any, own: Any) -> Any:
+        """Each scalar of `earlier`, followed by every device's counterpart."""
+
+        def joined(old: Scalar, new: Scalar) -> Float[Array, "parts"]:
+            if self.axis_name is not None:  # unlike all_gather, a sum is known to be equal on all devices
+                here = jnp.arange(jax.lax.axis_size(self.axis_name)) == jax.lax.axis_index(self.axis_name)
+                new = jax.lax.psum(jnp.where(here, new, 0), self.axis_name)
+            return jnp.append(old, new.astype(old.dtype))
+
+        return jax.tree.map(joined, earlier, own)
+
+
+def _masked(losses: ArrayLike, weights: Any, where: Any) -> tuple[Float[Array, "..."], Any]:
+    losses = jnp.asarray(losses)
+    if losses.ndim == 0:
+        raise InputError("`losses` needs one loss per example, but is one number. Do not average it.")
+    losses = losses.astype(jnp.promote_types(losses.dtype, jnp.float32))
+    for name, given in (("weights", weights), ("where", where)):
+        if given is not None and np.shape(given) != losses.shape:
+            raise InputError(f"`{name}` must have the shape of `losses`, {losses.shape}, but has {np.shape(given)}.")
+    if weights is None and where is None:
+        return losses, None
+    weights = jnp.where(True if where is None else where, 1 if weights is None else weights, 0).astype(losses.dtype)
+    check_range("weights", weights)
+    return jnp.where(weights != 0, losses, 0), jax.lax.stop_gradient(weights)
+
+
+class RunningGap(_Running):
+    """Turns per-example losses into ones whose mean is L + weight·J(λ), however the batch is split.
+
+    Each loss gets the term weight·h(−λℓ − c), with h(u) = exp(u) − 1 − u. The scalar c comes from the step
+    before, so microbatches and devices add up to the full batch's gradient once c has settled.
+
+    Args:
+        self_scaling: Rescale the penalty at each step, so that `weight` is the standard deviation of the
+            examples' weights in the gradient. At 1 it needs no tuning.
+        decay: The share of the old c that each step keeps. Raise it for batches of a few examples.
+        axis_name: The axis of `shard_map`, `pmap` or `vmap` over which the batch is split.
+
+    >>> penalty = RunningGap(lam=1.0, weight=1.0)
+    >>> losses, state = penalty(jnp.array([0.0, 2.0]), penalty.init())
+    >>> state, monitor = penalty.update(state)
+    >>> round(float(losses.mean()), 4), round(float(monitor.value), 4)
+    (1.4338, 0.4338)
+    """
+
+    def __init__(
+        self,
+        lam: Number = 1.0,
+        weight: Number = 1.0,
+        *,
+        self_scaling: bool = False,
+        decay: float = 0.0,
+        axis_name: Hashable | None = None,
+    ) -> None:
+        form = GapForm(checked_scalar("lam", lam))
+        super().__init__(form, checked_scalar("weight", weight), self_scaling, decay, axis_name)
+
+    __hash__ = object.__hash__
+
+
+class RunningVariance(_Running):
+    """Like `RunningGap`, for L + weight·Var ℓ. Each loss gets the term weight·(ℓ − c)².
+
+    With `self_scaling`, the gradient is that of L + weight·√Var ℓ (Namkoong & Duchi 2017).
+    """
+
+    def __init__(
+        self, weight: Number = 1.0, *, self_scaling: bool = False, decay: float = 0.0, axis_name: Hashable | None = None
+    ) -> None:
+        super().__init__(VarianceForm(), checked_scalar("weight", weight), self_scaling, decay, axis_name)
+
+    __hash__ = object.__hash__
