@@ -44,6 +44,8 @@ def score(settings: Settings, model: Model, thetas: Thetas, batches: Batches, sp
             "gibbs_loss": float(found.gibbs_loss) + np.log(unit),
             "train_loss": float(model_average_loss(model.loss, thetas, batches.train)) + np.log(unit),
         }
+    if settings.inference.name == "ensemble":
+        outcome.metrics["diversity"] = found.gibbs_loss - found.loss
     if found.reliability is not None:
         rows = (
             "the test rows" if batches.test else "the training rows, which flatters it (data.test=0.2 holds some out)"
