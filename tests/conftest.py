@@ -8,6 +8,7 @@ import pytest
 from hypothesis import settings
 
 from jgprior.cli import main
+from jgprior.data import images
 from jgprior.runner import catalog, devices, sources
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # workers share any GPU
@@ -53,6 +54,16 @@ def public_data(monkeypatch):
         )
     monkeypatch.setenv("JGPRIOR_DATA", str(folder))
     return folder
+
+
+@pytest.fixture
+def fashion_mnist():
+    """Tests never download, so the images must come from Debian's package or from $JGPRIOR_DATA."""
+    folders = images.DEBIAN, Path(os.environ.get("JGPRIOR_DATA", images.DEBIAN), "fashion_mnist")
+    if not any(folder.is_dir() for folder in folders):
+        (pytest.fail if os.environ.get("JGPRIOR_REQUIRE_IMAGES") else pytest.skip)(
+            "needs Fashion-MNIST: install Debian's dataset-fashion-mnist"
+        )
 
 
 @pytest.fixture(autouse=True)

@@ -1,5 +1,7 @@
 """What the benchmarks share."""
 
+import gc
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,6 +12,7 @@ import jax
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+import psutil
 
 import jgprior as jg
 from jgprior.data.dataset import split_rows
@@ -19,24 +22,68 @@ from jgprior.data.dataset import split_rows
 class Timing:
     seconds: float = 0.0
     compiling: float = 0.0
-    """Lowering and compiling, summed over threads."""
+    """The part of `seconds` in which something was being traced, lowered or compiled."""
+    megabytes: float = 0.0
+    """How far the process's memory rose, the compiler's included. Memory freed earlier can hide some."""
+
+    @property
+    def running(self) -> float:
+        return self.seconds - self.compiling
+
+    def __str__(self) -> str:
+        return f"{self.running:6.2f} s + {self.compiling:5.1f} s compiling, {self.megabytes:4.0f} MB"
+
+
+def _union(spans: list[tuple[float, float]]) -> float:
+    total, reached = 0.0, 0.0
+    for start, end in sorted(spans):
+        total, reached = total + max(end - max(start, reached), 0), max(reached, end)
+    return total
 
 
 @contextmanager
-def cold() -> Iterator[Timing]:
-    """Time a block that starts with nothing compiled."""
-    timing = Timing()
+def timed(*, cold: bool = True) -> Iterator[Timing]:
+    """Time a block, which starts with nothing compiled if `cold`."""
+    timing, spans, process, done = Timing(), [], psutil.Process(), threading.Event()
 
     def note(event: str, duration: float, **_: Any) -> None:
-        if event.endswith(("backend_compile_duration", "jaxpr_to_mlir_module_duration")):
-            timing.compiling += duration
+        if event.startswith("/jax/core/compile/"):
+            spans.append(((now := time.perf_counter()) - duration, now))
 
-    jax.clear_caches()
+    def watch(before: int) -> None:
+        while not done.wait(0.02):
+            timing.megabytes = max(timing.megabytes, (process.memory_info().rss - before) / 1e6)
+
+    if cold:
+        jax.clear_caches()
+        gc.collect()
     jax.monitoring.register_event_duration_secs_listener(note)
+    threading.Thread(target=watch, args=[process.memory_info().rss], daemon=True).start()
     began = time.perf_counter()
     yield timing
-    timing.seconds = time.perf_counter() - began
+    timing.seconds, timing.compiling = time.perf_counter() - began, _union(spans)
+    done.set()
     jax.monitoring.unregister_event_duration_listener(note)
+
+
+def compile_all(functions: dict[str, Any], *arguments: Any) -> dict[str, Any]:
+    """Compile each jitted function, and print what that cost and what memory its calls need."""
+    compiled = {}
+    for name, function in functions.items():
+        began = time.perf_counter()
+        compiled[name] = function.lower(*arguments).compile()
+        print(f"  {name:28} {working_memory(compiled[name]):6.1f} MB, {time.perf_counter() - began:4.1f} s compiling")
+    return compiled
+
+
+def working_memory(compiled: Any) -> float:
+    """Megabytes of temporaries, as XLA plans them."""
+    return compiled.memory_analysis().temp_size_in_bytes / 1e6
+
+
+def ratio(numerator: np.ndarray, denominator: np.ndarray) -> str:
+    low, median, high = np.percentile(numerator / denominator, [25, 50, 75])
+    return f"{median:.2f}× (quartiles {low:.2f} to {high:.2f})"
 
 
 def interleaved(calls: dict[str, Callable[[], Any]], repeats: int) -> dict[str, np.ndarray]:

@@ -1,6 +1,5 @@
 """Value and gradient of J for 1,024 θ on Adult, beside a hand-written vmap and the plain mean loss."""
 
-import time
 from typing import Any
 
 import jax
@@ -8,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jgprior as jg
-from experiments.benchmarks.common import interleaved, rows_of
+from experiments.benchmarks.common import compile_all, interleaved, ratio, rows_of, working_memory
 
 
 def main(quick: bool = False) -> None:
@@ -25,21 +24,11 @@ def main(quick: bool = False) -> None:
         "map_samples, mean loss": lambda t, b, lam: jg.map_samples(lambda each: model.loss(each, b).mean(), t).sum(),
         "vmap of logsumexp": lambda t, b, lam: jax.vmap(by_hand, (0, None, None))(t, b, lam).sum(),
     }
-    compiled, compiling = {}, {}
-    for name, function in passes.items():
-        began = time.perf_counter()
-        compiled[name] = jax.jit(jax.value_and_grad(function)).lower(thetas, batch, 1.0).compile()
-        compiling[name] = time.perf_counter() - began
-    ours, floor, peer = passes
-    np.testing.assert_allclose(*(compiled[name](thetas, batch, 1.0)[0] for name in (ours, peer)), rtol=1e-3)
-    times = interleaved({name: lambda f=f: f(thetas, batch, 1.0) for name, f in compiled.items()}, 2 if quick else 21)
-    memory = {name: f.memory_analysis().temp_size_in_bytes / 1e6 for name, f in compiled.items()}
-    for name in passes:
-        print(
-            f"{name:24} {1e3 * np.median(times[name]):5.0f} ms {memory[name]:5.0f} MB   compile {compiling[name]:.1f} s"
-        )
-    ratio = lambda a, b: "{1:.2f}× (quartiles {0:.2f} to {2:.2f})".format(
-        *np.percentile(times[a] / times[b], [25, 50, 75])
-    )
-    print(f"speed over the vmap: {ratio(peer, ours)}; time over the mean loss: {ratio(ours, floor)}")
-    print(f"memory: 1/{memory[peer] / memory[ours]:.1f} of the vmap's")
+    arguments, (ours, floor, peer) = (thetas, batch, 1.0), passes
+    compiled = compile_all({name: jax.jit(jax.value_and_grad(f)) for name, f in passes.items()}, *arguments)
+    np.testing.assert_allclose(*(compiled[name](*arguments)[0] for name in (ours, peer)), rtol=1e-3)
+    times = interleaved({name: lambda f=f: f(*arguments) for name, f in compiled.items()}, 2 if quick else 21)
+    print("  " + "; ".join(f"{name}: {1e3 * np.median(each):.0f} ms" for name, each in times.items()))
+    print(f"speed over the vmap: {ratio(times[peer], times[ours])}; the floor's is {ratio(times[peer], times[floor])}")
+    print(f"time over the floor: {ratio(times[ours], times[floor])}")
+    print(f"memory: 1/{working_memory(compiled[peer]) / working_memory(compiled[ours]):.1f} of the vmap's")

@@ -13,7 +13,7 @@ import numpyro
 from numpyro.infer import MCMC, NUTS, SVI, Trace_ELBO, autoguide
 
 import jgprior as jg
-from experiments.benchmarks.common import cold, min_ess, numpyro_logistic
+from experiments.benchmarks.common import min_ess, numpyro_logistic, timed
 from jgprior.runner import config
 from jgprior.runner.execution import execute
 from jgprior.runner.folder import RunFolder
@@ -48,12 +48,12 @@ def main(quick: bool = False) -> None:
         rows = [make_batches(trial.settings) for trial in sweep.trials]
         timings, fits = {}, {}
         with tempfile.TemporaryDirectory() as folder:
-            with cold() as timings["jgprior"]:
+            with timed() as timings["jgprior"]:
                 execute(sweep, RunFolder(folder))
             run = jg.load_run(folder)
             fits["jgprior"] = [run.thetas(trial.id) for trial in sweep.trials]
         for label, fit in (("careful loop", jax.jit(one_trial)), ("plain loop", one_trial)):
-            with cold() as timings[label]:
+            with timed() as timings[label]:
                 trials = zip(sweep.trials, rows, strict=True)
                 fits[label] = jax.block_until_ready(
                     [fit(jax.random.key(t.settings.seed), *r.train, t.settings.lam) for t, r in trials]
@@ -63,14 +63,8 @@ def main(quick: bool = False) -> None:
             loss = np.mean(
                 [jg.model_average_loss(model.loss, thetas, r.test) for thetas, r in zip(fits[label], rows, strict=True)]
             )
-            ess = (
-                f", min ESS {np.median([min_ess(thetas, 1) for thetas in fits[label]]):.0f}"
-                if inference["name"] == "nuts"
-                else ""
-            )
+            quality = f"test loss {loss:.4f}"
+            if inference["name"] == "nuts":
+                quality += f", min ESS {np.median([min_ess(thetas, 1) for thetas in fits[label]]):.0f}"
             ratio = timing.seconds / timings["jgprior"].seconds
-            print(
-                f"{inference['name']:4} {label:12} {timing.seconds:6.1f} s (compiling {timing.compiling:5.1f} s) "
-                f"{ratio:5.1f}×; test loss {loss:.4f}{ess}",
-                flush=True,
-            )
+            print(f"{inference['name']:4} {label:12} {timing}: {ratio:4.1f}× in all; {quality}", flush=True)

@@ -1,4 +1,4 @@
-"""Test loss over λ and over the temperature, for an MLP on 100 digits under four priors.
+"""Test loss over λ and over the temperature, for an MLP on 100 digits under five priors.
 
 The Jensen-gap and learned priors read 400 more labelled rows, so the last arm trains on those too.
 """
@@ -6,7 +6,6 @@ The Jensen-gap and learned priors read 400 more labelled rows, so the last arm t
 from collections.abc import Iterator
 from typing import Any
 
-import equinox as eqx
 import jax
 import numpy as np
 import pandas as pd
@@ -23,9 +22,10 @@ POINTS = [(1.0, 1.0), (1.0, 0.03), (1.0, 0.1), (1.0, 0.3), (1.0, 3.0), (0.3, 1.0
 def arms(key: Any, model: Any, train: Any, pool: Any, quick: bool) -> Iterator[tuple[str, Any, Any, Any]]:
     """A label, a prior, the training rows, and where the chains start."""
     init = model.init(key)
-    base = jg.priors.Normal(jax.tree.map(lambda leaf: 0 * leaf if eqx.is_array(leaf) else leaf, init), 0.3)
-    yield "isotropic", base, train, init
+    base = jg.priors.Normal(zero := networks.zeros_like(init), 1.0)
+    yield "isotropic, narrow", jg.priors.Normal(zero, 0.3), train, init
     if not quick:
+        yield "isotropic", base, train, init
         yield "Jensen gap", jg.priors.Tilted(base, jg.JensenGap(model.loss, pool), NUM_ROWS), train, init
         family = jg.priors.LayerwiseGaussian(init)
         learned = jg.learn_prior(key, model, family, pool, NUM_ROWS, tilt_weight=0, num_tasks=8, num_steps=400)

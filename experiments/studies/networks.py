@@ -3,7 +3,14 @@
 import warnings
 from typing import Any
 
+import equinox as eqx
+import jax
+
 import jgprior as jg
+
+
+def zeros_like(theta: Any) -> Any:
+    return jax.tree.map(lambda leaf: 0 * leaf if eqx.is_array(leaf) else leaf, theta)
 
 
 def sample(key: Any, posterior: jg.Posterior, init: Any, quick: bool, depth: int) -> tuple[Any, dict[str, float]]:

@@ -28,8 +28,8 @@ def standard_splits(num_rows: int, count: int = 20) -> list[list[np.ndarray]]:
 def isotropic(init: Any) -> jg.priors.Normal:
     """N(0, 1) in the hidden layer, N(0, 0.3²) on the output weights, and N(0, 3²) on ln σ."""
     scales = {**jax.tree.map(lambda _: 1.0, eqx.filter(init, eqx.is_array)), "log_scale": 3.0}
-    zero = jax.tree.map(lambda leaf: 0 * leaf if eqx.is_array(leaf) else leaf, init)
-    return jg.priors.Normal(zero, eqx.tree_at(lambda tree: tree["network"].layers[1].weight, scales, 0.3))
+    scales = eqx.tree_at(lambda tree: tree["network"].layers[1].weight, scales, 0.3)
+    return jg.priors.Normal(networks.zeros_like(init), scales)
 
 
 def run(quick: bool = False) -> Iterator[display.Row]:

@@ -7,12 +7,12 @@ import numpy as np
 from jgprior.data import sources
 from jgprior.data.dataset import Dataset
 
-_DEBIAN = Path("/usr/share/datasets/fashion-mnist")
+DEBIAN = Path("/usr/share/datasets/fashion-mnist")
 _IMAGE_HEADER, _LABEL_HEADER = 16, 8
 
 
 def _read(file: sources.File, header: int) -> np.ndarray:
-    path = sources.fetch(file, installed=_DEBIAN)
+    path = sources.fetch(file, installed=DEBIAN)
     return np.frombuffer(sources.contents(path), np.uint8, offset=header)
 
 

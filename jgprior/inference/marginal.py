@@ -49,14 +49,21 @@ def _log_factor(posterior: Posterior, theta: Theta) -> Scalar:
     )
 
 
-def unnormalised_marginal(key: Key, posterior: Posterior, effort: Annealing) -> AnnealingRun:
+def unnormalised_marginal(key: Key, posterior: Posterior, effort: Annealing, start: Any = None) -> AnnealingRun:
     """ln E_base exp(−λ·Σ losses − penalties): LM plus the ln Z of a tilted prior."""
     base = untilted(posterior.prior)
     check_annealable(base, "The log-marginal")
     Energy(posterior, None)  # refuses a stream
     if known_equal(posterior.temperature, 1) is False:
         raise InputError("The log-marginal is defined at temperature 1. Build the posterior without one.")
-    return anneal(key, base, eqx.Partial(_log_factor, posterior), effort)
+    if start is None:
+        return anneal(key, base, eqx.Partial(_log_factor, posterior), effort)
+    check_annealable(start, "`start`")
+    return anneal(key, start, eqx.Partial(_log_ratio, posterior, start), effort)
+
+
+def _log_ratio(posterior: Posterior, start: Any, theta: Theta) -> Scalar:
+    return untilted(posterior.prior).log_prob(theta) + _log_factor(posterior, theta) - start.log_prob(theta)
 
 
 def log_normaliser(key: Key, prior: Prior, effort: Annealing) -> AnnealingRun | None:
@@ -70,7 +77,12 @@ def divide(run: AnnealingRun, normaliser: AnnealingRun | None) -> tuple[Scalar, 
 
 
 def log_marginal(
-    key: Key, posterior: Posterior, *, effort: Annealing = DEFAULT_EFFORT, approximations: bool = False
+    key: Key,
+    posterior: Posterior,
+    *,
+    effort: Annealing = DEFAULT_EFFORT,
+    start: Any = None,
+    approximations: bool = False,
 ) -> LogMarginal:
     """LM = ln E_prior exp(−λ·Σ losses) by annealing from the prior, with `.stderr` and `.diagnostics`.
 
@@ -78,10 +90,12 @@ def log_marginal(
     must not be compared: exp(−λℓ) is not a density, and LM simply tends to 0 as λ does.
 
     Args:
+        start: A normalised distribution to anneal from instead, such as `fit_laplace(...).distribution`. One
+            near the posterior is far cheaper than the prior, but will miss any mode that it does not cover.
         approximations: Also fill in `.elbo` (a lower bound) and `.laplace` (NaN where that fit fails).
     """
     run_key, normaliser_key, fit_key = jax.random.split(key, 3)
-    run = unnormalised_marginal(run_key, posterior, effort)
+    run = unnormalised_marginal(run_key, posterior, effort, start)
     normaliser = log_normaliser(normaliser_key, posterior.prior, effort)
     if not approximations:
         return LogMarginal(*divide(run, normaliser), run, normaliser).reported()

@@ -13,8 +13,8 @@ from jaxtyping import Array, ArrayLike, Float, Int
 
 from jgprior._core.batches import Rows, count_rows, row_bytes, take_rows
 from jgprior._core.checks import as_float, check_counts, check_range
-from jgprior._core.trees import flatten, parameter_axis, unflatten_samples
-from jgprior._core.types import Batch, Key, LossFn, Scalar, Theta, Thetas
+from jgprior._core.trees import flatten, parameter_axis, ravel, unflatten_samples
+from jgprior._core.types import Batch, Key, LossFn, Scalar, Theta, Thetas, Vector
 from jgprior.errors import InputError
 from jgprior.inference.map import MAP
 from jgprior.inference.method import Checked
@@ -111,22 +111,30 @@ def score_candidates(
     strengths: Float[Array, "strengths"],
     method: MAP,
     keep_fits: bool = False,
+    warm_start: bool = False,
 ) -> CrossValidation:
     """Fit `make_posterior(fold, lam, strength)`, which gives that fold's rows no weight, and score it on them."""
 
     method = dataclasses.replace(method, tolerance=_TOLERANCE)
 
-    def score(fold: Any, lam: Scalar, strength: Scalar) -> tuple[Scalar, Array, Any]:
+    first, unravel = ravel(init)
+
+    def score(fold: Any, start: Vector, lam: Scalar, strength: Scalar) -> tuple[Scalar, Array, Vector]:
         posterior = make_posterior(fold, lam, strength)
-        energy = method.energy(posterior, init)
+        energy = method.energy(posterior, unravel(start))
         fit = method.finish(energy, method.iterate(jax.random.key(0), energy))
         loss = jnp.mean(Rows(posterior.data).losses(posterior.loss_fn, fit.theta), where=folds == fold)
-        return loss, fit.converged, flatten(fit.theta) if keep_fits else None
+        return loss, fit.converged, flatten(fit.theta)
 
     # Folds need about as many steps as each other, so they share a vmap. Candidates do not.
+    def every_fold(starts: Any, candidate: Any) -> tuple[Any, Any]:
+        losses, converged, fits = jax.vmap(score, (0, 0, None, None))(jnp.arange(len(starts)), starts, *candidate)
+        following = jnp.where(converged[:, None], fits, starts) if warm_start else starts
+        return following, (losses, converged, fits if keep_fits else None)
+
     candidates = [grid.ravel() for grid in jnp.meshgrid(lams, strengths, indexing="ij")]
-    every_fold = lambda candidate: jax.vmap(lambda fold: score(fold, *candidate))(jnp.arange(num_folds + keep_fits))
-    losses, converged, fits = jax.lax.map(every_fold, candidates)
+    starts = jnp.tile(first, (num_folds + keep_fits, 1))
+    losses, converged, fits = jax.lax.scan(every_fold, starts, candidates, reverse=True)[1]
     shape, sizes = (len(lams), len(strengths), -1), jnp.bincount(folds, length=num_folds).astype(losses.dtype)
     return CrossValidation(
         lams, strengths, losses[:, :num_folds].reshape(shape), sizes, converged.reshape(shape).all(-1), fits
@@ -183,6 +191,7 @@ def cross_validate(
     spare: Iterable[str] = (),
     max_steps: int = 5000,
     keep_fits: bool = False,
+    warm_start: bool = False,
 ) -> CrossValidation:
     """Choose λ and the strength of a tilt by the validation loss of MAP fits.
 
@@ -196,6 +205,8 @@ def cross_validate(
         reference: The default is `data`. Rows that copy a validation row are left out of that fold's.
         groups: One label per row. A group is never split between folds.
         keep_fits: Also fit every candidate to all rows, for `.average(init)`.
+        warm_start: Start each fit from that of the next larger strength. It is faster, but if the posterior
+            has several modes it may reach another one than a fit from `init` does.
     """
     data = Rows.checked("data", loss_fn, data).batch
     n = count_rows(data)
@@ -209,6 +220,7 @@ def cross_validate(
     reference = data if reference is None else jax.tree.map(jnp.asarray, reference)
     candidates = _Candidates(loss_fn, data, reference, folds, jnp.asarray(shared), prior)
     grid = as_float(np.ravel(lams)), as_float(np.union1d([0.0], strengths))
-    result = score_candidates(candidates, init, folds, num_folds, *grid, MAP(max_steps=max_steps), keep_fits)
+    method = MAP(max_steps=max_steps)
+    result = score_candidates(candidates, init, folds, num_folds, *grid, method, keep_fits, warm_start)
     posterior = Posterior(loss_fn, prior(reference, None, result.lam, result.strength), data, result.lam)
     return dataclasses.replace(result, posterior=posterior).reported()

@@ -77,7 +77,8 @@ class MLP(_Network):
         """
         for index, (layer, spread) in enumerate(zip(mean["network"].layers, sd["network"].layers, strict=True)):
             x = _ACTIVATIONS[self.activation](x) if index else x
-            centre, variance = x @ layer.weight.T + layer.bias, x**2 @ (spread.weight**2).T + spread.bias**2
+            centre = x @ layer.weight.T + layer.bias
+            variance = x**2 @ jnp.broadcast_to(spread.weight**2, layer.weight.shape).T + spread.bias**2
             x = centre + jnp.sqrt(variance) * jax.random.normal(jax.random.fold_in(key, index), centre.shape, x.dtype)
         return x
 

@@ -34,6 +34,12 @@ def test_public_files_have_their_published_shapes(name, public_data):
     assert np.isfinite(encoding.batch(data)[0]).all()
 
 
+def test_fashion_mnist(fashion_mnist):
+    data = jg.data.load("fashion_mnist_test")
+    assert (data.features.shape, data.features.max()) == ((10_000, 784), 1)
+    assert np.bincount(data.target).tolist() == [1000] * 10
+
+
 @pytest.fixture
 def server(tmp_path, monkeypatch):
     (tmp_path / "rows.txt").write_bytes(b"1,2\n")

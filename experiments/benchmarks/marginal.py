@@ -1,0 +1,79 @@
+"""Seconds to reach ±0.1 nats on the logistic evidence of Ionosphere, beside BlackJAX's tempered SMC.
+
+The error is the RMS distance of repeated estimates from the published −111.62, and time is scaled by
+(error/0.1)². BlackJAX gets HMC moves whose dense mass matrix and step size adapt to its particles.
+"""
+
+import functools
+from typing import Any
+
+import blackjax
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jgprior as jg
+from experiments.benchmarks.common import rows_of, timed
+
+EVIDENCE = -111.62
+NUM_PARTICLES = 1280
+
+
+def logistic_loss(theta: Any, batch: Any) -> Any:
+    return jax.nn.softplus((1 - 2 * batch[1]) * (batch[0] @ theta))
+
+
+def from_prior(key: Any, posterior: jg.Posterior) -> Any:
+    return jg.log_marginal(key, posterior).value
+
+
+def from_laplace(key: Any, posterior: jg.Posterior) -> Any:
+    return jg.log_marginal(key, posterior, start=jg.fit_laplace(posterior, posterior.prior.loc).distribution).value
+
+
+@jax.jit(static_argnames="target_ess")
+def with_blackjax(key: Any, posterior: jg.Posterior, target_ess: float) -> Any:
+    def stage(carry: Any) -> Any:
+        key, state, step_size, total = carry
+        key, step_key = jax.random.split(key)
+        moves = {"step_size": step_size, "inverse_mass_matrix": jnp.cov(state.particles.T)}
+        smc = blackjax.adaptive_tempered_smc(
+            posterior.prior.log_prob,
+            lambda theta: -posterior.total_loss(theta),
+            functools.partial(blackjax.hmc.build_kernel(), num_integration_steps=4),
+            blackjax.hmc.init,
+            blackjax.smc.extend_params(moves),
+            blackjax.smc.resampling.systematic,
+            target_ess,
+            num_mcmc_steps=3,
+        )
+        state, info = smc.step(step_key, state)
+        step_size *= jnp.exp(info.update_info.acceptance_rate.mean() - 0.75)
+        return key, state, jnp.minimum(step_size, 0.55), total + info.log_likelihood_increment
+
+    prior_key, key = jax.random.split(key)
+    first = blackjax.adaptive_tempered_smc.init(posterior.prior.sample(prior_key, NUM_PARTICLES))
+    return jax.lax.while_loop(lambda carry: carry[1].tempering_param < 1, stage, (key, first, 0.4, 0.0))[-1]
+
+
+ESTIMATORS = {
+    "BlackJAX, ESS kept 0.5": functools.partial(with_blackjax, target_ess=0.5),
+    "BlackJAX, ESS kept 0.8": functools.partial(with_blackjax, target_ess=0.8),
+    "jgprior, from the prior": from_prior,
+    "jgprior, from the Laplace fit": from_laplace,
+}
+
+
+def main(quick: bool = False) -> None:
+    x, y = rows_of("ionosphere")
+    x = np.column_stack([x, np.ones(len(x), x.dtype)])
+    posterior, costs = jg.Posterior(logistic_loss, jg.priors.Normal(jnp.zeros(x.shape[1]), 1.0), (x, y)), {}
+    keys = jax.random.split(jax.random.key(0), 2 if quick else 40)
+    for label, estimate in ESTIMATORS.items():
+        with timed() as timing:
+            values = np.array([float(estimate(key, posterior)) for key in keys])
+        error = np.sqrt(np.mean((values - EVIDENCE) ** 2))
+        costs[label] = timing.running / len(keys) * (error / 0.1) ** 2
+        peer = min(cost for name, cost in costs.items() if name.startswith("BlackJAX"))
+        lead = f", {peer / costs[label]:.1f}× the better BlackJAX" * label.startswith("jgprior")
+        print(f"{label:30} {len(keys)} runs in {timing}; error {error:.3f}: {costs[label]:.3f} s{lead}", flush=True)
