@@ -1,11 +1,9 @@
 from . import bounds as bounds
 from . import data as data
-from . import inference as inference
 from . import interop as interop
 from . import learning as learning
 from . import models as models
 from . import priors as priors
-from . import regularizers as regularizers
 from ._core.batches import Stream as Stream
 from ._core.sharding import shard as shard
 from .errors import FitError as FitError
@@ -25,8 +23,8 @@ from .inference import predict as predict
 from .inference import sample_nuts as sample_nuts
 from .inference import sample_sgmcmc as sample_sgmcmc
 from .inference import select_by_marginal as select_by_marginal
-from .learning import certify as certify
-from .learning import learn_prior as learn_prior
+from .learning.certification import certify as certify
+from .learning.descent import learn_prior as learn_prior
 from .models import Model as Model
 from .regularizers import InputGradient as InputGradient
 from .regularizers import JensenGap as JensenGap

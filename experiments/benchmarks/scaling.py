@@ -57,8 +57,7 @@ def main(quick: bool = False) -> None:
         compiled = {name: function.lower(*each).compile() for name, each in inputs.items()}
         times = interleaved({name: lambda f=f, a=inputs[name]: f(*a) for name, f in compiled.items()}, 7)
         memory = working_memory(compiled["large"]) / working_memory(compiled["small"])
-        print(
-            f"{label}, 10× the {axis}: {np.median(times['large'] / times['small']):.1f}× the time, {memory:.1f}× the memory"
-        )
+        seconds = np.median(times["large"] / times["small"])
+        print(f"{label}, 10× the {axis}: {seconds:.1f}× the time, {memory:.1f}× the memory")
     few, many = (sweep(size) for size in ((2, 20) if quick else (32, 320)))
     print(f"a sweep, 10× the trials: {many.running / few.running:.1f}× the time; {few} against {many}")

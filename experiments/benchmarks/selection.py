@@ -53,5 +53,5 @@ def main(quick: bool = False) -> None:
     for label, options in PEERS.items():
         with timed() as peer:
             distance = np.abs(with_scikit_learn(x, y, folds, **options) - wanted).max()
-        lead = f"jgprior is {peer.seconds / ours.seconds:.2f}× in all, {peer.seconds / ours.running:.2f}× without compiling"
+        lead = f"jgprior is {peer.seconds / ours.seconds:.2f}× in all, {peer.seconds / ours.running:.2f}× running"
         print(f"scikit-learn, {label:26} {peer}; distance {distance:.0e}; {lead}", flush=True)

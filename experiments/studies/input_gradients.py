@@ -24,7 +24,7 @@ def methods() -> dict[str, dict]:
     )
     return {
         "none": {0: Recipe()},
-        "input gradient": {w: Recipe(input_gradient=w) for w in (0.03, 0.1, 0.3, 1.0, 3.0, 10.0)},
+        "input gradient": {w: Recipe(input_gradient=w) for w in (0.3, 1.0, 3.0, 10.0, 30.0, 100.0)},
         "J on the batch": {w: Recipe(penalty=jg.RunningGap(1.0, w)) for w in (0.5, 1.5, 5, 15, 50, 150)},
         "J on noisy inputs": {pair: noisy_gap(*pair) for pair in pairs},
         "training on noisy inputs": {s: Recipe(input_noise=s) for s in (0.1, 0.25, 0.5, 0.75, 1.0, 1.5)},

@@ -16,7 +16,7 @@ import jgprior as jg
 from experiments.studies import display, networks
 
 MC_DROPOUT = {"concrete": -2.93, "energy": -1.21, "yacht": -1.25}
-"""Published test log-likelihoods on these splits, from Gal's DropoutUncertaintyExps."""
+"""Published test log-likelihoods on these splits."""
 STRENGTH_PER_ROW = 0.3
 
 

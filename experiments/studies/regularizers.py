@@ -19,12 +19,12 @@ DATA = {
 
 
 def methods() -> dict[str, dict]:
-    pairs = itertools.product((0.003, 0.01, 0.03), (1.0, 5.0))
+    pairs = itertools.product((0.003, 0.03, 0.1), (0.5, 3.0))
     return {
         "none": {0: Recipe()},
-        "weight decay": {w: Recipe(weight_decay=w) for w in (3e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1)},
+        "weight decay": {w: Recipe(weight_decay=w) for w in (0.001, 0.003, 0.01, 0.03, 0.1, 0.3)},
         "label smoothing": {w: Recipe(smoothing=w) for w in (0.003, 0.01, 0.03, 0.1, 0.3, 0.6)},
-        "input gradient": {w: Recipe(input_gradient=w) for w in (0.03, 0.1, 0.3, 1.0, 3.0, 10.0)},
+        "input gradient": {w: Recipe(input_gradient=w) for w in (0.3, 1.0, 3.0, 10.0, 30.0, 100.0)},
         "variance": {w: Recipe(penalty=jg.RunningVariance(w)) for w in (0.3, 1, 3, 10, 30, 100)},
         "J": {w: Recipe(penalty=jg.RunningGap(1.0, w)) for w in (0.5, 1.5, 5, 15, 50, 150)},
         "J and weight decay": {(d, w): Recipe(weight_decay=d, penalty=jg.RunningGap(1.0, w)) for d, w in pairs},

@@ -36,10 +36,6 @@ class Geometry(eqx.Module):
         """A gradient in z, as a gradient in the noise."""
         return gradient @ self.root if self.root.ndim == 2 else self.root * gradient
 
-    @property
-    def usable(self) -> Array:
-        return self.converged & self.positive_definite
-
     def or_identity(self, keep: Any, start: Vector) -> "Geometry":
         identity = jnp.eye(len(start), dtype=start.dtype) if self.root.ndim == 2 else 1
         parts = jnp.where(keep, self.centre, start), jnp.where(keep, self.root, identity)

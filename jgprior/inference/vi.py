@@ -188,6 +188,8 @@ class VI(Method):
         slopes = gradients[:, :size] @ scale if self.full_rank else gradients[:, :size] * scale
         conditions = jnp.hstack([slopes, slopes * noise - 1])
         excess = conditions.mean(0) ** 2 - 4 * conditions.var(0) / _FINAL_DRAWS
+        if self.objective != "bayes":  # q is then wider than the curvature implies, which inflates every slope
+            excess /= jnp.maximum(conditions.var(0), 1)
         residual = jnp.sqrt(jnp.maximum(excess, 0).mean())
         elbo, stderr = log_weights.mean(), log_weights.std() / _FINAL_DRAWS**0.5
         theta = energy.theta(geometry.centre + geometry.colour(q.mean))

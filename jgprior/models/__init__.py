@@ -1,6 +1,6 @@
 """Built-in models, and simulators whose true loss is known."""
 
-from jgprior.models.base import Model
+from jgprior.models.base import Model as Model
 from jgprior.models.density import GaussianMixture
 from jgprior.models.linear import LinearGaussian, Logistic, Softmax
 from jgprior.models.networks import CNN, MLP
@@ -15,7 +15,6 @@ __all__ = [
     "LinearGaussian",
     "LinearGaussianSimulator",
     "Logistic",
-    "Model",
     "Simulator",
     "Softmax",
     "logistic_simulator",

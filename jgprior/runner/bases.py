@@ -9,8 +9,9 @@ from jgprior import priors
 from jgprior._core.trees import count_parameters, map_parameters
 from jgprior._core.types import Theta
 from jgprior.errors import InputError
-from jgprior.learning.descent import Learner, make_learner
+from jgprior.learning.descent import make_learner
 from jgprior.learning.informative import informative_prior
+from jgprior.learning.learner import Learner
 from jgprior.models import Model
 from jgprior.models.linear import Linear
 from jgprior.runner import catalog, prior_files

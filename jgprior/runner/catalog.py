@@ -20,6 +20,16 @@ MODELS = {
     "cnn": "jgprior.models:CNN",
     "gaussian_mixture": "jgprior.models:GaussianMixture",
 }
+PRIORS_WITH_LABELS = {
+    "cov_yx": "jgprior.runner.prior_recipes:cov_yx",
+    "variance": "jgprior.runner.prior_recipes:variance",
+    "jensen_gap": "jgprior.runner.prior_recipes:jensen_gap",
+    "input_gradient": "jgprior.runner.prior_recipes:input_gradient",
+}
+PRIORS_WITH_REFERENCE = {
+    "g_prior": "jgprior.runner.prior_recipes:g_prior",
+    **PRIORS_WITH_LABELS,
+}
 PRIORS = {
     "none": "jgprior.runner.prior_recipes:none",
     "flat": "jgprior.priors:Flat",
@@ -27,14 +37,8 @@ PRIORS = {
     "l1": "jgprior.runner.prior_recipes:l1",
     "multivariate_normal": "jgprior.runner.prior_recipes:multivariate_normal",
     "shared_scale": "jgprior.runner.prior_recipes:shared_scale",
-    "cov_yx": "jgprior.runner.prior_recipes:cov_yx",
-    "g_prior": "jgprior.runner.prior_recipes:g_prior",
-    "variance": "jgprior.runner.prior_recipes:variance",
-    "jensen_gap": "jgprior.runner.prior_recipes:jensen_gap",
-    "input_gradient": "jgprior.runner.prior_recipes:input_gradient",
+    **PRIORS_WITH_REFERENCE,
 }
-PRIORS_WITH_LABELS = ("cov_yx", "variance", "jensen_gap", "input_gradient")
-PRIORS_WITH_REFERENCE = (*PRIORS_WITH_LABELS, "g_prior")
 SIMULATORS = {
     "linear_simulator": "jgprior.runner.simulator_recipes:linear",
     "logistic_simulator": "jgprior.runner.simulator_recipes:logistic",

@@ -57,10 +57,13 @@ class Read(Section):
     delimiter: str | None = Field(default=None, min_length=1, max_length=3)
     """One character, or `tab`."""
     decimal: Literal[".", ",", "point", "comma"] | None = None
+    """The decimal mark."""
     encoding: str | None = None
+    """Of the text, such as `utf-8` or `cp1250`."""
     header_row: NonNegativeInt | None = None
     """The line of the column names, from 1. With 0 there is none, and the columns are c1, c2, …"""
     sheet: str | None = None
+    """Of an Excel workbook."""
     missing: list[str] | None = None
     """The texts that mean a missing value, beside an empty cell."""
 
@@ -132,7 +135,7 @@ class Prior(Code):
 
 
 class MAP(Section):
-    """The mode, or several of them."""
+    """The mode."""
 
     name: Literal["map"] = "map"
     optimizer: str | None = None
@@ -140,49 +143,79 @@ class MAP(Section):
     learning_rate: PositiveFloat = 0.01
     """For `optimizer`; it decays to zero."""
     max_steps: PositiveInt = 5000
+    """L-BFGS stops sooner once it has converged."""
     batch_size: PositiveInt | None = None
+    """Rows per step, from the data and from any reference."""
 
 
 class Ensemble(MAP):
+    """Several modes, from different starts."""
+
     name: Literal["ensemble"]  # type: ignore[assignment]
     num_members: PositiveInt = 8
+    """Fits from different starts."""
     objective: Objective = "bayes"
     """`pac2` and `pac2_tight` train the members together, and reward their diversity."""
 
 
 class Laplace(Section):
+    """A Gaussian at the mode."""
+
     name: Literal["laplace", "laplace_diagonal"]
     max_steps: PositiveInt = 5000
+    """L-BFGS stops sooner once it has converged."""
 
 
 class VI(Section):
+    """A variational Gaussian."""
+
     name: Literal["vi", "vi_full_rank"]
     num_steps: PositiveInt = 2000
+    """Of Adam."""
     num_draws: PositiveInt = 8
+    """Draws of θ per step."""
     learning_rate: PositiveFloat = 0.03
+    """Adam's first; it decays to zero."""
     batch_size: PositiveInt | None = None
+    """Rows per step, from the data and from any reference."""
     objective: Objective = "bayes"
     """`pac2` and `pac2_tight` reward the diversity of the draws."""
 
 
 class NUTS(Section):
+    """The No-U-Turn sampler."""
+
     name: Literal["nuts"]
     num_samples: int = Field(default=1000, ge=4)
+    """Draws kept from each chain."""
     num_warmup: NonNegativeInt = 500
+    """Draws discarded from each chain."""
     num_chains: PositiveInt = 4
+    """Independent chains."""
     target_accept: Share = 0.8
+    """Raise it if transitions diverge."""
     max_tree_depth: PositiveInt = 10
+    """A draw takes at most 2 to this power of gradients."""
     whiten: bool = True
+    """Sample in the coordinates of the Laplace fit."""
 
 
 class SGMCMC(Section):
+    """Langevin dynamics on minibatches."""
+
     name: Literal["sgmcmc"]
     batch_size: PositiveInt = 256
+    """Rows per step, from the data and from any reference."""
     num_samples: int = Field(default=1000, ge=4)
+    """Draws kept from each chain."""
     num_warmup: NonNegativeInt = 100
+    """Draws discarded from each chain."""
     num_chains: PositiveInt = 4
+    """Independent chains."""
     thinning: PositiveInt = 10
+    """Steps per draw."""
     step_size: PositiveFloat = 0.1
+    """In posterior standard deviations."""
 
 
 Inference = MAP | Ensemble | Laplace | VI | NUTS | SGMCMC
@@ -197,7 +230,9 @@ class Select(Section):
     lam: list[PositiveFloat] = []
     """Candidates for λ."""
     by: Literal["cross_validation", "marginal"] = "cross_validation"
+    """How candidates are scored."""
     folds: int = Field(default=5, ge=2)
+    """Of cross-validation."""
     average: bool = False
     """With `map`: average the candidates' fits by their validation likelihood, instead of keeping the best."""
 
@@ -212,9 +247,13 @@ class Annealing(Section):
     """The effort behind a log-marginal or a bound."""
 
     num_runs: int = Field(default=16, ge=2)
+    """Independent runs, whose spread gives the error."""
     num_particles: int = Field(default=64, ge=2)
+    """In each run."""
     num_moves: PositiveInt = 3
+    """Hamiltonian moves at each temperature."""
     max_stages: PositiveInt = 1000
+    """The most temperatures."""
 
 
 class Certify(Section):
@@ -225,6 +264,7 @@ class Certify(Section):
     prior_fraction: Share = 0.3
     """The share of the training rows that the prior and the encoding are fitted to."""
     shape: Literal["isotropic", "cov_yx", "jensen_gap"] = "isotropic"
+    """The prior's covariance."""
     scales: list[PositiveFloat] = []
     """The prior's spreads to try, all paid for. The default depends on the model."""
     base_scale: PositiveFloat | None = None
@@ -232,13 +272,18 @@ class Certify(Section):
     floor: Share = 1e-3
     """For `log_loss`: the least probability of any class."""
     num_steps: PositiveInt = 300
+    """Of Adam."""
     learning_rate: PositiveFloat = 0.03
+    """Adam's first; it decays to zero."""
     num_draws: PositiveInt = 200_000
+    """For the empirical risk, where that has no closed form."""
     reuse_rows: bool = False
     """Fit the prior to the certified rows themselves. The result is an `objective`, not a certificate."""
 
 
 class Family(Code):
+    """What is learned."""
+
     built_in = ("auto", *catalog.FAMILIES)
     name: str = "auto"
     """diagonal, low_rank, full, layerwise, mixture, or an import path that takes `loc`."""
@@ -254,14 +299,19 @@ class Learn(Section):
     tilt_weight: NonNegativeFloat | None = None
     """w: 1 minimises the bound, 0 is empirical Bayes. By default held-out tasks choose."""
     inner: Literal["auto", "conjugate", "variational", "particles"] = "auto"
+    """How each task's posterior is found."""
     num_tasks: PositiveInt = 64
     """Data sets to draw from a pool or simulator."""
     validation: float = Field(default=0.25, ge=0, le=0.9)
     """The share of tasks, or of the pool, that chooses w and when to stop."""
     num_steps: PositiveInt = 1000
+    """Of Adam."""
     learning_rate: PositiveFloat = 0.03
+    """Adam's first; it decays to zero."""
     learn_noise: bool = False
+    """Also learn the model's noise scale."""
     learn_lam: bool = False
+    """Also learn λ. It needs a `tilt_weight` of 1."""
     vague: float = Field(default=0.0, ge=0, lt=1)
     """The weight of a vague component, which protects a task that conflicts with the prior."""
 
@@ -270,16 +320,23 @@ class Slurm(Section):
     """Submit the trials as a job array, through submitit."""
 
     partition: str | None = None
+    """As for `sbatch`."""
     account: str | None = None
+    """As for `sbatch`."""
     gpus: NonNegativeInt = 0
+    """Per job."""
     cpus: PositiveInt = 2
+    """Per job."""
     memory_gb: PositiveFloat | None = None
+    """Per job."""
     minutes: PositiveInt = 60
     """The time limit of each job."""
     setup: list[str] = []
     """Shell lines that run first, such as `module load cuda`."""
     trials_per_job: PositiveInt = 16
+    """Sets the length of the array."""
     max_requeues: NonNegativeInt = 20
+    """How often a job may be pre-empted or run out of time."""
     executor: Literal["slurm", "local"] = "slurm"
     """`local` runs the same jobs as processes on this machine, and waits for them."""
 
@@ -292,6 +349,7 @@ class Plot(Section):
     y: list[str] = []
     """Metrics. The default depends on the task."""
     log_y: bool = False
+    """Draw the metrics on a logarithmic axis."""
 
 
 class Run(Section):
@@ -308,7 +366,9 @@ class Run(Section):
     chunk_size: PositiveInt | None = None
     """Trials in one vmap. The default is what fits in `memory_gb`."""
     memory_gb: PositiveFloat = 2.0
+    """What one vmap of trials may use."""
     checkpoint_seconds: NonNegativeFloat = 60.0
+    """The time between checkpoints."""
     compilation_cache: bool = True
     """Keep compiled programs in the user's cache folder."""
 
@@ -397,6 +457,7 @@ class Study(Section):
     name: str = Field(pattern=r"^[^/\\]*[^/\\.][^/\\]*$")
     """Names the default run folder, `runs/NAME`. The default is the config file's name."""
     description: str = ""
+    """Shown in the report."""
     arms: dict[str, dict[str, Any]] = {}
     """Labelled variants to compare, each a set of overrides. The first is the baseline of paired differences."""
     grid: list[dict[str, Annotated[list[Any], Field(min_length=1)]]] = []

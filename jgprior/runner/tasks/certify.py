@@ -16,7 +16,8 @@ from jgprior.bounds.kinds import MEANING
 from jgprior.data.dataset import Dataset, split_rows
 from jgprior.errors import InputError
 from jgprior.learning.certificate import Certificate
-from jgprior.learning.certification import Certifier, split_for_certificate
+from jgprior.learning.certification import split_for_certificate
+from jgprior.learning.certifier import Certifier
 from jgprior.learning.randomised import Gaussian, risk_by_draws
 from jgprior.learning.risks import Risk
 from jgprior.models import Simulator

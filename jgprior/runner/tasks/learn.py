@@ -12,7 +12,7 @@ from jgprior.data.dataset import Dataset, split_rows
 from jgprior.data.encoding import Encoding
 from jgprior.errors import InputError
 from jgprior.learning import Tasks, with_vague_component
-from jgprior.learning.descent import Learner
+from jgprior.learning.learner import Learner
 from jgprior.learning.tasks import HeldOut
 from jgprior.models import Simulator
 from jgprior.runner import catalog

@@ -1,0 +1,44 @@
+site_name: jgprior
+site_description: Priors that make Bayesian models generalize, in JAX
+strict: true
+use_directory_urls: false
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.sections]
+nav:
+  - index.md
+  - tutorial.md
+  - Guides: [training.md, regularizers.md, inference.md, configs.md, tables.md, learning.md, bounds.md, batch-jobs.md]
+  - Reference: [theory.md, config-reference.md, api.md, architecture.md]
+  - Measurements: [results.md, benchmarks.md]
+exclude_docs: |
+  *.py
+  __pycache__/
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+hooks: [docs/generate.py]
+markdown_extensions:
+  - tables
+  - pymdownx.superfences
+  - toc: {permalink: true}
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            docstring_options: {warnings: false}
+            docstring_section_style: list
+            extensions: [docs/generate.py:FencedDoctests]
+            filters: ["!^_"]
+            heading_level: 3
+            merge_init_into_class: true
+            separate_signature: true
+            show_bases: false
+            show_root_full_path: false
+            show_root_heading: true
+            show_source: false
