@@ -155,8 +155,8 @@ def fetch(file: File, installed: Path | None = None) -> Path:
         if not _is_intact(path, file):
             raise InputError(f"{path} is not the published file: its sha256 differs. Replace it with {file.url}.")
         return path
-    for path in (installed and installed / cached.name, cached):
-        if path and _is_intact(path, file):
+    for folder in (installed, cached.parent):
+        if folder and _is_intact(path := folder / cached.name, file):
             return path
     try:
         _download(file, cached)

@@ -24,6 +24,22 @@ def distributions() -> Any:
     return numpyro.distributions
 
 
+@jax.custom_jvp
+def _softplus(z: Outputs) -> Outputs:
+    """ln(1 + eᶻ). It is most of the cost of logistic regression, and XLA's `log1p` is slow on a CPU."""
+    tail = jnp.exp(-jnp.abs(z))
+    if z.dtype != jnp.float32:
+        return jnp.maximum(z, 0) + jnp.log1p(tail)
+    ratio = tail / (2 + tail)  # at most 1/3, and ln(1 + tail) = 2·artanh(ratio)
+    series: Any = 0
+    for power in (13, 11, 9, 7, 5, 3, 1):
+        series = series * ratio**2 + 2 / power
+    return jnp.maximum(z, 0) + series * ratio
+
+
+_softplus.defjvps(lambda tangent, _, z: tangent * jax.nn.sigmoid(z))
+
+
 class Gaussian(eqx.Module):
     """y ~ N(output, σ²). σ is `noise_scale`, or exp(θ["log_scale"]) if that is None."""
 
@@ -72,7 +88,7 @@ class Classes(eqx.Module):
         # A traced label cannot raise. NaN keeps it from being quietly clamped.
         label = jnp.where(self._is_valid(label), label, jnp.nan)
         if logits.ndim == 1:
-            return jax.nn.softplus((1 - 2 * label) * logits)
+            return _softplus((1 - 2 * label) * logits)
         chosen = jnp.where(label[:, None] == jnp.arange(self.num_classes), jax.nn.log_softmax(logits), 0)
         return 0 * label - chosen.sum(-1)
 

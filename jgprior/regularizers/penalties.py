@@ -123,7 +123,7 @@ class JensenGap(_OfLosses):
         weights: ArrayLike | None = None,
         where: ArrayLike | None = None,
     ) -> None:
-        super().__init__(loss_fn, reference, weights=weights, where=where)
+        Regularizer.__init__(self, loss_fn, reference, weights=weights, where=where)
         self.lam = checked_scalar("lam", lam)
 
     __hash__ = object.__hash__
@@ -145,7 +145,7 @@ class LossVariance(_OfLosses):
     def __init__(
         self, loss_fn: LossFn, reference: Batch, *, weights: ArrayLike | None = None, where: ArrayLike | None = None
     ) -> None:
-        super().__init__(loss_fn, reference, weights=weights, where=where)
+        Regularizer.__init__(self, loss_fn, reference, weights=weights, where=where)
 
     __hash__ = object.__hash__
 

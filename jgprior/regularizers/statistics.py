@@ -29,7 +29,7 @@ _TINY_LAM = 1e-12
 def exp_remainder(u: Float[Array, "..."]) -> Float[Array, "..."]:
     """exp(u) − 1 − u, accurate near zero."""
     near = jnp.abs(u) < _SERIES_RADIUS
-    small = jnp.where(near, u, 0)
+    small = jnp.clip(u, -2 * _SERIES_RADIUS, 2 * _SERIES_RADIUS)  # a `where` would store an array of zeros
     order = 14 if u.dtype == jnp.float64 else 7
     series: Any = 1 / math.factorial(order)
     for power in range(order - 1, 1, -1):
@@ -73,7 +73,7 @@ def _gap_jvp(primals: Any, tangents: Any) -> tuple[Losses, Losses]:
     gap, distance, terms, mean, large = _terms(losses, lam, shares)
     u = lam * distance
     inverse = 1 / jnp.where(large, mean, 1 + mean)
-    excess = (terms + jnp.where(large, 0, u) - mean) * inverse  # expm1(λ(L − ℓ) − J)
+    excess = (jnp.where(large, terms, terms + u) - mean) * inverse  # expm1(λ(L − ℓ) − J)
     d_gap = jnp.zeros_like(gap)
     if not isinstance(d_losses, SymbolicZero):
         d_gap -= lam * average(excess * d_losses, shares)

@@ -152,7 +152,7 @@ class Problem(eqx.Module):
             "model": self.model,
             "init": self.init,
             "reference": reference,
-            "weights": jnp.resize(weights, count_rows(reference)) if reads_train and weights is not None else None,
+            "weights": jnp.resize(weights, (count_rows(reference),)) if reads_train and weights is not None else None,
             "n": count_rows(self.train) if weights is None else weights.sum(),
         }
         return catalog.call(function, json.loads(args), **offered, lam=lam, strength=strength, spare=spare)
@@ -187,7 +187,7 @@ def _reference(settings: Settings, batches: Batches, model: Model, init: Theta) 
     elif choice == "unlabelled":
         reference = tuple(jax.tree.leaves(reference)[:1])
     elif choice == "teacher":
-        reference = _taught(settings, model, init, train, reference[0])
+        reference = _taught(settings, model, init, train, jax.tree.leaves(reference)[0])
     train = join_rows(train, batches.pool) if settings.data.train_on_pool else train
     if reads and choice == "perturbed":
         key = trial_key(settings, "reference")

@@ -54,6 +54,11 @@ def test_a_tilted_prior_is_normalised(key):
     assert_within_three_errors(jg.log_marginal(key, problem.posterior()), problem.log_marginal)
 
 
+def test_annealing_from_a_start_corrects_that_start(key):
+    problem, start = Conjugate(), jg.priors.Normal(jnp.array([1.0, -0.5, 2.0]), 0.5)
+    assert_within_three_errors(jg.log_marginal(key, problem.posterior(), start=start), problem.log_marginal())
+
+
 def test_ionosphere_evidence(public_data, key):
     table = np.loadtxt(public_data / "ionosphere" / "ionosphere.data", delimiter=",", dtype=str)
     x = table[:, :-1].astype(float)

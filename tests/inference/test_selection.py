@@ -13,13 +13,13 @@ def ridge(reference, weights, lam, strength):
     return jg.priors.Normal(0.0, (strength + 0.01) ** -0.5)
 
 
-def test_grouped_losses_match_ridge_in_closed_form(key):
+@pytest.mark.parametrize("warm_start", [False, True])
+def test_grouped_losses_match_ridge_in_closed_form(key, warm_start):
     rng = np.random.default_rng(0)
     x, groups = rng.normal(size=(40, 10)), np.array(list("abcdefgh") * 5)
     y = 0.3 * x[:, 0] + rng.normal(size=40)
-    result = jg.cross_validate(
-        key, squared_loss, ridge, (x, y), jnp.zeros(10), lams=[0.5, 1], strengths=[30], groups=groups, num_folds=4
-    )
+    options = {"lams": [0.5, 1], "strengths": [30], "groups": groups, "num_folds": 4, "warm_start": warm_start}
+    result = jg.cross_validate(key, squared_loss, ridge, (x, y), jnp.zeros(10), **options)
     folds = np.asarray(assign_folds(key, 40, 4, groups))
     assert all(len(set(folds[groups == group])) == 1 for group in groups)
 

@@ -69,3 +69,12 @@ def test_logistic_simulator_draws_from_its_population(key):
     (x, y), ((support, labels), weights) = simulator.sample(key, 100_000), simulator.population()
     np.testing.assert_allclose((x * y[:, None]).mean(0), weights @ (support * labels[:, None]), atol=0.01)
     assert y[x[:, 0] > 1].mean() > 0.85
+
+
+def test_the_logistic_loss_and_its_derivatives_have_float32s_precision():
+    z = np.float32(np.r_[np.linspace(-80, 80, 2001), 0, 1e-8])
+    loss = lambda z: models.Logistic(1, intercept=False).loss({"weight": z[None]}, (np.ones((1, 1)), np.zeros(1)))[0]
+    found = jax.jit(jax.vmap(lambda z: (loss(z), jax.grad(loss)(z), jax.hessian(loss)(z))))(z)
+    exact = np.float64(z)
+    np.testing.assert_allclose(found[:2], [np.logaddexp(0, exact), special.expit(exact)], rtol=5e-7)
+    np.testing.assert_allclose(found[2], special.expit(exact) * special.expit(-exact), rtol=1e-6, atol=2e-7)

@@ -2,10 +2,14 @@
 
 import json
 
+import numpy as np
+import pandas as pd
 import pytest
 
 import jgprior as jg
 from experiments import mixed_effects, sinusoids
+from experiments.studies import __main__ as studies
+from experiments.studies import regression, taylor
 from jgprior.runner import config
 
 
@@ -70,3 +74,72 @@ def test_related_tasks_match_a_mixed_effects_model():
 def test_a_network_prior_learns_sinusoids():
     before, after = sinusoids.run(0, num_test_tasks=20)
     assert after < 0.31 < before
+
+
+def test_g_prior(cli):
+    arms = "arms={ridge: {prior: l2}, Zellner: {prior: {name: g_prior, reference: unlabelled}}, "
+    arms += "pool: {prior: {name: jensen_gap, reference: pool}}}"
+    found = results(cli, "g_prior", arms, "select.strength=[]", "grid={data.n: [20], seed: [0, 1]}")
+    loss = found.groupby("arm").test_loss.mean()
+    assert max(loss["ridge"], loss["pool"]) < loss["Zellner"]
+
+
+def test_misspecification(cli):
+    arms = "arms={Bayes: {}, PAC2: {inference.objective: pac2_tight}}"
+    found = results(cli, "misspecification", arms, "grid={data.args.noise_scale: [1.0, 3.0]}")
+    right, wrong = (found.test_loss[found.arm == "Bayes"].to_numpy() - found.test_loss[found.arm == "PAC2"]).tolist()
+    assert abs(right) < 0.01 < 1 < wrong
+
+
+def test_ensembles(cli):
+    arms = "arms={independent: {}, PAC2: {inference.objective: pac2_tight}}"
+    small = "data={name: digits, n: 100, test: 300}", "inference.max_steps=500", "grid={inference.num_members: [2]}"
+    found = results(cli, "ensembles", arms, *small).set_index("arm")
+    assert 0 < found.diversity["independent"] < found.diversity["PAC2"]
+    assert (found.gibbs_loss - found.diversity).tolist() == pytest.approx(found.test_loss.tolist())
+
+
+def test_generative(cli):
+    arms = "arms={L2: {prior: l2}, pool: {prior: {name: jensen_gap, reference: pool}}}"
+    loss = results(cli, "generative", arms, "select.strength=[]", "grid={data.n: [16]}").set_index("arm").test_loss
+    assert loss["pool"] < loss["L2"]
+
+
+def test_network_certificate(cli, fashion_mnist):
+    small = "data={name: fashion_mnist_test, test: 2000}", "model.args.width=16", "certify.num_steps=20"
+    found = results(cli, "network_certificate", *small, "certify.num_draws=20000", "seed=0")
+    assert found.test_risk.item() < found.risk_bound.item() < 0.25
+
+
+def quick_study(name, folder):
+    studies.main([name, "--quick", "--out", str(folder)])
+    assert "<svg" in (folder / f"{name}.svg").read_text("utf-8")
+    return pd.read_csv(folder / f"{name}.csv")
+
+
+def test_taylor(tmp_path):
+    ratio = quick_study("taylor", tmp_path).set_index(["axis", "form", "position"]).ratio.sort_index()[taylor.AXES[0]]
+    for form in ("variance", "Cov(yx)"):
+        assert ratio[form].iloc[0] == pytest.approx(1, abs=0.02)
+        assert ratio[form].iloc[-1] > 10
+
+
+def test_the_studies_of_training(tmp_path):
+    """In one test, so that they share their compiled training loops."""
+    found = quick_study("input_gradients", tmp_path)
+    assert found[found.spread == 0.01].ratio.tolist() == pytest.approx([1, 1], abs=0.1)
+    found = quick_study("overfitting", tmp_path)
+    assert found.J.corr(found.gap) > 0.8
+    found = quick_study("regularizers", tmp_path).set_index("method")
+    assert found.error.max() < 0.1 < found["worst error"]["J"]
+
+
+def test_regression(tmp_path, public_data):
+    assert quick_study("regression", tmp_path)["log-likelihood"].item() > regression.MC_DROPOUT["yacht"]
+    for index, (_, test) in enumerate(regression.standard_splits(308)):
+        assert test.tolist() == np.loadtxt(public_data / f"yacht/splits/index_test_{index}.txt").tolist()
+
+
+def test_cold_posterior(tmp_path):
+    loss = quick_study("cold_posterior", tmp_path).set_index(["λ", "temperature"])["test loss"]
+    assert loss[3, 1] < loss[1, 0.3] < loss[1, 1]
