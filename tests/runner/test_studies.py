@@ -100,9 +100,9 @@ def test_ensembles(cli):
 
 
 def test_generative(cli):
-    arms = "arms={L2: {prior: l2}, pool: {prior: {name: jensen_gap, reference: pool}}}"
-    loss = results(cli, "generative", arms, "select.strength=[]", "grid={data.n: [16]}").set_index("arm").test_loss
-    assert loss["pool"] < loss["L2"]
+    arms = "arms={base: {}, pool: {prior: {name: jensen_gap, strength: 0.3, reference: pool}}}"
+    loss = results(cli, "generative", arms, "prior.base_scale=1", "grid.seed=0..3").groupby("arm").test_loss.mean()
+    assert loss["pool"] < loss["base"]
 
 
 def test_network_certificate(cli, fashion_mnist):
