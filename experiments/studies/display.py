@@ -35,4 +35,5 @@ def dots(axes: Any, results: pd.DataFrame, x: str, by: str) -> None:
     stats = results.groupby(by, sort=False)[x].agg(["mean", "sem"]).fillna(0)
     axes.errorbar(stats["mean"], range(len(stats)), xerr=stats["sem"], fmt="o", markersize=4)
     axes.set_yticks(range(len(stats)), stats.index)
+    axes.locator_params("x", nbins=4)
     axes.set(xlabel=x, ylim=(len(stats) - 0.5, -0.5))

@@ -67,7 +67,7 @@ def draw(results: pd.DataFrame) -> Figure:
     figure, (left, middle, right) = display.panels(1, 3)
     display.lines(left, results, "spread", "ratio", "network")
     left.axhline(1, color="0.7", linewidth=1)
-    left.set(xlabel="spread of the inputs; 1 is the data's", ylabel="input-gradient form / J", yscale="log")
+    left.set(xlabel="spread of the inputs; 1 is the data's", ylabel="input-gradient form / J")
     left.legend(frameon=False)
     display.dots(middle, results, "error", "method")
     display.dots(right, results, "scaled log-loss", "method")

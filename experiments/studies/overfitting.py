@@ -59,5 +59,7 @@ def draw(results: pd.DataFrame) -> Figure:
     for (decay, augmented), row in rates[rates.index.isin([0, 0.01], level="decay")].iterrows():
         curves.loglog(LEVELS, row, label=f"decay {decay:g}{', augmented' * augmented}")
     curves.set(xlabel="deviation a", ylabel="rate I(a)")
+    curves.set_xticks(LEVELS, map(str, LEVELS))
+    curves.minorticks_off()
     curves.legend(frameon=False)
     return figure
