@@ -20,6 +20,7 @@ STYLE: Any = {
     "font.size": 9,
 }
 _MAX_PANELS = 24
+_MAX_TICKS = 6
 _MARKERS = "osD^vP*X<>"
 
 
@@ -84,6 +85,9 @@ def _draw_metric(
         axes.autoscale_view()
         if frame[x].min() > 0 and frame[x].max() >= 10 * frame[x].min():
             _log_scale(axes.xaxis)
+        if frame[x].nunique() <= _MAX_TICKS:
+            axes.set_xticks(positions := frame[x].dropna().unique(), [f"{position:g}" for position in positions])
+            axes.tick_params("x", which="minor", bottom=False, labelbottom=False)
         axes.set(xlabel=_label(x), ylabel=_label(metric))
     if log_y and (frame[metric].dropna() > 0).all():
         _log_scale(axes.xaxis if x is None or frame[x].nunique() == 1 else axes.yaxis)

@@ -16,7 +16,7 @@ from jgprior.runner.results import Run
 
 def _rendered(drawing: figures.Drawing, kind: str) -> bytes:
     image = io.BytesIO()
-    drawing.figure.savefig(image, format=kind)
+    drawing.figure.savefig(image, format=kind, bbox_inches="tight")
     return image.getvalue()
 
 
