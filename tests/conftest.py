@@ -12,6 +12,9 @@ from jgprior.data import images
 from jgprior.runner import catalog, devices, sources
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # workers share any GPU
+if jax.__version_info__[:2] == (0, 10):
+    # This version's older code generator compiles in half the time. `XLA_FLAGS= pytest` uses the default one.
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
 

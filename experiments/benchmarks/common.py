@@ -87,15 +87,16 @@ def ratio(numerator: np.ndarray, denominator: np.ndarray) -> str:
 
 
 def interleaved(calls: dict[str, Callable[[], Any]], repeats: int) -> dict[str, np.ndarray]:
-    """Seconds per call. Taking turns spreads the machine's noise evenly."""
+    """Seconds per call. Taking turns in random order spreads noise, and what one call leaves behind, evenly."""
 
     def once(call: Callable[[], Any]) -> float:
         began = time.perf_counter()
         jax.block_until_ready(call())
         return time.perf_counter() - began
 
-    times = np.array([[once(call) for call in calls.values()] for _ in range(repeats + 1)])[1:]
-    return dict(zip(calls, times.T, strict=True))
+    rng = np.random.default_rng(0)
+    rounds = [{name: once(calls[name]) for name in rng.permutation(list(calls))} for _ in range(repeats + 1)]
+    return {name: np.array([times[name] for times in rounds[1:]]) for name in calls}
 
 
 def rows_of(name: str, n: int | None = None, seed: int = 0, test: float = 0) -> tuple[np.ndarray, np.ndarray]:

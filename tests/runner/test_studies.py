@@ -92,17 +92,17 @@ def test_misspecification(cli):
 
 
 def test_ensembles(cli):
-    arms = "arms={independent: {}, PAC2: {inference.objective: pac2_tight}}"
-    small = "data={name: digits, n: 100, test: 300}", "inference.max_steps=500", "grid={inference.num_members: [2]}"
+    arms = "arms={two: {inference.num_members: 2}, PAC2: {inference.num_members: 8, inference.objective: pac2_tight}}"
+    small = "data={name: digits, n: 100, test: 300}", "inference.max_steps=500", "grid={}"
     found = results(cli, "ensembles", arms, *small).set_index("arm")
-    assert 0 < found.diversity["independent"] < found.diversity["PAC2"]
+    assert 0 < found.diversity["two"] < found.diversity["PAC2"]
     assert (found.gibbs_loss - found.diversity).tolist() == pytest.approx(found.test_loss.tolist())
 
 
 def test_generative(cli):
     arms = "arms={base: {}, pool: {prior: {name: jensen_gap, strength: 0.3, reference: pool}}}"
-    loss = results(cli, "generative", arms, "prior.base_scale=1", "grid.seed=0..3").groupby("arm").test_loss.mean()
-    assert loss["pool"] < loss["base"]
+    loss = results(cli, "generative", arms, "prior.base_scale=0.5").groupby("arm").test_loss.mean()
+    assert loss["pool"] < loss["base"] - 0.3
 
 
 def test_network_certificate(cli, fashion_mnist):
