@@ -1,7 +1,8 @@
 """Seconds to reach ±0.1 nats on the logistic evidence of Ionosphere, beside BlackJAX's tempered SMC.
 
 The error is the RMS distance of repeated estimates from the published −111.62, and time is scaled by
-(error/0.1)². BlackJAX gets HMC moves whose dense mass matrix and step size adapt to its particles.
+(error/0.1)². BlackJAX gets HMC moves whose dense mass matrix and step size adapt to its particles, in the best
+settings of those tried. It has no option to start from a Laplace fit, so only the first ratio is like for like.
 """
 
 import functools
@@ -17,10 +18,11 @@ from experiments.benchmarks.common import rows_of, timed
 
 EVIDENCE = -111.62
 NUM_PARTICLES = 1280
+MODEL = jg.models.Logistic(35, intercept=False)
 
 
 def logistic_loss(theta: Any, batch: Any) -> Any:
-    return jax.nn.softplus((1 - 2 * batch[1]) * (batch[0] @ theta))
+    return MODEL.loss({"weight": theta}, batch)
 
 
 def from_prior(key: Any, posterior: jg.Posterior) -> Any:
@@ -31,12 +33,13 @@ def from_laplace(key: Any, posterior: jg.Posterior) -> Any:
     return jg.log_marginal(key, posterior, start=jg.fit_laplace(posterior, posterior.prior.loc).distribution).value
 
 
-@jax.jit(static_argnames="target_ess")
-def with_blackjax(key: Any, posterior: jg.Posterior, target_ess: float) -> Any:
+@jax.jit(static_argnames=["target_ess", "num_moves"])
+def with_blackjax(key: Any, posterior: jg.Posterior, target_ess: float, num_moves: int) -> Any:
     def stage(carry: Any) -> Any:
         key, state, step_size, total = carry
         key, step_key = jax.random.split(key)
-        moves = {"step_size": step_size, "inverse_mass_matrix": jnp.cov(state.particles.T)}
+        covariance = jnp.cov(state.particles.T, aweights=state.weights)
+        moves = {"step_size": step_size, "inverse_mass_matrix": covariance}
         smc = blackjax.adaptive_tempered_smc(
             posterior.prior.log_prob,
             lambda theta: -posterior.total_loss(theta),
@@ -45,11 +48,11 @@ def with_blackjax(key: Any, posterior: jg.Posterior, target_ess: float) -> Any:
             blackjax.smc.extend_params(moves),
             blackjax.smc.resampling.systematic,
             target_ess,
-            num_mcmc_steps=3,
+            num_mcmc_steps=num_moves,
         )
         state, info = smc.step(step_key, state)
         step_size *= jnp.exp(info.update_info.acceptance_rate.mean() - 0.75)
-        return key, state, jnp.minimum(step_size, 0.55), total + info.log_likelihood_increment
+        return key, state, jnp.minimum(step_size, 0.4), total + info.log_likelihood_increment
 
     prior_key, key = jax.random.split(key)
     first = blackjax.adaptive_tempered_smc.init(posterior.prior.sample(prior_key, NUM_PARTICLES))
@@ -57,8 +60,8 @@ def with_blackjax(key: Any, posterior: jg.Posterior, target_ess: float) -> Any:
 
 
 ESTIMATORS = {
-    "BlackJAX, ESS kept 0.5": functools.partial(with_blackjax, target_ess=0.5),
-    "BlackJAX, ESS kept 0.8": functools.partial(with_blackjax, target_ess=0.8),
+    "BlackJAX, ESS kept 0.5": functools.partial(with_blackjax, target_ess=0.5, num_moves=4),
+    "BlackJAX, ESS kept 0.8": functools.partial(with_blackjax, target_ess=0.8, num_moves=3),
     "jgprior, from the prior": from_prior,
     "jgprior, from the Laplace fit": from_laplace,
 }
@@ -68,7 +71,7 @@ def main(quick: bool = False) -> None:
     x, y = rows_of("ionosphere")
     x = np.column_stack([x, np.ones(len(x), x.dtype)])
     posterior, costs = jg.Posterior(logistic_loss, jg.priors.Normal(jnp.zeros(x.shape[1]), 1.0), (x, y)), {}
-    keys = jax.random.split(jax.random.key(0), 2 if quick else 40)
+    keys = jax.random.split(jax.random.key(0), 2 if quick else 60)
     for label, estimate in ESTIMATORS.items():
         with timed() as timing:
             values = np.array([float(estimate(key, posterior)) for key in keys])

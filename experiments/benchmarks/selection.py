@@ -10,8 +10,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from joblib import parallel_config
 from sklearn.linear_model import LogisticRegressionCV
 from sklearn.model_selection import PredefinedSplit
+from threadpoolctl import threadpool_limits
 
 import jgprior as jg
 from experiments.benchmarks.common import rows_of, timed
@@ -20,7 +22,6 @@ from jgprior.inference.selection import assign_folds
 STRENGTHS = np.geomspace(0.1, 1000, 20)
 PEERS = {
     "default": {},
-    "lbfgs, tol 1e-8": {"tol": 1e-8, "max_iter": 5000},
     "newton-cholesky, tol 1e-6": {"solver": "newton-cholesky", "tol": 1e-6},
 }
 
@@ -32,7 +33,8 @@ def ridge(reference: Any, weights: Any, lam: Any, strength: Any) -> jg.priors.No
 
 
 def with_scikit_learn(x: Any, y: Any, folds: Any, **options: Any) -> np.ndarray:
-    with warnings.catch_warnings(action="ignore"):
+    # One thread for each fold is faster than scikit-learn's default of threads inside each fit.
+    with warnings.catch_warnings(action="ignore"), threadpool_limits(1), parallel_config("threading", n_jobs=-1):
         search = LogisticRegressionCV(
             Cs=1 / (0.8 * STRENGTHS[::-1]), cv=PredefinedSplit(folds), scoring="neg_log_loss", refit=False, **options
         ).fit(x, y)

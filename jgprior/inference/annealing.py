@@ -23,6 +23,8 @@ from jgprior.regularizers import map_samples
 _PILOT_RUNS = 4
 _KEPT_SAMPLE_SIZE = 0.8
 _LEAPFROG_STEPS = 4
+_MAX_STEP_SIZE = math.pi / 2 / _LEAPFROG_STEPS
+"""A quarter turn of a Gaussian's orbit makes the new energy independent of the old one."""
 _MAX_SPREAD = 1.5
 
 
@@ -32,7 +34,7 @@ class Annealing(eqx.Module):
     num_runs: int = eqx.field(static=True, default=16)
     num_particles: int = eqx.field(static=True, default=64)
     num_moves: int = eqx.field(static=True, default=3)
-    """Hamiltonian moves at each temperature."""
+    """Hamiltonian moves between two resamplings, each at its own temperature."""
     max_stages: int = eqx.field(static=True, default=1000)
 
     def __check_init__(self) -> None:
@@ -70,8 +72,27 @@ class _Particles(NamedTuple):
     position: Any
     base: Any
     factor: Any
-    base_gradient: Any
-    factor_gradient: Any
+    gradients: Any
+    """Of the base, and of the factor."""
+
+
+class _Target(NamedTuple):
+    """The two log densities, for many flat θ at once."""
+
+    log_base: Any
+    log_factor: Any
+    chunk_size: int
+
+    def _both(self, transform: Any, positions: Any) -> Any:
+        one = lambda z: (transform(self.log_base)(z), transform(self.log_factor)(z))
+        return jax.lax.map(one, positions, batch_size=self.chunk_size)
+
+    def at(self, positions: Any, gradients: Any) -> _Particles:
+        base, factor = self._both(lambda f: f, positions)
+        return _Particles(positions, base, factor, gradients)
+
+    def gradients(self, positions: Any) -> Any:
+        return self._both(jax.grad, positions)
 
 
 class _State(NamedTuple):
@@ -119,22 +140,27 @@ def population_scale(positions: Any) -> Any:
 
 
 def _move(
-    key: Key, evaluate: Any, start: _Particles, beta: Scalar, scale: Any, step_size: Scalar
+    key: Key, target: _Target, start: _Particles, beta: Scalar, scale: Any, step_size: Scalar
 ) -> tuple[_Particles, Any]:
     """One Hamiltonian Monte Carlo transition of every particle."""
     momentum_key, jitter_key, accept_key = jax.random.split(key, 3)
     shape, dtype = start.position.shape, start.position.dtype
     times = lambda vectors, matrix: vectors @ matrix if scale.ndim == 2 else vectors * matrix
-    force = lambda p: times(p.base_gradient + beta * p.factor_gradient, scale)
-    size = step_size * jax.random.uniform(jitter_key, (shape[0], 1), dtype, 0.4, 1.3)
+    force = lambda gradients: times(gradients[0] + beta * gradients[1], scale)
+    size = step_size * jax.random.uniform(jitter_key, (shape[0], 1), dtype, 0.75, 1.25)
 
-    def leapfrog(_: Any, state: tuple[_Particles, Any]) -> tuple[_Particles, Any]:
-        half = state[1] + size / 2 * force(state[0])
-        moved = evaluate(state[0].position + size * times(half, scale.T))
-        return moved, half + size / 2 * force(moved)
+    # Values are needed only at the end, and can cost as much as gradients.
+    def leapfrog(_: Any, state: Any) -> Any:
+        position, gradients, momentum = state
+        half = momentum + size / 2 * force(gradients)
+        gradients = target.gradients(position := position + size * times(half, scale.T))
+        return position, gradients, half + size / 2 * force(gradients)
 
     momentum = jax.random.normal(momentum_key, shape, dtype)
-    end, final = jax.lax.fori_loop(0, _LEAPFROG_STEPS, leapfrog, (start, momentum))
+    position, gradients, final = jax.lax.fori_loop(
+        0, _LEAPFROG_STEPS, leapfrog, (start.position, start.gradients, momentum)
+    )
+    end = target.at(position, gradients)
     gain = end.base - start.base + beta * (end.factor - start.factor) + (momentum**2 - final**2).sum(1) / 2
     chance = jnp.where(jnp.isfinite(gain), jnp.exp(jnp.minimum(gain, 0)), 0)
     accepted = jax.random.uniform(accept_key, chance.shape, dtype) < chance
@@ -150,39 +176,37 @@ def anneal(key: Key, base: Any, log_factor: Penalty, settings: Annealing) -> Ann
     sample_key, key = jax.random.split(key)
     thetas = base.sample(sample_key, runs * size)
     flat, unravel = ravel(take_sample(thetas, 0))
-
-    def evaluate_one(z: Any) -> _Particles:
-        base_value, base_gradient = jax.value_and_grad(lambda z: base.log_prob(unravel(z)).astype(z.dtype))(z)
-        value, gradient = jax.value_and_grad(lambda z: jnp.asarray(log_factor(unravel(z)), z.dtype))(z)
-        return _Particles(z, base_value, value, base_gradient, gradient)
-
-    evaluate = lambda positions: jax.lax.map(evaluate_one, positions, batch_size=size)
+    of_flat = lambda log_density: lambda z: jnp.asarray(log_density(unravel(z)), z.dtype)
+    target = _Target(of_flat(base.log_prob), of_flat(log_factor), size)
 
     def stage(state: _State) -> _State:
         resample_key, move_key = jax.random.split(jax.random.fold_in(key, state.stage))
         increment = _next_increment(state.particles.factor[pilot], 1 - state.beta)
         beta = jnp.where(increment >= 1 - state.beta, 1, state.beta + increment)
-        log_weights = ((beta - state.beta) * state.particles.factor).reshape(runs, size)
-        log_weights = jnp.where(jnp.isneginf(state.particles.factor).reshape(runs, size), -jnp.inf, log_weights)
-        chosen = jax.vmap(_resample)(jax.random.split(resample_key, runs), log_weights)
-        particles = take_sample(state.particles, (chosen + size * jnp.arange(runs)[:, None]).ravel())
-        scale = population_scale(particles.position[pilot])
+        part, scale = (beta - state.beta) / settings.num_moves, population_scale(state.particles.position[pilot])
 
+        # Each move takes its own part of the increment, which gives less noisy weights at no extra cost.
         def move(index: Any, carry: Any) -> Any:
-            particles, chance = _move(jax.random.fold_in(move_key, index), evaluate, carry[0], beta, scale, carry[1])
-            rate = chance[pilot].mean()
-            return particles, jnp.minimum(carry[1] * jnp.exp(rate - 0.75), 0.55), carry[2] + rate / settings.num_moves
+            particles, log_weights, step_size, acceptance = carry
+            log_weights += jnp.where(jnp.isneginf(particles.factor), -jnp.inf, part * particles.factor)
+            reached = state.beta + (index + 1) * part
+            particles, chance = _move(jax.random.fold_in(move_key, index), target, particles, reached, scale, step_size)
+            rate = jnp.mean(chance[pilot], where=jnp.isfinite(log_weights[pilot]))
+            step_size = jnp.minimum(step_size * jnp.exp(rate - 0.75), _MAX_STEP_SIZE)
+            return particles, log_weights, step_size, acceptance + rate / settings.num_moves
 
-        particles, step_size, acceptance = jax.lax.fori_loop(
-            0, settings.num_moves, move, (particles, state.step_size, state.acceptance)
-        )
+        before = state.particles, jnp.zeros_like(state.particles.factor), state.step_size, state.acceptance
+        particles, log_weights, step_size, acceptance = jax.lax.fori_loop(0, settings.num_moves, move, before)
+        log_weights = log_weights.reshape(runs, size)
+        chosen = jax.vmap(_resample)(jax.random.split(resample_key, runs), log_weights)
+        particles = take_sample(particles, (chosen + size * jnp.arange(runs)[:, None]).ravel())
         log_estimates = state.log_estimates + jax.nn.logsumexp(log_weights, axis=1) - math.log(size)
         return _State(particles, beta, log_estimates, step_size, acceptance, state.stage + 1)
 
     zero = jnp.zeros((), flat.dtype)
-    first = _State(
-        evaluate(flatten_samples(thetas)), zero, jnp.zeros(runs, flat.dtype), zero + 0.4, zero, jnp.asarray(0)
-    )
+    positions = flatten_samples(thetas)
+    particles = target.at(positions, target.gradients(positions))
+    first = _State(particles, zero, jnp.zeros(runs, flat.dtype), zero + _MAX_STEP_SIZE, zero, jnp.asarray(0))
     last = jax.lax.while_loop(lambda s: (s.beta < 1) & (s.stage < settings.max_stages), stage, first)
     estimates, finished = last.log_estimates[_PILOT_RUNS:], ~(last.beta < 1)
     value = jax.nn.logsumexp(estimates) - math.log(settings.num_runs)

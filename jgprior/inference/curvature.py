@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jgprior._core.trees import choose
 from jgprior._core.types import Key, Scalar, Vector
 
 Function = Callable[[Vector], Scalar]
@@ -14,6 +15,7 @@ Matrix = Float[Array, "d d"]
 
 _DIRECTIONS_AT_ONCE = 128
 MAX_EXACT_DIAGONAL = 2048
+MAX_FOR_NEWTON = 256
 _NUM_PROBES = 512
 
 
@@ -121,6 +123,41 @@ def newton(f: Function, z: Vector, max_steps: int) -> NewtonState:
     one = jnp.ones((), z.dtype)
     blank = Spectrum(z, z, jnp.zeros((len(z), len(z)), z.dtype))
     return jax.lax.while_loop(unfinished, step, NewtonState(z, one, blank, one * jnp.inf, one, jnp.asarray(0)))
+
+
+class _BFGSState(NamedTuple):
+    z: Vector
+    value: Scalar
+    gradient: Vector
+    inverse: Matrix
+    step_size: Scalar
+    steps_left: Array
+
+    @property
+    def decrement(self) -> Scalar:
+        return self.gradient @ self.inverse @ self.gradient / 2
+
+
+def bfgs(f: Function, z: Vector, inverse: Matrix, max_steps: int, tolerance: float) -> tuple[Vector, Array]:
+    """A minimum, and whether it was reached. From a good guess of the inverse Hessian it takes a few gradients."""
+
+    def step(state: _BFGSState) -> _BFGSState:
+        move = -state.step_size * state.inverse @ state.gradient
+        value, gradient = value_and_gradient(f, state.z + move)
+        change = gradient - state.gradient
+        bend, image = move @ change, state.inverse @ change
+        cross = jnp.outer(move, (1 + change @ image / bend) / 2 * move - image) / bend
+        updated = state.inverse + jnp.where(bend > 0, cross + cross.T, 0)
+        # Once the energy cannot resolve what is left, rounding may keep the decrement above the tolerance.
+        left = jnp.where(state.decrement < resolution(value), jnp.minimum(state.steps_left, 10), state.steps_left) - 1
+        taken = _BFGSState(state.z + move, value, gradient, updated, jnp.ones_like(value), left)
+        shortened = state._replace(step_size=state.step_size / 3, steps_left=state.steps_left - 1)
+        return choose(value <= state.value + 1e-4 * move @ state.gradient + resolution(state.value), taken, shortened)
+
+    unfinished = lambda state: (state.steps_left > 0) & (state.decrement > tolerance) & (state.step_size > 1e-9)
+    first = _BFGSState(z, *value_and_gradient(f, z), inverse, jnp.ones((), z.dtype), jnp.asarray(max_steps))
+    last = jax.lax.while_loop(unfinished, step, first)
+    return last.z, jnp.isfinite(last.value) & (jnp.abs(last.decrement) <= tolerance + resolution(last.value))
 
 
 def conjugate_gradients(

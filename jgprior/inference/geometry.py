@@ -15,7 +15,6 @@ from jgprior.priors.tilted import untilted
 
 MAX_DENSE = 1000
 """The most parameters for which a Hessian is formed unasked."""
-_MAX_FOR_NEWTON = 256
 
 
 class Geometry(eqx.Module):
@@ -50,7 +49,7 @@ def _find_mode(key: Key, energy: Energy, max_steps: int) -> tuple[MAP, Any]:
 
 def dense_geometry(key: Key, energy: Energy, max_steps: int = 2000) -> Geometry:
     """The mode, and a square root of the inverse Hessian there."""
-    if energy.num_parameters <= _MAX_FOR_NEWTON and not energy.is_stream:
+    if energy.num_parameters <= curvature.MAX_FOR_NEWTON and not energy.is_stream:
         return _polish(energy, energy.extend(energy.like), 200)
     method, state = _find_mode(key, energy, max_steps)
     z = method.position(energy, state)

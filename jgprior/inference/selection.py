@@ -16,11 +16,15 @@ from jgprior._core.checks import as_float, check_counts, check_range
 from jgprior._core.trees import flatten, parameter_axis, ravel, unflatten_samples
 from jgprior._core.types import Batch, Key, LossFn, Scalar, Theta, Thetas, Vector
 from jgprior.errors import InputError
+from jgprior.inference import curvature
+from jgprior.inference.energy import Energy
 from jgprior.inference.map import MAP
 from jgprior.inference.method import Checked
 from jgprior.inference.posterior import Posterior
+from jgprior.inference.sparsity import smooth_l1
 from jgprior.models.references import PERTURBED, TAUGHT, origin
 from jgprior.priors import Prior, Tilted
+from jgprior.priors.tilted import is_proper
 from jgprior.regularizers import JensenGap
 
 _TOLERANCE = 1e-6
@@ -101,6 +105,14 @@ def assign_folds(key: Key, n: int, num_folds: int, groups: Any = None) -> Int[Ar
     return jax.random.permutation(key, count)[labels] % num_folds
 
 
+def _inverse_hessian(energy: Energy, z: Vector) -> Any:
+    """One fold's, which serves them all. None for a problem that needs L-BFGS and its checks."""
+    if len(z) > curvature.MAX_FOR_NEWTON or smooth_l1(energy) or not is_proper(energy.posterior.prior):
+        return None
+    root = curvature.Spectrum.of(energy.exactly(curvature.quadratic_model, z)[2]).inverse_root()
+    return root @ root.T
+
+
 @eqx.filter_jit
 def score_candidates(
     make_posterior: Callable[[Any, Scalar, Scalar], Posterior],
@@ -115,20 +127,24 @@ def score_candidates(
 ) -> CrossValidation:
     """Fit `make_posterior(fold, lam, strength)`, which gives that fold's rows no weight, and score it on them."""
 
-    method = dataclasses.replace(method, tolerance=_TOLERANCE)
+    method, (first, unravel) = dataclasses.replace(method, tolerance=_TOLERANCE), ravel(init)
 
-    first, unravel = ravel(init)
-
-    def score(fold: Any, start: Vector, lam: Scalar, strength: Scalar) -> tuple[Scalar, Array, Vector]:
-        posterior = make_posterior(fold, lam, strength)
+    def score(fold: Any, start: Vector, candidate: Any, inverse: Any) -> tuple[Scalar, Array, Vector]:
+        posterior = make_posterior(fold, *candidate)
         energy = method.energy(posterior, unravel(start))
-        fit = method.finish(energy, method.iterate(jax.random.key(0), energy))
-        loss = jnp.mean(Rows(posterior.data).losses(posterior.loss_fn, fit.theta), where=folds == fold)
-        return loss, fit.converged, flatten(fit.theta)
+        if inverse is None:
+            fit = method.finish(energy, method.iterate(jax.random.key(0), energy))
+            z, converged = flatten(fit.theta), fit.converged
+        else:
+            z, converged = curvature.bfgs(lambda z: energy(z), start, inverse, method.max_steps, _TOLERANCE)
+        return jnp.mean(Rows(posterior.data).losses(posterior.loss_fn, unravel(z)), where=folds == fold), converged, z
 
     # Folds need about as many steps as each other, so they share a vmap. Candidates do not.
     def every_fold(starts: Any, candidate: Any) -> tuple[Any, Any]:
-        losses, converged, fits = jax.vmap(score, (0, 0, None, None))(jnp.arange(len(starts)), starts, *candidate)
+        inverse = _inverse_hessian(Energy(make_posterior(0, *candidate), init), starts[0]) if warm_start else None
+        losses, converged, fits = jax.vmap(score, (0, 0, None, None))(
+            jnp.arange(len(starts)), starts, candidate, inverse
+        )
         following = jnp.where(converged[:, None], fits, starts) if warm_start else starts
         return following, (losses, converged, fits if keep_fits else None)
 
@@ -205,8 +221,9 @@ def cross_validate(
         reference: The default is `data`. Rows that copy a validation row are left out of that fold's.
         groups: One label per row. A group is never split between folds.
         keep_fits: Also fit every candidate to all rows, for `.average(init)`.
-        warm_start: Start each fit from that of the next larger strength. It is faster, but if the posterior
-            has several modes it may reach another one than a fit from `init` does.
+        warm_start: Start each fit from that of the next larger strength, and, for up to 256 parameters, from
+            its Hessian. It is far faster on many rows, but if the posterior has several modes it may reach
+            another one than a fit from `init` does.
     """
     data = Rows.checked("data", loss_fn, data).batch
     n = count_rows(data)

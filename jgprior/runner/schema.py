@@ -251,7 +251,7 @@ class Annealing(Section):
     num_particles: int = Field(default=64, ge=2)
     """In each run."""
     num_moves: PositiveInt = 3
-    """Hamiltonian moves at each temperature."""
+    """Hamiltonian moves between two resamplings."""
     max_stages: PositiveInt = 1000
     """The most temperatures."""
 

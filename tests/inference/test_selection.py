@@ -1,7 +1,9 @@
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from problems import approx, logistic_loss, logistic_rows, squared_loss
+from sklearn.linear_model import LogisticRegression
 
 import jgprior as jg
 from jgprior.inference.selection import assign_folds
@@ -33,6 +35,24 @@ def test_grouped_losses_match_ridge_in_closed_form(key, warm_start):
     np.testing.assert_allclose(result.stderr, wanted.std(-1, ddof=1) / 2, rtol=1e-2)
     assert result.strength == 30
     assert result.posterior.lam == result.lam == (0.5, 1)[wanted.mean(-1)[:, 1].argmin()]
+
+
+@pytest.mark.parametrize("double", [False, True], ids=["float32", "float64"])
+def test_warm_starts_reach_scikit_learns_fits_on_separable_badly_scaled_rows(key, double):
+    x = np.random.default_rng(0).normal(size=(60, 6)) * np.geomspace(0.03, 30, 6)
+    y, search = (x[:, 3] + x[:, 4] > 0).astype(float), {"strengths": [0.1, 100], "num_folds": 3, "warm_start": True}
+    with jax.enable_x64(double):
+        result = jg.cross_validate(key, logistic_loss, ridge, (x, y), jnp.zeros(6), **search)
+        folds = np.asarray(assign_folds(key, 60, 3))
+        with pytest.warns(jg.FitWarning, match="did not converge"):
+            jg.cross_validate(key, logistic_loss, ridge, (x, y), jnp.zeros(6), **search, max_steps=2)
+
+    def loss(strength, held):
+        peer = LogisticRegression(C=1 / (strength * 2 / 3 + 0.01), fit_intercept=False, solver="newton-cg", tol=1e-12)
+        return np.logaddexp(0, (1 - 2 * y[held]) * peer.fit(x[~held], y[~held]).decision_function(x[held])).mean()
+
+    wanted = [[loss(strength, folds == fold) for fold in range(3)] for strength in (0, 0.1, 100)]
+    np.testing.assert_allclose(result.fold_losses[0], wanted, rtol=0.01, atol=1e-3)
 
 
 def test_validation_rows_stay_out_of_the_reference(key, x64):
