@@ -1,10 +1,11 @@
 """What the benchmarks share."""
 
 import gc
+import io
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +17,9 @@ import psutil
 
 import jgprior as jg
 from jgprior.data.dataset import split_rows
+from jgprior.runner import config
+from jgprior.runner.execution import execute
+from jgprior.runner.folder import RunFolder
 
 
 @dataclass
@@ -103,6 +107,14 @@ def rows_of(name: str, n: int | None = None, seed: int = 0, test: float = 0) -> 
     data = jg.data.load(name)
     data = data.take(split_rows(len(data), seed, n=n, test=test).train)
     return jg.data.Encoding.fit(data).batch(data, np.float32)
+
+
+def run_sweep(settings: dict[str, Any], folder: str) -> Timing:
+    """Time a config in float32, with no compilation cache and no log."""
+    sweep = config.build({"name": "benchmark", "run": {"x64": False, "compilation_cache": False}, **settings})
+    with redirect_stderr(io.StringIO()), timed() as timing:
+        execute(sweep, RunFolder(folder))
+    return timing
 
 
 def numpyro_logistic(x: Any, y: Any, lam: Any = 1.0, scale: float = 1.0) -> None:

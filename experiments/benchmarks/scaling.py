@@ -7,10 +7,7 @@ import jax
 import numpy as np
 
 import jgprior as jg
-from experiments.benchmarks.common import interleaved, timed, working_memory
-from jgprior.runner import config
-from jgprior.runner.execution import execute
-from jgprior.runner.folder import RunFolder
+from experiments.benchmarks.common import interleaved, run_sweep, working_memory
 
 MODEL = jg.models.Logistic(50)
 
@@ -39,14 +36,12 @@ def arguments(num_rows: int, num_samples: int) -> tuple[Any, Any]:
 
 def sweep(count: int) -> Any:
     settings = {"data": {"name": "breast_cancer", "n": 100}, "prior": "l2", "grid": {"seed": f"1..{count}"}}
-    with tempfile.TemporaryDirectory() as folder, timed() as timing:
-        run = {"x64": False, "compilation_cache": False}
-        execute(config.build({"name": "scaling", "run": run, **settings}), RunFolder(folder))
-    return timing
+    with tempfile.TemporaryDirectory() as folder:
+        return run_sweep(settings, folder)
 
 
 def main(quick: bool = False) -> None:
-    n, count = (500, 128) if quick else (30_000, 256)
+    n, count = (500, 128) if quick else (200_000, 128)
     for label, function, axis, sizes in [
         ("J and gradient", gaps, "rows", (10 * n, count)),
         ("J and gradient", gaps, "θ samples", (n, 10 * count)),

@@ -13,10 +13,7 @@ import numpyro
 from numpyro.infer import MCMC, NUTS, SVI, Trace_ELBO, autoguide
 
 import jgprior as jg
-from experiments.benchmarks.common import min_ess, numpyro_logistic, timed
-from jgprior.runner import config
-from jgprior.runner.execution import execute
-from jgprior.runner.folder import RunFolder
+from experiments.benchmarks.common import min_ess, numpyro_logistic, run_sweep, timed
 from jgprior.runner.problem import make_batches
 
 SIZES = {"num_warmup": 300, "num_samples": 500, "num_chains": 1}
@@ -44,14 +41,10 @@ def main(quick: bool = False) -> None:
             "inference": inference,
             "grid": grid,
         }
-        sweep = config.build({"name": "sweep", "run": {"x64": False, "compilation_cache": False}, **settings})
-        rows = [make_batches(trial.settings) for trial in sweep.trials]
-        timings, fits = {}, {}
         with tempfile.TemporaryDirectory() as folder:
-            with timed() as timings["jgprior"]:
-                execute(sweep, RunFolder(folder))
-            run = jg.load_run(folder)
-            fits["jgprior"] = [run.thetas(trial.id) for trial in sweep.trials]
+            timings, sweep = {"jgprior": run_sweep(settings, folder)}, (run := jg.load_run(folder)).config
+            fits = {"jgprior": [run.thetas(trial.id) for trial in sweep.trials]}
+        rows = [make_batches(trial.settings) for trial in sweep.trials]
         for label, fit in (("careful loop", jax.jit(one_trial)), ("plain loop", one_trial)):
             with timed() as timings[label]:
                 trials = zip(sweep.trials, rows, strict=True)

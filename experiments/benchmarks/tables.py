@@ -25,24 +25,12 @@ def main(quick: bool = False) -> None:
     for rows, classes in [(500, True), (500, False), (1_000_000, True)][: 1 if quick else None]:
         with tempfile.TemporaryDirectory() as folder:
             write_table(Path(folder, "t.csv"), rows, 50, classes)
-            command = [
-                sys.executable,
-                "-m",
-                "jgprior",
-                "fit",
-                f"{folder}/t.csv",
-                "--target",
-                "y",
-                "--out",
-                f"{folder}/out",
-            ]
+            command = [sys.executable, "-m", "jgprior", "fit", f"{folder}/t.csv", "--target=y", f"--out={folder}/out"]
             began, quiet = time.perf_counter(), subprocess.DEVNULL
             process = subprocess.Popen(command, env={**os.environ, "JGPRIOR_CACHE": folder}, stdout=quiet, stderr=quiet)
             _, status, usage = os.wait4(process.pid, 0)
             if status:
                 raise RuntimeError(f"jgprior fit failed on {rows} rows")
             kind = "classification" if classes else "regression"
-            print(
-                f"{rows:9,} × 50, {kind:14} {time.perf_counter() - began:6.1f} s {usage.ru_maxrss / 1e6:.2f} GB",
-                flush=True,
-            )
+            seconds, gigabytes = time.perf_counter() - began, usage.ru_maxrss * 1024 / 1e9
+            print(f"{rows:9,} × 50, {kind:14} {seconds:6.1f} s {gigabytes:.2f} GB", flush=True)

@@ -14,6 +14,7 @@ Function = Callable[[Vector], Scalar]
 Matrix = Float[Array, "d d"]
 
 _DIRECTIONS_AT_ONCE = 128
+_ENTRIES_AT_ONCE = 2**29
 MAX_EXACT_DIAGONAL = 2048
 MAX_FOR_NEWTON = 256
 _NUM_PROBES = 512
@@ -27,16 +28,18 @@ def hessian_product(f: Function, z: Vector, direction: Vector) -> Vector:
     return jax.jvp(jax.grad(f), (z,), (direction,))[1]
 
 
-def _over_directions(fn: Callable[[Any], Any], count: int) -> Any:
+def _over_directions(fn: Callable[[Any], Any], count: int, linear: Any) -> Any:
     """`fn(0) … fn(count − 1)` in chunks of equal size, so that memory is bounded and `fn` compiles once."""
-    num_chunks = -(-count // _DIRECTIONS_AT_ONCE)
+    # The largest array that the linearised function holds stands for what one direction needs.
+    largest = max((jnp.size(leaf) for leaf in jax.tree.leaves(linear)), default=1)
+    num_chunks = -(-count // min(_DIRECTIONS_AT_ONCE, _ENTRIES_AT_ONCE // max(largest, 1) + 1))
     size = -(-count // num_chunks)
     return jax.lax.map(fn, jnp.arange(num_chunks * size), batch_size=size)[:count]
 
 
 def quadratic_model(f: Function, z: Vector) -> tuple[Scalar, Vector, Matrix]:
     (value, gradient), linear = jax.linearize(jax.value_and_grad(f), z)
-    hessian = _over_directions(lambda i: linear(jax.nn.one_hot(i, len(z), dtype=z.dtype))[1], len(z))
+    hessian = _over_directions(lambda i: linear(jax.nn.one_hot(i, len(z), dtype=z.dtype))[1], len(z), linear)
     return value, gradient, (hessian + hessian.T) / 2
 
 
@@ -44,7 +47,7 @@ def hessian_diagonal(f: Function, z: Vector, key: Key) -> Vector:
     """Exact up to 2,048 entries; beyond that, Hutchinson's estimate from 512 random sign vectors."""
     _, linear = jax.linearize(jax.grad(f), z)
     if len(z) <= MAX_EXACT_DIAGONAL:
-        return _over_directions(lambda i: linear(jax.nn.one_hot(i, len(z), dtype=z.dtype))[i], len(z))
+        return _over_directions(lambda i: linear(jax.nn.one_hot(i, len(z), dtype=z.dtype))[i], len(z), linear)
 
     def add_probe(index: Any, total: Vector) -> Vector:
         signs = jax.random.rademacher(jax.random.fold_in(key, index), z.shape, z.dtype)

@@ -83,11 +83,11 @@ class MAP(Method):
         return self.max_steps
 
     @property
-    def _is_lbfgs(self) -> bool:
+    def is_lbfgs(self) -> bool:
         return self.optimizer is None and self.batch_size is None and self.line_search
 
     def _optimizer(self) -> Any:
-        if self._is_lbfgs:
+        if self.is_lbfgs:
             return optax.lbfgs()
         default = optax.adam(optax.cosine_decay_schedule(0.03, self.max_steps))
         return optax.with_extra_args_support(self.optimizer or default)
@@ -103,14 +103,14 @@ class MAP(Method):
 
     @eqx.filter_jit
     def start_at(self, key: Key, energy: Energy, z: Vector) -> _State:
-        if self._is_lbfgs and (smoothed := smooth_l1(energy)):
+        if self.is_lbfgs and (smoothed := smooth_l1(energy)):
             z = smoothed.lift(z)
         state = self._optimizer().init(self._variables(energy, z))
         return strongly_typed(_State(z, state, jnp.asarray(0), jnp.asarray(0), key))
 
     @eqx.filter_jit
     def advance(self, energy: Energy, state: _State, begin: Any, end: Any, block: Minibatch | None = None) -> _State:
-        if not self._is_lbfgs:
+        if not self.is_lbfgs:
             descend = lambda i, state, rows: self.descend(
                 energy, state, energy.draw(jax.random.fold_in(state.key, i), rows)
             )
@@ -147,7 +147,7 @@ class MAP(Method):
         return _State(z, following, state.num_steps + 1, state.calm, state.key)
 
     def position(self, energy: Energy, state: _State) -> Vector:
-        smoothed = smooth_l1(energy) if self._is_lbfgs else None
+        smoothed = smooth_l1(energy) if self.is_lbfgs else None
         return smoothed.lower(state.z) if smoothed else state.z
 
     def finish(self, energy: Energy, state: _State) -> MAPFit:
@@ -160,9 +160,9 @@ class MAP(Method):
             product = lambda direction: energy.exactly(curvature.hessian_product, z, direction)
             step = curvature.conjugate_gradients(product, gradient, 5, curvature.host_loop)
         else:
-            f = _as_function((self._is_lbfgs and smooth_l1(energy)) or energy)
+            f = _as_function((self.is_lbfgs and smooth_l1(energy)) or energy)
             (value, gradient), linear = jax.linearize(jax.value_and_grad(f), z)
-            step = curvature.conjugate_gradients(lambda v: linear(v)[1], gradient, 50 if self._is_lbfgs else 10)
+            step = curvature.conjugate_gradients(lambda v: linear(v)[1], gradient, 50 if self.is_lbfgs else 10)
         shortfall = jnp.abs(gradient @ step) / 2 + 0 * gradient.sum()
         # Minibatch noise leaves θ a fraction of a posterior standard deviation from the mode.
         allowed = curvature.resolution(value) + (0.01 if self.batch_size is None else 0.05 * max(len(z), 10))

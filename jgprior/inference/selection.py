@@ -141,7 +141,11 @@ def score_candidates(
 
     # Folds need about as many steps as each other, so they share a vmap. Candidates do not.
     def every_fold(starts: Any, candidate: Any) -> tuple[Any, Any]:
-        inverse = _inverse_hessian(Energy(make_posterior(0, *candidate), init), starts[0]) if warm_start else None
+        inverse = (
+            _inverse_hessian(Energy(make_posterior(0, *candidate), init), starts[0])
+            if warm_start and method.is_lbfgs
+            else None
+        )
         losses, converged, fits = jax.vmap(score, (0, 0, None, None))(
             jnp.arange(len(starts)), starts, candidate, inverse
         )

@@ -24,8 +24,8 @@ from jgprior.inference.method import Method
 from jgprior.inference.selection import assign_folds, score_candidates
 from jgprior.learning import check_conflict
 from jgprior.models.base import Conditional
-from jgprior.models.linear import Linear
-from jgprior.priors import cov_yx_matrix
+from jgprior.models.linear import Linear, Logistic, Softmax
+from jgprior.priors import Normal, cov_yx_matrix
 from jgprior.runner import catalog, prior_files
 from jgprior.runner.job import Job
 from jgprior.runner.keys import trial_key
@@ -99,6 +99,11 @@ def _fold_posterior(inputs: _Inputs, fold: Any, lam: Scalar, strength: Scalar) -
     return inputs.problem.posterior(lam, strength, inputs.folds != fold)
 
 
+def _has_one_mode(problem: Problem) -> bool:
+    convex_loss = isinstance(problem.model, Logistic | Softmax)
+    return convex_loss and isinstance(problem.base, Normal) and problem.recipe[0] in ("none", "l2", "cov_yx", "g_prior")
+
+
 @eqx.filter_jit
 def _choose(inputs: _Inputs) -> _Choice:
     problem = inputs.problem
@@ -106,9 +111,8 @@ def _choose(inputs: _Inputs) -> _Choice:
         return _Choice(problem.lam, problem.strength)
     method = inputs.method if isinstance(inputs.method, MAP) else MAP()
     candidates = eqx.Partial(_fold_posterior, inputs)
-    found = score_candidates(
-        candidates, problem.init, inputs.folds, inputs.num_folds, inputs.lams, inputs.strengths, method, inputs.average
-    )
+    search = inputs.folds, inputs.num_folds, inputs.lams, inputs.strengths
+    found = score_candidates(candidates, problem.init, *search, method, inputs.average, _has_one_mode(problem))
     return _Choice(found.lam, found.strength, found)
 
 
