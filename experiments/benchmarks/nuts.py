@@ -5,6 +5,7 @@ chains one after another; BlackJAX does so inside one compiled program.
 """
 
 import functools
+import importlib
 from typing import Any
 
 import blackjax
@@ -59,6 +60,8 @@ SAMPLERS = {
 
 
 def main(quick: bool = False) -> None:
+    for module in ("jgprior.inference", "scipy.stats"):  # loaded on first use; no sampler is timed on its imports
+        importlib.import_module(module)
     for name, n in list(TABLES.items())[: 1 if quick else None]:
         rows, found = rows_of(name, n), {}
         for label, sampler in list(SAMPLERS.items())[: None if name in WITH_EVERY_PEER else 2]:

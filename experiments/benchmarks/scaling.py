@@ -53,6 +53,8 @@ def main(quick: bool = False) -> None:
         times = interleaved({name: lambda f=f, a=inputs[name]: f(*a) for name, f in compiled.items()}, 7)
         memory = working_memory(compiled["large"]) / working_memory(compiled["small"])
         seconds = np.median(times["large"] / times["small"])
-        print(f"{label}, 10× the {axis}: {seconds:.1f}× the time, {memory:.1f}× the memory")
+        steps = [int(compiled[name](*each).num_steps) for name, each in inputs.items() if function is mode]
+        note = f"; {steps[1]} steps against {steps[0]}" if steps else ""
+        print(f"{label}, 10× the {axis}: {seconds:.1f}× the time, {memory:.1f}× the memory{note}")
     few, many = (sweep(size) for size in ((2, 20) if quick else (32, 320)))
     print(f"a sweep, 10× the trials: {many.running / few.running:.1f}× the time; {few} against {many}")
