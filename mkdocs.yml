@@ -33,12 +33,13 @@ plugins:
           options:
             docstring_options: {warnings: false}
             docstring_section_style: list
-            extensions: [docs/generate.py:FencedDoctests]
+            extensions: [docs/generate.py:FencedDoctests, docs/generate.py:ListedFields]
             filters: ["!^_"]
             heading_level: 3
             merge_init_into_class: true
             separate_signature: true
             show_bases: false
+            show_labels: false
             show_root_full_path: false
             show_root_heading: true
             show_source: false

@@ -35,6 +35,15 @@ class FencedDoctests(griffe.Extension):
             obj.docstring.value = re.sub(r"(?m)^(>>> .*(?:\n.+)*)", r"```pycon\n\1\n```", obj.docstring.value)
 
 
+class ListedFields(griffe.Extension):
+    """A field with no docstring would be left out."""
+
+    def on_attribute_instance(self, *, attr: griffe.Attribute, **_: Any) -> None:
+        owners = {each.__name__ for each in (*RESULTS, annealing.Annealing)}
+        if attr.parent and attr.parent.name in owners and attr.annotation and not attr.docstring:
+            attr.docstring = griffe.Docstring("", parent=attr)
+
+
 def _entry(item: Any, inherited: bool = False) -> str:
     members = "[auxiliary, minibatch, reference, init, __call__, update]" if inherited else "false"
     return f"::: {item.__module__}.{item.__qualname__}\n    options: {{inherited_members: {members}}}\n"
@@ -78,6 +87,7 @@ def _tables(section: Any, title: str, prefix: str = "") -> Iterator[str]:
 
 
 def config_keys() -> Iterator[str]:
+    yield "<style>td:first-child code {white-space: nowrap}</style>"
     yield from _tables(schema.Settings, "A trial")
     yield from _tables(schema.Study, "The study")
 
