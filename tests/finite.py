@@ -58,6 +58,6 @@ def prior(weights=WEIGHTS):
 
 def binned_loss(theta, batch):
     """The same model on the real line: under N(0, 1), the four bins have the prior's weights."""
-    return jnp.asarray(LOSSES)[
-        jnp.sum(jax.lax.stop_gradient(theta) > stats.norm.ppf(np.cumsum(WEIGHTS)[:-1])), batch[0]
-    ]
+    # A copy, because JAX 0.12 would hand this array's float32 form to later float64 tests.
+    table = jnp.asarray(LOSSES.copy())
+    return table[jnp.sum(jax.lax.stop_gradient(theta) > stats.norm.ppf(np.cumsum(WEIGHTS)[:-1])), batch[0]]
