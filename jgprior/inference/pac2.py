@@ -1,5 +1,6 @@
 """The PAC² term, which rewards draws of θ for disagreeing on the training rows."""
 
+from collections.abc import Callable
 from typing import Any, Literal, get_args
 
 import equinox as eqx
@@ -37,6 +38,11 @@ def forces(energy: Energy, objective: Objective, points: Points, rows: Rows) -> 
     return len(points) * jax.grad(lambda points: reward(energy, objective, points, rows))(points)
 
 
-def exact_forces(energy: Energy, objective: Objective, points: Points) -> Any:
+def over_all_rows(energy: Energy, estimate: Callable[[Rows], Any]) -> Any:
+    """The exact value of what `estimate` estimates from some rows, in one pass over any stream."""
     data = energy.posterior.rows
-    return sum(forces(energy, objective, points, rows) * (rows.count / data.count) for rows in data.parts())
+    return sum(estimate(rows) * (rows.count / data.count) for rows in data.parts())
+
+
+def exact_forces(energy: Energy, objective: Objective, points: Points) -> Any:
+    return over_all_rows(energy, lambda rows: forces(energy, objective, points, rows))

@@ -153,23 +153,20 @@ class VI(Method):
         noise, points = self._final_draws(state)
         energies, gradients = energy.exactly(_values_and_gradients, points)
         if self.objective != "bayes":
-            gradients -= self._final_forces(energy, state, noise)
+            gradients -= pac2.over_all_rows(energy, lambda rows: self._final_forces(energy, state, noise, rows))
         return self._assess(energy, state, noise, energies, gradients)
 
-    def _final_forces(self, energy: Energy, state: _State, noise: Any) -> Any:
+    @eqx.filter_jit
+    def _final_forces(self, energy: Energy, state: _State, noise: Any, rows: Any) -> Any:
         """The push on each draw, from a group made up as in training."""
-        size, data = -(-self.num_draws // 2), energy.posterior.rows
+        size = -(-self.num_draws // 2)
 
-        @eqx.filter_jit
-        def on_rows(energy: Energy, state: _State, noise: Any, rows: Any) -> Any:
-            def of_group(half: Any) -> Any:
-                points = jax.vmap(lambda e: _draw(state.geometry, state.q, e))(jnp.vstack([half, -half]))
-                return pac2.forces(energy, self.objective, points, rows)[:size]
+        def of_group(half: Any) -> Any:
+            points = jax.vmap(lambda e: _draw(state.geometry, state.q, e))(jnp.vstack([half, -half]))
+            return pac2.forces(energy, self.objective, points, rows)[:size]
 
-            groups = jnp.resize(noise, (-(-len(noise) // size), size, noise.shape[1]))
-            return jnp.concatenate(jax.lax.map(of_group, groups))[: len(noise)]
-
-        return sum(on_rows(energy, state, noise, rows) * (rows.count / data.count) for rows in data.parts())
+        groups = jnp.resize(noise, (-(-len(noise) // size), size, noise.shape[1]))
+        return jnp.concatenate(jax.lax.map(of_group, groups))[: len(noise)]
 
     @eqx.filter_jit
     def _final_draws(self, state: _State) -> tuple[Any, Any]:

@@ -17,10 +17,14 @@ Shares = Float[Array, "..."] | None
 """Weights that sum to one along the last axis; None when they are equal."""
 
 
+def at_least_float32(losses: Any) -> Losses:
+    losses = jnp.asarray(losses)
+    return losses.astype(jnp.promote_types(losses.dtype, jnp.float32))
+
+
 def prepare(losses: Any, axis: Axis, weights: Any, where: Any) -> tuple[Losses, Shares]:
     """Losses in at least float32, with the examples on the last axis and masked entries made harmless."""
-    losses = jnp.asarray(losses)
-    losses = losses.astype(jnp.promote_types(losses.dtype, jnp.float32))
+    losses = at_least_float32(losses)
     if losses.ndim == 0 or losses.size == 0:
         raise InputError(f"`losses` needs one loss per example, but has shape {losses.shape}. Do not average it.")
     axes = np.lib.array_utils.normalize_axis_tuple(range(losses.ndim) if axis is None else axis, losses.ndim)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
 from jgprior.errors import InputError
+from jgprior.regularizers._weighting import at_least_float32
 
 _SERIES_RADIUS = 0.25
 
@@ -33,10 +34,9 @@ def diversity(losses: ArrayLike, *, axis: int = 0, tight: bool = False) -> Float
     >>> round(float(diversity(jnp.array([0.0, jnp.inf]))), 4)  # likelihoods 1 and 0
     0.125
     """
-    losses = jnp.asarray(losses)
+    losses = at_least_float32(losses)
     if losses.ndim == 0 or losses.size == 0:
         raise InputError(f"`losses` needs one loss per member, but has shape {losses.shape}. Do not average it.")
-    losses = losses.astype(jnp.promote_types(losses.dtype, jnp.float32))
     # p/max p − 1, which stays accurate when the members nearly agree.
     shortfall = jnp.expm1(jax.lax.stop_gradient(losses.min(axis, keepdims=True)) - losses)
     factor = _tight_factor(jax.lax.stop_gradient(1 + shortfall.mean(axis))) if tight else 0.5

@@ -13,6 +13,7 @@ from jgprior._core.checks import check_range, checked_scalar
 from jgprior._core.trees import choose
 from jgprior._core.types import Number, Scalar
 from jgprior.errors import InputError
+from jgprior.regularizers._weighting import at_least_float32
 from jgprior.regularizers.forms import Form, GapForm, Summary, VarianceForm, weighted_mean
 
 _SPREAD_DECAY = 0.95
@@ -126,10 +127,9 @@ class _Running(eqx.Module):
 
 
 def _masked(losses: ArrayLike, weights: Any, where: Any) -> tuple[Float[Array, "..."], Any]:
-    losses = jnp.asarray(losses)
+    losses = at_least_float32(losses)
     if losses.ndim == 0:
         raise InputError("`losses` needs one loss per example, but is one number. Do not average it.")
-    losses = losses.astype(jnp.promote_types(losses.dtype, jnp.float32))
     for name, given in (("weights", weights), ("where", where)):
         if given is not None and np.shape(given) != losses.shape:
             raise InputError(f"`{name}` must have the shape of `losses`, {losses.shape}, but has {np.shape(given)}.")
