@@ -12,12 +12,13 @@ import griffe
 from pydantic.fields import FieldInfo
 
 import jgprior
+from jgprior.certificates.certificate import Certificate
 from jgprior.inference import annealing, chains, ensemble, laplace, marginal, nuts, prediction, selection, vi
 from jgprior.inference.map import MAPFit
-from jgprior.learning.certificate import Certificate
 from jgprior.learning.learner import LearnedPrior
 from jgprior.regularizers import running
-from jgprior.runner import results, schema
+from jgprior.runner.config import schema
+from jgprior.runner.report import results
 
 RESULTS = (
     *(MAPFit, ensemble.EnsembleFit, laplace.GaussianFit, laplace.LaplaceFit, vi.VIFit),

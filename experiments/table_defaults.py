@@ -15,10 +15,10 @@ from scipy import special, stats
 from sklearn.linear_model import BayesianRidge, LogisticRegressionCV
 
 import jgprior as jg
+from jgprior.cli.tables import table_defaults
 from jgprior.runner import config
 from jgprior.runner.execution import execute
-from jgprior.runner.folder import RunFolder
-from jgprior.runner.shorthands import table_defaults
+from jgprior.runner.execution.folder import RunFolder
 
 CLASSIFICATION = {
     "breast_cancer": (50, 300),

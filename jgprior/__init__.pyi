@@ -1,15 +1,20 @@
 from . import bounds as bounds
 from . import data as data
+from . import inference as inference
 from . import interop as interop
 from . import learning as learning
 from . import models as models
 from . import priors as priors
 from ._core.batches import Stream as Stream
 from ._core.sharding import shard as shard
+from .certificates.certification import certify as certify
+from .certificates.hold_out import certify_hold_out as certify_hold_out
 from .errors import FitError as FitError
+from .errors import FitNote as FitNote
 from .errors import FitWarning as FitWarning
 from .errors import InputError as InputError
 from .inference import Annealing as Annealing
+from .inference import Method as Method
 from .inference import Posterior as Posterior
 from .inference import cross_validate as cross_validate
 from .inference import evaluate as evaluate
@@ -23,7 +28,6 @@ from .inference import predict as predict
 from .inference import sample_nuts as sample_nuts
 from .inference import sample_sgmcmc as sample_sgmcmc
 from .inference import select_by_marginal as select_by_marginal
-from .learning.certification import certify as certify
 from .learning.descent import learn_prior as learn_prior
 from .models import Model as Model
 from .regularizers import InputGradient as InputGradient
@@ -37,6 +41,6 @@ from .regularizers import jensen_gap as jensen_gap
 from .regularizers import loss_variance as loss_variance
 from .regularizers import map_samples as map_samples
 from .regularizers import rate_function as rate_function
-from .runner.results import load_run as load_run
+from .runner.report.results import load_run as load_run
 
 __version__: str

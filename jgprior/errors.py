@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Iterable
 
-__all__ = ["FitError", "FitWarning", "InputError"]
+__all__ = ["FitError", "FitNote", "FitWarning", "InputError"]
 
 
 class InputError(ValueError):
@@ -16,6 +16,10 @@ class FitError(RuntimeError):
 
 class FitWarning(UserWarning):
     """A result came back, but should not be trusted as it stands."""
+
+
+class FitNote(UserWarning):
+    """The result stands, but a column was left out, or another option may suit the data better."""
 
 
 def suggest(name: str, valid: Iterable[str]) -> str:

@@ -8,9 +8,11 @@ import jax.experimental.compilation_cache.compilation_cache
 import pytest
 from hypothesis import settings
 
+from jgprior import _catalog as catalog
 from jgprior.cli import main
 from jgprior.data import images
-from jgprior.runner import catalog, devices, sources
+from jgprior.runner.execution import devices
+from jgprior.runner.recipes import sources
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # workers share any GPU
 if jax.__version_info__[:2] == (0, 10):

@@ -8,7 +8,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from jgprior.runner import config, yaml_text
+from jgprior.runner import config
+from jgprior.runner.config import yaml_text
 
 pytestmark = pytest.mark.quick_compile
 

@@ -8,7 +8,7 @@ import typer
 
 import jgprior as jg
 from jgprior import cli
-from jgprior.runner import schema
+from jgprior.runner.config import schema
 
 RELEASED = Path(__file__).parent / "samples" / "public_names.txt"
 

@@ -19,7 +19,7 @@ import jgprior as jg
 from jgprior.data.dataset import split_rows
 from jgprior.runner import config
 from jgprior.runner.execution import execute
-from jgprior.runner.folder import RunFolder
+from jgprior.runner.execution.folder import RunFolder
 
 
 @dataclass

@@ -14,7 +14,7 @@ from numpyro.infer import MCMC, NUTS, SVI, Trace_ELBO, autoguide
 
 import jgprior as jg
 from experiments.benchmarks.common import min_ess, numpyro_logistic, run_sweep, timed
-from jgprior.runner.problem import make_batches
+from jgprior.runner.recipes.problem import make_batches
 
 SIZES = {"num_warmup": 300, "num_samples": 500, "num_chains": 1}
 

@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jgprior import _defaults as defaults
 from jgprior._core.checks import check_counts, checked_scalar
 from jgprior._core.types import Batch, Key, LossFn, Number, Theta
 from jgprior.bounds.kinds import Bound, Kind
@@ -28,7 +29,7 @@ def deviation_bound(
     n: int,
     lam: Number | None = None,
     *,
-    delta: float = 0.05,
+    delta: float = defaults.DELTA,
     choices: int = 1,
     saw_data: bool = False,
 ) -> Bound:
@@ -65,7 +66,7 @@ def prior_deviation_bound(
     n: int,
     lam: Number = 1.0,
     *,
-    delta: float = 0.05,
+    delta: float = defaults.DELTA,
     choices: int = 1,
     saw_data: bool = False,
     effort: Annealing = DEFAULT_EFFORT,

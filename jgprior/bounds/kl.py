@@ -105,6 +105,24 @@ def pac_bayes_kl(
     )
 
 
+def catoni(
+    empirical_risk: ArrayLike, kl: ArrayLike, m: ArrayLike, delta: ArrayLike, rate: ArrayLike, *, choices: int = 1
+) -> Values:
+    """With probability 1 − δ, E_q risk ≤ (1 − exp(−C·r̂ − (KL + ln(1/δ))/m)) / (1 − exp(−C)), where C is `rate`.
+
+    Catoni (2007). C = λ/m must be fixed without the m rows. At its best value, this is `pac_bayes_kl` without
+    the ln 2√m.
+
+    >>> round(float(catoni(0.1, 5.0, 1000, 0.05, 0.4)), 4)
+    0.1421
+    """
+    check_range("empirical_risk", empirical_risk, 0, 1)
+    check_range("rate", rate, open_ends=True)
+    exponent = as_float(rate) * empirical_risk + (kl + confidence_cost(delta, choices)) / m
+    rounded_up = 1 + 16 * jnp.finfo(exponent.dtype).eps
+    return jnp.minimum(jnp.expm1(-exponent) / jnp.expm1(-as_float(rate)) * rounded_up, 1)
+
+
 def holdout_bound(num_errors: int, m: int, delta: float) -> float:
     """The exact binomial (Clopper–Pearson) bound on the error of a classifier that never saw the m rows.
 

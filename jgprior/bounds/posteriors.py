@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jgprior import _defaults as defaults
 from jgprior._core.batches import Rows
 from jgprior._core.checks import check_counts, check_range, checked_scalar, is_concrete, known_equal
 from jgprior._core.trees import ravel, take_sample
@@ -79,7 +80,7 @@ def high_probability_bound(
     posterior: Posterior,
     reference: Batch | Simulator | None = None,
     *,
-    delta: float = 0.05,
+    delta: float = defaults.DELTA,
     choices: int = 1,
     saw_data: bool = False,
     effort: Annealing = DEFAULT_EFFORT,
@@ -197,7 +198,7 @@ def variational_bound(
     posterior: Posterior,
     overfitting: OverfittingTerm | None = None,
     *,
-    delta: float = 0.05,
+    delta: float = defaults.DELTA,
     choices: int = 1,
     num_samples: int = 64,
     saw_data: bool = False,

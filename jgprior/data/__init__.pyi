@@ -1,3 +1,4 @@
+from .cells import Layout as Layout
 from .dataset import Dataset as Dataset
 from .encoding import Encoding as Encoding
 from .named import load as load

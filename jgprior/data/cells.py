@@ -1,15 +1,15 @@
-"""Finding the table in rows of cells: its header, and the titles, comments and totals around it."""
+"""A file's cells, before and after the table among them has been found."""
 
 import dataclasses
-import itertools
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from jgprior.errors import InputError
 
@@ -17,10 +17,6 @@ MAX_ROWS = 5_000_000
 MAX_COLUMNS = 2000
 MAX_CELLS = 100_000_000
 SAMPLE_ROWS = 200
-_TOTALS = re.compile(r"(grand |sub-?)?(totals?|totale|sum|summe|gesamt|average|avg|mean)\b.{0,20}", re.IGNORECASE)
-
-Record = tuple[int, list[str]]
-"""A row's number in the file, from 1, and its cells."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,16 +29,80 @@ class Layout:
     header_row: int | None = None
     sheet: str | None = None
     missing: Sequence[str] | None = None
+    quotes: str | None = None
+    """`text`: a quotation mark is an ordinary character. `enclose`: quotes hold one cell, whatever is in them."""
+
+
+class Grid(NamedTuple):
+    """Every record of a text file or a sheet, as text."""
+
+    columns: list[Any]
+    lines: np.ndarray
+    """Where each record starts in the file, from 1."""
+    widths: np.ndarray
+    """The cells that each record really had."""
+    overflow: dict[int, list[str]]
+    """Filled cells beyond the last column, by record."""
+    delimiter: str | None = None
+
+    def row(self, index: int) -> list[str]:
+        cells = [column[index].as_py() for column in self.columns[: self.widths[index]]]
+        return cells + self.overflow.get(index, [])
+
+    def head(self, indices: np.ndarray) -> list[list[str]]:
+        first = int(indices.max(initial=0)) + 1
+        rows = list(zip(*(column[:first].to_pylist() for column in self.columns), strict=True))
+        return [list(rows[i][: self.widths[i]]) + self.overflow.get(i, []) for i in indices]
 
 
 class Cells(NamedTuple):
+    """The table: its named columns, and the line of each row."""
+
     path: Path
-    columns: dict[str, pa.ChunkedArray]
-    """Text, or numbers where the format has types."""
+    names: list[str]
+    arrays: list[Any]
+    """Text; or, where `is_typed`, whatever the format declares."""
     rows: np.ndarray
-    """The number of each row in the file."""
-    delimiter: str | None
     notes: list[str]
+    delimiter: str | None = None
+    is_typed: bool = False
+    units: tuple[str, ...] = ()
+    """The cells of a second header row."""
+
+    def column(self, name: str) -> Any:
+        first, *others = (place for place, each in enumerate(self.names) if each == name)
+        if others:
+            raise InputError(
+                f"{self.path} has two columns called {name!r}; the second is column {others[0] + 1}. Rename one."
+            )
+        return self.arrays[first]
+
+    def where(self, name: str, index: Any) -> str:
+        text = str(self.column(name)[int(index)].as_py())
+        return f"{self.path}, row {self.rows[index]}, column {name!r}: {text[:60]!r}"
+
+    def without(self, dropped: np.ndarray, reason: str) -> "Cells":
+        if not dropped.any():
+            return self
+        self.notes.append(left_out(self.path, self.rows[dropped], reason))
+        return self._replace(arrays=[kept_rows(array, ~dropped) for array in self.arrays], rows=self.rows[~dropped])
+
+
+def left_out(path: Path, lines: Any, reason: str) -> str:
+    runs = np.split(lines, np.flatnonzero(np.diff(lines) != 1) + 1)
+    listed = [", ".join(map(str, run)) if len(run) < 4 else f"{run[0]}–{run[-1]}" for run in runs[:100]]
+    more = f", and {sum(map(len, runs[100:])):,} more" * (len(runs) > 100)
+    return f"Warning: {path.name}: left out {len(lines):,} row(s) {reason}: line(s) {', '.join(listed)}{more}."
+
+
+def kept_rows(array: Any, kept: np.ndarray) -> Any:
+    """Without a copy, if they are one run."""
+    first, count = int(kept.argmax()), int(kept.sum())
+    return array[first : first + count] if kept[first : first + count].all() else array.filter(pa.array(kept))
+
+
+def matches(text: Any, pattern: str) -> np.ndarray:
+    return pc.fill_null(pc.match_substring_regex(text, pattern), False).to_numpy(zero_copy_only=False)
 
 
 def tidy(text: str) -> str:
@@ -54,6 +114,15 @@ def loosely(name: str) -> str:
     return re.sub(r"[\s_-]", "", tidy(name)).casefold()
 
 
+def match_names(wanted: Sequence[str], available: Sequence[str]) -> dict[str, str | None]:
+    """Each wanted name itself, or else the one spare name that is loosely the same."""
+    present, near = set(available), dict[str, set[str]]()
+    for name in present - set(wanted):
+        near.setdefault(loosely(name), set()).add(name)
+    only = lambda found: next(iter(found)) if len(found) == 1 else None
+    return {name: name if name in present else only(near.get(loosely(name), ())) for name in wanted}
+
+
 def check_size(path: Path, rows: int, columns: int) -> None:
     if rows > MAX_ROWS or columns > MAX_COLUMNS or rows * columns > MAX_CELLS:
         raise InputError(
@@ -62,108 +131,5 @@ def check_size(path: Path, rows: int, columns: int) -> None:
         )
 
 
-def count_filled(cells: list[str]) -> int:
+def count_filled(cells: Sequence[str]) -> int:
     return sum(1 for cell in cells if cell.strip())
-
-
-def _find_header(sample: list[Record], expected: Sequence[str]) -> int:
-    """The first row that is about as wide as the body and, if any is, names an expected column."""
-    width = len({place for _, cells in sample[len(sample) // 2 :] for place, cell in enumerate(cells) if cell.strip()})
-    wanted = set(map(loosely, expected))
-    hits = [
-        len(wanted & set(map(loosely, cells))) if 2 * count_filled(cells) > width else 0 for _, cells in sample[:50]
-    ]
-    if max(hits):
-        return max(range(len(hits)), key=lambda index: (hits[index], count_filled(sample[index][1]), -index))
-    return next(
-        (index for index, (_, cells) in enumerate(sample) if count_filled(cells) >= max(width - 1, min(width, 2))), 0
-    )
-
-
-def _holds_units(body: list[Record]) -> bool:
-    """Is the first row text wherever the rest have numbers, and unlike every row below it?"""
-    columns = [(cells[0].strip(), cells[1:]) for cells in zip(*(cells for _, cells in body), strict=False)]
-    has_digit = lambda cell: bool(re.match(r"\W*\d", cell))
-    numeric = [top for top, rest in columns if len(rest) > 2 and all(has_digit(cell) for cell in rest if cell.strip())]
-    recurs = any(top in rest for top, rest in columns if top)
-    return sum(map(bool, numeric)) >= 2 and not any(map(has_digit, numeric)) and not recurs
-
-
-def from_records(path: Path, records: Iterator[Record], layout: Layout, expected: Sequence[str]) -> Cells:
-    records = (record for record in records if any(map(str.strip, record[1])))
-    sample = list(itertools.islice(records, SAMPLE_ROWS))
-    if not sample:
-        raise InputError(f"{path} is empty. It needs a row of column names, then rows of data.")
-    if layout.header_row == 0:
-        header, start = [f"c{place + 1}" for place in range(len(sample[0][1]))], 0
-    else:
-        numbers = [number for number, _ in sample]
-        if layout.header_row is not None and layout.header_row not in numbers:
-            raise InputError(f"Row {layout.header_row} of {path} is blank or too far down to be its header.")
-        start = 1 + (_find_header(sample, expected) if layout.header_row is None else numbers.index(layout.header_row))
-        header = list(map(tidy, sample[start - 1][1]))
-    notes = [f"{path.name}: the column names are in row {sample[start - 1][0]}; the rows above it were skipped."] * (
-        start > 1
-    )
-    if _holds_units(sample[start:]):
-        notes.append(f"{path.name}: row {sample[start][0]} was skipped, as units or a second header.")
-        start += 1
-    rows, chunks, body = [], [], _body(path, itertools.chain(sample[start:], records), header, notes)
-    while block := list(itertools.islice(body, max(1, 500_000 // len(header)))):
-        rows.append(np.array([number for number, _ in block]))
-        check_size(path, sum(map(len, rows)), len(header))
-        chunks.append([pa.array(column, pa.string()) for column in zip(*(cells for _, cells in block), strict=True)])
-    if not rows:
-        raise InputError(f"{path} has column names but no rows of data.")
-    columns = [pa.chunked_array(parts) for parts in zip(*chunks, strict=True)]
-    return Cells(path, name_columns(path, header, columns), np.concatenate(rows), None, notes)
-
-
-def _body(path: Path, records: Iterator[Record], header: list[str], notes: list[str]) -> Iterator[Record]:
-    width, named = len(header), max(place + 1 for place, name in enumerate(header) if name)
-    first = next(place for place, name in enumerate(header) if name)
-    skipped: list[int] = []
-    held: list[Record] = []  # rows that are data only if more data follows them
-    categories: set[str] = set()  # such as "average", where it turned out to be a value
-    for number, cells in records:
-        lead = cells[0].strip()
-        is_lone = width > 2 and bool(lead) and not any(map(str.strip, cells[1:]))
-        repeats_header = (
-            tidy("".join(cells[first : first + 1])) == header[first]
-            and list(map(tidy, cells))[:named] == header[:named]
-        )
-        if repeats_header or (is_lone and lead.startswith(("#", "//"))):
-            skipped.append(number)
-        elif (is_lone and (len(cells) == 1 or " " in lead)) or (_TOTALS.fullmatch(lead) and lead not in categories):
-            held.append((number, cells))
-        else:
-            for row in (*held, (number, cells)):
-                yield row if len(row[1]) == width else _fitted(path, row, header, named)
-            categories.update(row[1][0].strip() for row in held)
-            held = []
-    if skipped := sorted(skipped + [number for number, _ in held]):
-        notes.append(
-            f"{path.name}: skipped {len(skipped)} row(s) of comments, totals or repeated names: "
-            f"{', '.join(map(str, skipped[:10]))}."
-        )
-
-
-def _fitted(path: Path, record: Record, header: list[str], named: int) -> Record:
-    number, cells = record
-    if len(cells) < named or count_filled(cells[len(header) :]):
-        place = f"no {header[len(cells)]!r}" if len(cells) < named else f"a cell after {header[named - 1]!r}"
-        raise InputError(
-            f"{path}, row {number} has {len(cells)} cells, but the header has {named}: there is {place}. Add the "
-            "missing delimiter, or quote the cell that holds one. If all rows are like it, set data.read.delimiter."
-        )
-    return number, (cells + [""] * len(header))[: len(header)]
-
-
-def name_columns(path: Path, header: Sequence[str], columns: Sequence[pa.ChunkedArray]) -> dict[str, pa.ChunkedArray]:
-    named = {}
-    for place, (name, column) in enumerate(zip(header, columns, strict=True)):
-        if name in named:
-            raise InputError(f"{path} has two columns called {name!r}; the second is column {place + 1}. Rename one.")
-        if name or any(cell.strip() for cell in column.unique().cast(pa.string()).drop_null().to_pylist()):
-            named[name or f"Unnamed: {place}"] = column
-    return named

@@ -1,188 +1,198 @@
 """From a column of cells to numbers or categories. What could be read two ways is refused, by row."""
 
-import re
+import dataclasses
+import functools
 from collections import Counter
 from collections.abc import Sequence
-from decimal import Decimal
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jgprior.data.cells import Cells, Layout, tidy
+from jgprior.data import spellings
+from jgprior.data.cells import Cells, Layout, matches, tidy
+from jgprior.data.dataset import Format
+from jgprior.data.numbers import MISSING, MISSING_NUMBERS, Survey, listed_numbers, plain_numbers
 from jgprior.errors import InputError
 
-_MISSING = ("", "?", "na", "n/a", "n.a.", "nan", "null", "#n/a", "<na>", "\\n")
-_MISSING_NUMBERS = (*_MISSING, "none", "nil", "missing", "-", "--", "–", "—", ".", "#div/0!", "#value!", "#num!")
-_EXCEL_NUMBER = re.compile(r"^(-?\d+\.\d+)e0$")
-_UNIT = r"[$€£¥%]"
-_PLAIN = r"[+-]?(\d+{m}?\d*|{m}\d+)([eE][+-]?\d+)?"
-_GROUPED = r"[+-]?[1-9]\d{{0,2}}(({g}\d{{2}})*{g}\d{{3}}|({g}\d{{3}})+)({m}\d*)?"
-_STYLES = {
-    ".": "^({}|{})$".format(_PLAIN.format(m=r"\."), _GROUPED.format(m=r"\.", g="[, '’]")),
-    ",": "^({}|{}|{})$".format(
-        _PLAIN.format(m=","), _GROUPED.format(m=",", g="[. '’]"), r"[+-]?\d(\d*\.\d+)[eE][+-]?\d+"
-    ),
-}
-
-
-def _matches(text: Any, pattern: str) -> np.ndarray:
-    return pc.fill_null(pc.match_substring_regex(text, pattern), False).to_numpy(zero_copy_only=False)
+MAX_NUMBER = 1e150
+_MARKS = {"point": ".", "comma": ","}
+_UNKNOWN = Format()
 
 
 def _is_number_type(column: Any) -> bool:
     return pa.types.is_integer(column.type) or pa.types.is_floating(column.type) or pa.types.is_decimal(column.type)
 
 
-class Survey(NamedTuple):
-    """Which cells of a column of text are numbers, under each decimal mark."""
-
-    text: Any
-    present: np.ndarray
-    fits: dict[str, np.ndarray]
-    percent: np.ndarray
-
-    @property
-    def numeric(self) -> np.ndarray:
-        return self.fits["."] | self.fits[","]
-
-    @property
-    def evidence(self) -> set[str]:
-        """The decimal marks that some cell can only be read with."""
-        return {mark for mark, other in (".,", ",.") if (self.fits[mark] & ~self.fits[other]).any()}
-
-
 class ColumnReader:
+    """`formats` collects how each column was read."""
+
     def __init__(self, cells: Cells, layout: Layout) -> None:
         self.cells, self.layout = cells, layout
-        self.decimal = {"point": ".", "comma": ","}.get(layout.decimal or "", layout.decimal)
-        self._surveys: dict[str, Survey] = {}
-
-    def _where(self, name: str, index: Any) -> str:
-        text = str(self.cells.columns[name][int(index)].as_py())
-        return f"{self.cells.path}, row {self.cells.rows[index]}, column {name!r}: {text[:60]!r}"
+        self.formats: dict[str, Format] = {}
+        # One column at a time, because each holds a copy of its cells.
+        self.survey = functools.lru_cache(1)(lambda name: Survey.of(self._text(name), self._missing(MISSING_NUMBERS)))
+        self._plain = functools.lru_cache(1)(self._read_plainly)
 
     def _missing(self, defaults: Sequence[str]) -> list[str]:
         return list(defaults) if self.layout.missing is None else ["", *(text.lower() for text in self.layout.missing)]
 
     def _text(self, name: str) -> Any:
         try:
-            return pc.utf8_trim_whitespace(self.cells.columns[name].cast(pa.string()))
+            return self.cells.column(name).cast(pa.string())
         except pa.ArrowException:
-            kind = self.cells.columns[name].type
+            kind = self.cells.column(name).type
             raise InputError(
                 f"Column {name!r} of {self.cells.path} holds {kind}, not numbers or text. Set data.types.{name}=ignore."
             ) from None
 
-    def survey(self, name: str) -> Survey:
-        if name not in self._surveys:
-            text = self._text(name)
-            absent = pc.or_(pc.is_null(text), pc.is_in(pc.utf8_lower(text), pa.array(self._missing(_MISSING_NUMBERS))))
-            present, percent = ~absent.to_numpy(zero_copy_only=False), _matches(text, "%$")
-            if _matches(text, r"[^0-9.eE+-]")[
-                present
-            ].any():  # currency, accounting brackets, odd spaces and minus signs
-                for pattern, replacement in (
-                    ("[\u00a0\u202f\u2009]", " "),
-                    ("^[−–]", "-"),
-                    (r"^'|^=\"|\"$|[\x{200b}\x{feff}]", ""),
-                    (r"^\((.*)\)$", r"-\1"),
-                    (r"^([\d.,]+)-$", r"-\1"),
-                    (f"^([+-]?){_UNIT} ?| ?{_UNIT}$", r"\1"),
-                ):
-                    text = pc.replace_substring_regex(text, pattern, replacement)
-            # One at a time: a survey holds a copy of its column.
-            self._surveys = {
-                name: Survey(
-                    text, present, {m: present & _matches(text, p) for m, p in _STYLES.items()}, percent & present
-                )
-            }
-        return self._surveys[name]
+    def _read_plainly(self, name: str) -> np.ndarray | None:
+        column = self.cells.column(name)
+        if _is_number_type(column):
+            return column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+        # Arrow would take 1.234 for a decimal, so it serves only where some cell shows that it is one.
+        text = self._text(name)
+        if _MARKS.get(self.layout.decimal or "", self.layout.decimal) == "," or (found := plain_numbers(text)) is None:
+            return None
+        is_clear = matches(text[:1000], r"\.(\d{0,2}|\d{4,})$|^-?0\.").any() or not matches(text, r"\.").any()
+        return found if is_clear else None
 
-    def looks_numeric(self, name: str) -> bool:
-        if _is_number_type(self.cells.columns[name]):
+    def is_declared(self, name: str) -> bool:
+        return pa.types.is_dictionary(self.cells.column(name).type)
+
+    def is_missing(self, name: str) -> np.ndarray:
+        if self.looks_numeric(name):
+            if (plain := self._plain(name)) is not None:
+                return np.isnan(plain) | np.isin(plain, listed_numbers(self.layout.missing))
+            found = self.survey(name)
+            return ~found.present[found.codes] | np.isin(found.values("."), listed_numbers(self.layout.missing))
+        return self.categories(name).isna().to_numpy()
+
+    def looks_numeric(self, name: str, rows: Any = slice(None)) -> bool:
+        """Judged by these rows alone."""
+        if self.cells.is_typed:
+            return _is_number_type(self.cells.column(name))
+        plain = self._plain(name)
+        if plain is None or (np.trunc(plain[:100]) == plain[:100]).all() or np.isnan(plain[:100]).any():
+            cells = self._text(name)
+            if matches(cells, r"^\s*0\d+\s*$")[rows].any() and not matches(cells, r"\d[.,]\d")[rows].any():
+                return False  # a code, such as the postcode 02134
+        if plain is not None:
             return True
         found = self.survey(name)
-        return 2 * found.numeric.sum() >= found.present.sum()
-
-    def _decimal_mark(self, name: str, found: Survey) -> str:
-        if self.decimal or found.evidence:
-            return self.decimal or max(found.fits, key=lambda mark: found.fits[mark].sum())
-        if not (doubtful := _matches(found.text, "[.,]") & found.numeric & ~_matches(found.text, "[eE]")).any():
-            return "."
-        # Cells such as 1,234 or 1.234: only the other columns, or the delimiter, can say which is meant.
-        others = set().union(
-            *(
-                self.survey(other).evidence
-                for other, column in self.cells.columns.items()
-                if pa.types.is_string(column.type) and self.looks_numeric(other)
-            )
+        codes = found.codes[rows]
+        is_list = self.cells.delimiter != ";" and found.may_be_lists and "," not in self._marks_elsewhere
+        return 2 * found.numeric[codes].sum() >= found.present[codes].sum() and (
+            bool(self.layout.decimal) or not is_list
         )
-        if len(others) == 1:
-            return others.pop()
-        if self.cells.delimiter != ";" and not _matches(found.text, ",").any():
-            return "."
+
+    @functools.cached_property
+    def _marks_elsewhere(self) -> set[str]:
+        marks: set[str] = set()
+        for column in [] if self.cells.is_typed else self.cells.arrays:
+            found = Survey.of(column[:10_000], self._missing(MISSING_NUMBERS))
+            if (found.numeric | ~found.present).mean() >= 0.5 and not found.may_be_lists:
+                marks |= found.evidence
+        return marks
+
+    def _decimal_mark(self, name: str, found: Survey, known: Format) -> str | None:
+        """None if no cell depends on it."""
+        if self.layout.decimal:
+            return _MARKS.get(self.layout.decimal, self.layout.decimal)
+        if found.evidence:
+            return max(found.fits, key=lambda mark: found.count(found.fits[mark]))
+        if not found.doubtful.any():
+            return None
+        has_commas = bool(matches(found.text, ",")[found.doubtful].any())
+        usual = {"."} if self.cells.delimiter != ";" and not has_commas else set()
+        votes = self._marks_elsewhere | (usual if self.cells.delimiter == "," else set())
+        if len(votes := (votes | {known.decimal or ""}) - {""} or usual) == 1:
+            return votes.pop()
         raise InputError(
-            f"{self._where(name, doubtful.argmax())} could have a decimal mark or a thousands mark. "
+            f"{self.cells.where(name, found.first_row(found.doubtful))} could have a decimal mark or a thousands mark. "
             "Say which is the decimal mark: data.read.decimal=point or data.read.decimal=comma."
         )
 
-    def numbers(self, name: str) -> pd.Series:
-        column = self.cells.columns[name]
-        if _is_number_type(column):
-            values = column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
-        else:
-            found = self.survey(name)
-            mark = self._decimal_mark(name, found)
-            if (bad := found.present & ~found.fits[mark]).any():
-                other = " with this column's decimal mark" if found.numeric[bad.argmax()] else ""
-                raise InputError(
-                    f"{self._where(name, bad.argmax())} is not a number{other} ({bad.sum()} such cell(s)). Correct it, "
-                    f"list it in data.read.missing=[...], or set data.types.{name}=category or =ignore."
-                )
-            if found.percent.any() and (bare := found.present & ~found.percent).any():
-                raise InputError(
-                    f"{self._where(name, bare.argmax())} has no %, but other cells do. Write them all one way."
-                )
-            text = pc.if_else(pa.array(found.present), found.text, None)
-            if mark == ",":
-                plain = pc.replace_substring(pc.replace_substring_regex(text, "[. '’]", ""), ",", ".")
-                text = pc.if_else(pc.match_substring_regex(text, r"\..*[eE]"), text, plain)
-            elif _matches(text, "[, '’]").any():
-                text = pc.replace_substring_regex(text, "[, '’]", "")
-            values = pc.utf8_ltrim(text, "+").cast(pa.float64()).to_numpy(zero_copy_only=False) / np.where(
-                found.percent, 100, 1
-            )
-        if (huge := np.abs(values) > 1e150).any():
+    def _unit(self, name: str, found: Survey) -> str:
+        units = set(found.units[found.present])
+        if "%" in units and len(units) > 1:
+            where = self.cells.where(name, found.first_row(found.present & (found.units != "%")))
+            raise InputError(f"{where} has no %, but other cells do. Write them all one way.")
+        if len(signs := sorted(units - {""})) > 1:
             raise InputError(
-                f"{self._where(name, huge.argmax())} is infinite or too large. Correct it, or leave it empty."
+                f"{self.cells.where(name, found.first_row(found.units == signs[1]))} is in {signs[1]}, but other "
+                f"cells are in {signs[0]}. Convert them to one currency, or set data.types.{name}=category or =ignore."
             )
-        codes = [float(text) for text in self.layout.missing or () if re.fullmatch(_PLAIN.format(m=r"\."), text)]
-        return pd.Series(np.where(np.isin(values, codes), np.nan, values) if codes else values, name=name)
+        return str(signs[0]) if signs else ""
 
-    def categories(self, name: str, known: Sequence[str] = ()) -> pd.Series:
-        """Spellings that differ only in case or spacing are one category; so are 1 and 1.0."""
-        encoded = self._text(name).combine_chunks().dictionary_encode()
-        indices, missing = pc.fill_null(encoded.indices, -1).to_numpy(), self._missing(_MISSING)
-        texts = [_EXCEL_NUMBER.sub(r"\1", tidy(text)) for text in encoded.dictionary.to_pylist()]
+    def _parsed(self, name: str, known: Format) -> tuple[np.ndarray, Format]:
+        if (plain := self._plain(name)) is not None:
+            has_point = not self.cells.is_typed and bool((plain[:1000] % 1 > 0).any())
+            return plain, Format("." if has_point else None, None if self.cells.is_typed else "")
+        found = self.survey(name)
+        mark = self._decimal_mark(name, found, known)
+        values, bad = found.values(mark or "."), found.present & ~found.fits[mark or "."]
+        if bad.any():
+            if set(truths := pc.utf8_lower(found.text).filter(found.present).to_pylist()) <= {"true", "false"}:
+                values = np.full(len(found.present), np.nan)
+                values[found.present] = np.equal(truths, "true")
+                return values[found.codes], _UNKNOWN
+            other = " with this column's decimal mark" * bool(found.numeric[found.codes[found.first_row(bad)]])
+            raise InputError(
+                f"{self.cells.where(name, found.first_row(bad))} is not a number{other} ({found.count(bad)} such "
+                f"cell(s)). Correct it, list it in data.read.missing=[...], or set data.types.{name}=category or =ignore."
+            )
+        return values, Format(mark, self._unit(name, found))
+
+    def numbers(self, name: str, known: Format = _UNKNOWN) -> pd.Series:
+        """`known` is how the model's own table had them."""
+        values, found = self._parsed(name, known)
+        units = {known.unit, found.unit}
+        if None not in units and len(units) > 1 and ("%" in units or "" not in units) and not np.isnan(values).all():
+            raise InputError(
+                f"{self.cells.where(name, np.isnan(values).argmin())} has {found.unit or 'no unit'}, but the model's "
+                f"own table had {known.unit or 'none'} there. Write them as that table did."
+            )
+        if (huge := np.abs(values) > MAX_NUMBER).any():
+            where = self.cells.where(name, huge.argmax())
+            raise InputError(f"{where} is infinite or too large. Correct it, or leave it empty.")
+        self.formats[name] = found
+        codes = listed_numbers(self.layout.missing)
+        return pd.Series(np.where(np.isin(values, codes), np.nan, values) if codes else values, name=name, copy=False)
+
+    def categories(self, name: str, known: Sequence[str] = (), *, exact: bool = False) -> pd.Series:
+        """Unless `exact` or typed, words that differ only in case are one category."""
+        column, exact = self.cells.column(name), exact or self.cells.is_typed
+        if is_ordered := self.is_declared(name) and pa.types.is_string(column.type.value_type):
+            encoded = column.unify_dictionaries().combine_chunks()
+        else:
+            encoded = self._text(name).combine_chunks().dictionary_encode()
+        indices = pc.fill_null(encoded.indices, -1).to_numpy().astype(int)
+        missing = self._missing([""] if self.cells.is_typed else MISSING)
+        texts = [tidy(text) for text in encoded.dictionary.to_pylist()]
+        texts = [text if text in known else spellings.whole(_without_exponent(text)) for text in texts]
         counts: Counter[str] = Counter()
         for text, count in zip(texts, np.bincount(indices + 1, minlength=len(texts) + 1)[1:], strict=True):
             counts[text] += count
-        # The last spelling wins: a known one, or else the file's commonest.
-        ranked = sorted(counts, key=lambda text: (counts[text], -len(text), text))
-        spelling = {_identity(text): text for text in (*ranked, *known)}
-        labels = [
-            None if text.lower() in missing and text not in known else spelling[_identity(text)] for text in texts
-        ]
-        levels = pd.Index(sorted({label for label in labels if label is not None}), dtype=object)
+        spelling = {text: text for text in counts} if exact or known else spellings.merged(counts)
+        if strays := [f"{text!r} as {chosen!r}" for text, chosen in spelling.items() if text != chosen]:
+            self.cells.notes.append(
+                f"In {name!r}, read {', '.join(strays[:5])}. To keep them apart, set data.types.{name}=category."
+            )
+        labels = [None if text.lower() in missing and text not in known else spelling[text] for text in texts]
+        found = [label for label in dict.fromkeys(labels) if label is not None]
+        levels = pd.Index(found if is_ordered else sorted(found), dtype=object)
         codes = np.append(levels.get_indexer(pd.Index(labels, dtype=object)), -1)[indices]
-        return pd.Series(pd.Categorical.from_codes(codes, levels), name=name)
+        self.formats[name] = dataclasses.replace(_UNKNOWN, exact=exact)
+        return pd.Series(pd.Categorical.from_codes(codes, levels, is_ordered and column.type.ordered), name=name)
 
 
-def _identity(text: str) -> str | Decimal:
-    """What the spellings of one category share."""
-    if re.fullmatch(r"[+-]?\d+(\.\d+|,\d\d?)?", text):
-        return Decimal(text.replace(",", "."))
-    return text.casefold() if len(text) > 1 else text  # the codes a and A stay apart
+def _without_exponent(text: str) -> str:
+    """Excel's true numbers carry the mark e0."""
+    return (
+        text[:-2]
+        if text.endswith("e0") and text[:-2].lstrip("-").replace(".", "", 1).isdigit() and "." in text
+        else text
+    )

@@ -3,12 +3,24 @@
 import dataclasses
 import functools
 import hashlib
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from jgprior.errors import InputError
+
+
+@dataclasses.dataclass(frozen=True)
+class Format:
+    """How a column was written, so that new rows are read the same way. None is unknown."""
+
+    decimal: str | None = None
+    unit: str | None = None
+    """%, a currency sign, or empty."""
+    exact: bool = False
+    """Its categories were declared, so another spelling is another category."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -26,6 +38,30 @@ class Dataset:
     """The category lists are part of the data set's published description, not findings from its rows."""
     notes: tuple[str, ...] = ()
     """What a user should be told about how it was read."""
+    _: dataclasses.KW_ONLY
+    column: Any = None
+    """Each row's exposure, trials, event or standard error, as a Series; `role` says which."""
+    role: str | None = None
+    weights: np.ndarray | None = None
+    lines: np.ndarray | None = None
+    """Of each row in its file."""
+    formats: Mapping[str, Format] = dataclasses.field(default_factory=dict)
+    units: tuple[str, ...] = ()
+    """The cells of a second header row."""
+    ignored: Any = None
+    """The identifiers that are no features, as a DataFrame."""
+
+    def place(self, index: Any) -> str:
+        return f"row {index} (from 0)" if self.lines is None else f"row {self.lines[index]}"
+
+    @property
+    def total_weight(self) -> float:
+        return len(self) if self.weights is None else float(self.weights.sum())
+
+    @functools.cached_property
+    def arrays(self) -> dict[str, Any]:
+        """The features by name, as NumPy arrays of numbers or as categoricals. Reading a DataFrame's is slow."""
+        return columns_of(self.features)
 
     def __len__(self) -> int:
         return len(self.features)
@@ -39,15 +75,14 @@ class Dataset:
         def pick(part: Any) -> Any:
             return None if part is None else getattr(part, "iloc", part)[rows]
 
-        return dataclasses.replace(
-            self, features=pick(self.features), target=pick(self.target), groups=pick(self.groups)
-        )
+        by_row = "features", "target", "groups", "column", "weights", "lines", "ignored"
+        return dataclasses.replace(self, **{name: pick(getattr(self, name)) for name in by_row})
 
     @functools.cached_property
     def _row_hashes(self) -> np.ndarray:
         columns = [self.features[name] for name in sorted(self.features.columns)] if self.is_table else [self.features]
         hashes = np.zeros(len(self), np.uint64)
-        for part in (*columns, self.target, self.groups):
+        for part in (*columns, self.target, self.groups, self.column, self.weights):
             if part is not None:
                 part = pd.DataFrame(part.reshape(len(part), -1)) if isinstance(part, np.ndarray) else part
                 hashes = hashes * np.uint64(1_000_003) + pd.util.hash_pandas_object(part, index=False).to_numpy()
@@ -62,6 +97,16 @@ class Dataset:
     def ordered_checksum(self) -> str:
         """This one changes with the order of the rows, as every split does."""
         return hashlib.sha256(self._row_hashes.tobytes()).hexdigest()
+
+
+def columns_of(frame: pd.DataFrame) -> dict[str, Any]:
+    if frame.size < 1_000_000 and (frame.dtypes == np.float64).all():
+        return dict(zip(frame.columns, frame.to_numpy().T, strict=True))
+    return {str(name): as_array(values) for name, values in frame.items()}
+
+
+def as_array(values: pd.Series) -> Any:
+    return values.array if isinstance(values.dtype, pd.CategoricalDtype) else values.to_numpy()
 
 
 class Split(NamedTuple):

@@ -1,18 +1,27 @@
 """From a table to a matrix: standardised numbers and centred one-hot categories."""
 
 import dataclasses
+import functools
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from jgprior.data.dataset import Dataset
+from jgprior.data import spellings
+from jgprior.data.dataset import Dataset, Format, as_array, columns_of
 from jgprior.errors import InputError, suggest
 
 MAX_FEATURES = 5000
 MAX_ENTRIES = 250_000_000
 MAX_LEVELS = 200
 """Per column. Rarer categories than these are treated as unseen."""
+
+
+def _is_constant(values: np.ndarray, low: float, high: float) -> bool:
+    """Up to the rounding of float64, or, among a few values that are not whole, of float32."""
+    size = max(abs(low), abs(high))
+    return high - low <= 1e-13 * size or (high - low <= 3e-7 * size and high % 1 != 0 and len(np.unique(values)) <= 3)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,43 +33,59 @@ class Column:
     """Of each level among the fitted rows."""
     mean: float = 0.0
     scale: float = 1.0
+    """0 for a constant column, which encodes as 0: nothing can be learned about its other values."""
     missing_share: float = 0.0
     """If positive, being missing is a feature of its own."""
+    low: float | None = None
+    high: float | None = None
+    first: str | None = None
+    """The level that the others are compared with."""
+    num_rare: int = 0
+    """The levels that were left out."""
+    format: Format = dataclasses.field(default_factory=Format)
 
     @classmethod
-    def fit(cls, values: pd.Series, declared: bool) -> "Column":
-        name, missing = str(values.name), float(values.isna().mean())
-        if not isinstance(values.dtype, pd.CategoricalDtype):
-            if missing == 1:
+    def fit(cls, name: str, values: Any, declared: bool, weights: Any = None) -> "Column":
+        is_missing = pd.isna(values)
+        missing = float(np.average(is_missing, weights=weights)) if is_missing.any() else 0.0
+        if not isinstance(values, pd.Categorical):
+            if missing:
+                values, weights = values[~is_missing], None if weights is None else weights[~is_missing]
+            if not len(values):
                 return cls(name, scale=0.0)
-            # A constant column gets scale 0 and encodes as 0: nothing can be learned about its other values.
-            return cls(
-                name, None, (), float(values.mean()), float(values.std(ddof=0) * (values.nunique() > 1)), missing
-            )
-        shares = values.value_counts(sort=False).sort_index(key=lambda index: index.astype(str)) / len(values)
-        if not declared:
-            shares = shares[(shares > 0) & (shares.rank(ascending=False, method="first") <= MAX_LEVELS)]
-        return cls(name, tuple(map(str, shares.index)), tuple(map(float, shares)), missing_share=missing)
+            mean, low, high = float(np.average(values, weights=weights)), float(values.min()), float(values.max())
+            scale = 0.0 if _is_constant(values, low, high) else np.average((values - mean) ** 2, weights=weights) ** 0.5
+            return cls(name, None, (), mean, float(scale), missing, low, high)
+        names = np.array(list(map(str, values.categories)), object)
+        totals = np.bincount(values.codes.astype(int) + 1, weights, len(names) + 1)
+        shares, order = totals[1:] / totals.sum(), np.arange(len(names)) if values.ordered else np.argsort(names)
+        seen = order if declared else order[shares[order] > 0]
+        commonest = seen if declared else seen[np.argsort(-shares[seen], kind="stable")[:MAX_LEVELS]]
+        kept = seen[np.isin(seen, commonest)]
+        found = cls(name, tuple(names[kept]), tuple(shares[kept].tolist()), missing_share=missing)
+        return dataclasses.replace(
+            found, first=names[kept.min()] if len(kept) else None, num_rare=len(seen) - len(kept)
+        )
 
     @property
     def feature_names(self) -> list[str]:
         names = [self.name] if self.levels is None else [f"{self.name} = {level}" for level in self.levels]
         return names + [f"{self.name} is missing"] * (self.missing_share > 0)
 
-    def codes(self, values: pd.Series) -> np.ndarray:
+    def codes(self, values: Any) -> np.ndarray:
         """The index of each value among the levels; −1 if it is missing or unseen."""
-        values = values.astype("category")
-        positions = pd.Index(self.levels, dtype=object).get_indexer(values.cat.categories.astype(str).astype(object))
-        return np.append(positions, -1)[values.cat.codes.to_numpy()]
+        values = pd.Categorical(values)
+        texts = list(map(spellings.as_text, values.categories))
+        return np.array([*spellings.recognised(texts, self.levels or (), exact=self.format.exact), -1])[values.codes]
 
-    def fill(self, values: pd.Series, out: np.ndarray) -> None:
+    def fill(self, values: Any, out: np.ndarray) -> None:
         """Missing and unseen values encode as zeros: the average row."""
-        missing = values.isna().to_numpy()
+        missing = pd.isna(values)
         if self.levels is None:
-            out[:, 0] = np.where(missing, 0, values.to_numpy(float) - self.mean) / (self.scale or np.inf)
-        else:
-            codes = self.codes(values)[:, None]
-            out[:, : len(self.levels)] = ((codes == np.arange(len(self.levels))) - np.array(self.shares)) * (codes >= 0)
+            out[:, 0] = np.where(missing, 0, np.asarray(values, float) - self.mean) / (self.scale or np.inf)
+        else:  # by look-up, with a last row of zeros
+            table = np.vstack([np.eye(len(self.levels)) - np.array(self.shares), np.zeros(len(self.levels))])
+            out[:, : len(self.levels)] = table[self.codes(values)]
         if self.missing_share > 0:
             out[:, -1] = missing - self.missing_share
 
@@ -70,18 +95,36 @@ class Encoding:
     """Fitted once, on rows that the model may learn from, and stored with the model or prior."""
 
     columns: tuple[Column, ...]
+    """A name comes twice where a table added categories, or variation, to a prior's column."""
     target: Column
+    _: dataclasses.KW_ONLY
+    role: str | None = None
+    extra: Column | None = None
+    """The column in that role. It is no input, and ends each encoded row as it is."""
+    units: tuple[str, ...] = ()
 
     @classmethod
     def fit(cls, data: Dataset, *, inputs: pd.DataFrame | None = None, scale_target: bool = True) -> "Encoding":
         """`inputs` replaces the data's own features, for when unlabelled rows are at hand too."""
-        features = data.features if inputs is None else inputs
+        if not isinstance(data, Dataset) or not data.is_table:
+            raise InputError(
+                "Encoding.fit takes a table from jg.data.read_table or jg.data.load. For a DataFrame or an array, use "
+                "jgprior.estimators: Classifier().fit(X, y) encodes it by itself."
+            )
+
+        def column(name: str, values: Any, declared: bool, weights: Any = data.weights) -> Column:
+            found = Column.fit(name, values, declared, weights)
+            return dataclasses.replace(found, format=data.formats[name]) if name in data.formats else found
+
+        features, weights = (data.arrays, data.weights) if inputs is None else (columns_of(inputs), None)
         # In order of name, so that the order of a file's columns changes nothing.
-        columns = tuple(Column.fit(features[name], data.declared) for name in sorted(features.columns))
-        target = Column.fit(data.target, declared=True)
+        columns = tuple(column(name, features[name], data.declared, weights) for name in sorted(features))
+        target = column(str(data.target.name), as_array(data.target), True)
         if target.levels is None:
-            target = dataclasses.replace(target, scale=target.scale or 1.0) if scale_target else Column(target.name)
-        encoding = cls(columns, target)
+            centre, scale = (target.mean, target.scale or 1.0) if scale_target else (0.0, 1.0)
+            target = dataclasses.replace(target, mean=centre, scale=scale)
+        extra = None if data.column is None else column(str(data.column.name), as_array(data.column), True)
+        encoding = cls(columns, target, role=data.role, extra=extra, units=data.units)
         if encoding.num_features > MAX_FEATURES:
             widest = max(columns, key=lambda column: len(column.feature_names))
             raise InputError(
@@ -90,7 +133,7 @@ class Encoding:
             )
         return encoding
 
-    @property
+    @functools.cached_property
     def feature_names(self) -> list[str]:
         return [name for column in self.columns for name in column.feature_names]
 
@@ -102,9 +145,25 @@ class Encoding:
     def classes(self) -> tuple[str, ...] | None:
         return self.target.levels
 
+    @functools.cached_property
+    def by_name(self) -> dict[str, Column]:
+        """Each column once, with all that is known of it."""
+        known: dict[str, Column] = {}
+        for column in self.columns:
+            if (old := known.get(column.name)) is not None and old.levels is not None:
+                levels, shares = old.levels + (column.levels or ()), old.shares + column.shares
+                column = dataclasses.replace(old, levels=levels, shares=shares)
+            known[column.name] = column
+        return known
+
+    def spans(self) -> Iterator[tuple[Column, slice]]:
+        start = 0
+        for column in self.columns:
+            yield column, slice(start, start := start + len(column.feature_names))
+
     def inputs(self, features: pd.DataFrame, dtype: Any = np.float64) -> np.ndarray:
         """Columns are matched by name; extra ones are ignored."""
-        if absent := [column.name for column in self.columns if column.name not in features]:
+        if absent := [name for name in self.by_name if name not in features]:
             raise InputError(
                 f"The table lacks columns that the model uses: {', '.join(map(repr, absent[:20]))}. "
                 f"{suggest(absent[0], map(str, features.columns))}"
@@ -114,11 +173,11 @@ class Encoding:
                 f"{len(features):,} rows of {self.num_features} features exceed the limit of {MAX_ENTRIES:,} "
                 "entries. Use fewer rows or columns."
             )
-        matrix, start = np.empty((len(features), self.num_features), dtype), 0
-        for column in self.columns:
-            width = len(column.feature_names)
-            column.fill(features[column.name], matrix[:, start : start + width])
-            start += width
+        matrix, arrays = np.empty((len(features), self.num_features), dtype), columns_of(features)
+        for start in range(0, len(matrix), 2**14):  # a block of rows stays in the cache while its columns fill
+            rows = slice(start, start + 2**14)
+            for column, span in self.spans():
+                column.fill(arrays[column.name][rows], matrix[rows, span])
         return matrix
 
     def labels(self, target: pd.Series, dtype: Any = np.float64) -> np.ndarray:
@@ -132,21 +191,31 @@ class Encoding:
             )
         return codes.astype(np.int32)
 
+    def extras(self, data: Dataset) -> np.ndarray:
+        """The likelihood's column, or ones. A standard error is scaled as the target is."""
+        if data.column is None:
+            return np.ones(len(data))
+        return data.column.to_numpy(float) / (self.target.scale if self.role == "stderr" else 1)
+
+    def rows(self, data: Dataset, dtype: Any = np.float64) -> np.ndarray:
+        """A model's x."""
+        x = self.inputs(data.features, dtype)
+        return x if self.role is None else np.column_stack([x, self.extras(data).astype(dtype)])
+
     def batch(self, data: Dataset, dtype: Any = np.float64) -> tuple[np.ndarray, np.ndarray]:
-        return self.inputs(data.features, dtype), self.labels(data.target, dtype)
+        return self.rows(data, dtype), self.labels(data.target, dtype)
 
     def surprises(self, features: pd.DataFrame) -> list[str]:
         """A count of the missing values and unseen categories in each column."""
-        found = []
-        for column in self.columns:
-            values = features[column.name]
-            if missing := int(values.isna().sum()):
+        found, arrays = [], columns_of(features)
+        for name, column in self.by_name.items():
+            if count := int((missing := pd.isna(values := arrays[name])).sum()):
                 treatment = "as in training" if column.missing_share else "as the column's average"
-                found.append(f"Column {column.name!r} has {missing} missing value(s), treated {treatment}.")
-            if column.levels is not None and len(unseen := values[(column.codes(values) < 0) & values.notna()]):
-                examples = ", ".join(map(repr, unseen.unique()[:5]))
+                found.append(f"Column {name!r} has {count} missing value(s), treated {treatment}.")
+            if column.levels is not None and len(unseen := values[(column.codes(values) < 0) & ~missing]):
+                examples = ", ".join(map(repr, pd.unique(unseen)[:5]))
                 found.append(
-                    f"Column {column.name!r} has {len(unseen)} value(s) in unseen categories ({examples}), "
+                    f"Column {name!r} has {len(unseen)} value(s) in unseen categories ({examples}), "
                     "treated as the column's average."
                 )
         return found
@@ -158,6 +227,9 @@ class Encoding:
     def from_json(cls, stored: dict[str, Any]) -> "Encoding":
         def column(fields: dict[str, Any]) -> Column:
             levels = None if fields["levels"] is None else tuple(fields["levels"])
-            return dataclasses.replace(Column(**fields), levels=levels, shares=tuple(fields["shares"]))
+            typed = {"levels": levels, "shares": tuple(fields["shares"]), "format": Format(**fields.get("format", {}))}
+            return Column(**fields | typed)
 
-        return cls(tuple(map(column, stored["columns"])), column(stored["target"]))
+        extra = column(stored["extra"]) if stored.get("extra") else None
+        parts = tuple(map(column, stored["columns"])), column(stored["target"])
+        return cls(*parts, role=stored.get("role"), extra=extra, units=tuple(stored.get("units", ())))

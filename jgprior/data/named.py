@@ -5,21 +5,9 @@ import pandas as pd
 
 from jgprior.data import sources
 from jgprior.data.dataset import Dataset
+from jgprior.data.frames import as_categories, typed
 from jgprior.data.images import load_images
 from jgprior.errors import InputError, suggest
-
-
-def typed(frame: pd.DataFrame) -> pd.DataFrame:
-    """Every column as floats or as categories of text."""
-    is_number = lambda values: pd.api.types.is_numeric_dtype(values) and not pd.api.types.is_bool_dtype(values)
-    columns = {str(name): v.astype(float) if is_number(v) else as_categories(v) for name, v in frame.items()}
-    return pd.DataFrame(columns).reset_index(drop=True)
-
-
-def as_categories(values: pd.Series) -> pd.Series:
-    values = values.astype("category")
-    names = [str(int(v)) if isinstance(v, float) and v.is_integer() else str(v) for v in values.cat.categories]
-    return values.cat.rename_categories(names)
 
 
 def _dataset(frame: pd.DataFrame, target: str, is_classification: bool, group: str | None = None) -> Dataset:

@@ -1,172 +1,177 @@
 """A user's table as a data set: which column is what, and a plain account of each decision."""
 
+import dataclasses
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from jgprior.data.cells import Layout, loosely
+from jgprior.data import meanings
+from jgprior.data.cells import Cells, Layout, match_names
 from jgprior.data.columns import ColumnReader
-from jgprior.data.dataset import Dataset
+from jgprior.data.dataset import Dataset, as_array
 from jgprior.data.encoding import Column, Encoding
 from jgprior.data.formats import read_cells
+from jgprior.data.locating import Wanted
+from jgprior.data.spellings import as_text
+from jgprior.data.totals import find_totals
 from jgprior.errors import InputError, suggest
 
-MAX_CLASSES = 100
-_MAX_NUMBERED_CLASSES = 10
-_ID_NAME = re.compile(
-    r"(?i:(.*[\s_.-])?(id|uuid|guid)|id[\s_.-].*|index|idx|row(num(ber)?|names?)?|unnamed: \d+)|.*[a-z]I[Dd]"
-)
 _DEFAULT_LAYOUT = Layout()
+Judges = Callable[[int, Any], Any]
+"""From the number of rows and their groups, the rows that may decide what each column is."""
 
 
-def _match(name: str, available: Iterable[str]) -> str | None:
-    available = list(available)
-    near = [name] if name in available else [each for each in available if loosely(each) == loosely(name)]
-    return near[0] if len(near) == 1 else None
-
-
-def _require(reader: ColumnReader, name: str, role: str) -> str:
-    columns = reader.cells.columns
-    if (found := _match(name, columns)) is None:
-        headless = 2 * sum(bool(re.fullmatch(r"[-+\d.,eE]+", each)) for each in columns) >= len(columns)
-        advice = (
-            "If it has no header, set data.read.header_row=0: the columns are then c1, c2, …"
-            if headless
-            else suggest(name, columns)
+def _require(cells: Cells, name: str, role: str) -> str:
+    if (found := match_names([name], cells.names)[name]) is None:
+        headless = 2 * sum(bool(re.fullmatch(r"[-+\d.,eE]+", each)) for each in cells.names) >= len(cells.names)
+        advice = "If it has no header, set data.read.header_row=0: the columns are then c1, c2, …"
+        raise InputError(
+            f"{cells.path} has no column {name!r} ({role}). {advice if headless else suggest(name, cells.names)}"
         )
-        raise InputError(f"{reader.cells.path} has no column {name!r} ({role}). {advice}")
     return found
 
 
-def _why_useless(values: pd.Series) -> str | None:
-    present = values.dropna()
-    distinct = present.nunique()
-    if not len(present):
-        return "it is empty"
-    is_whole = values.dtype.kind == "f" and bool((present % 1 == 0).all())
-    if (is_whole or values.dtype.kind != "f") and _ID_NAME.fullmatch(str(values.name)) and 2 * distinct > len(present):
-        return "it is an identifier"
-    if is_whole and len(values) >= 10 and values.iloc[0] in (0, 1) and bool((np.diff(values) == 1).all()):
-        return "it is an identifier: it numbers the rows"
-    if values.dtype.kind != "f" and len(present) >= 10 and distinct > 0.8 * len(present):
-        return "it is an identifier, a date or free text: nearly every value is different"
-    return None
-
-
-def _describe(values: pd.Series) -> str:
-    missing = f", {count} missing" if (count := int(values.isna().sum())) else ""
-    if values.dtype.kind == "f":
-        return f"numbers from {values.min():g} to {values.max():g}{missing}"
-    levels = list(values.cat.categories)
-    examples = ", ".join(level[:20] for level in levels[:4]) + ", …" * (len(levels) > 4)
-    return f"{len(levels)} categories ({examples}){missing}"
-
-
 def _read_as(reader: ColumnReader, name: str, column: Column) -> pd.Series:
-    return (reader.numbers(name) if column.levels is None else reader.categories(name, column.levels)).rename(
-        column.name
-    )
+    if column.levels is None:
+        return reader.numbers(name, column.format).rename(column.name)
+    return reader.categories(name, column.levels or [""]).rename(column.name)
+
+
+def _frame(columns: Mapping[str, pd.Series], reader: ColumnReader) -> pd.DataFrame:
+    return pd.DataFrame(columns, index=pd.RangeIndex(len(reader.cells.rows)), copy=False)
 
 
 def _known_features(reader: ColumnReader, encoding: Encoding, owner: str) -> pd.DataFrame:
-    found = {column.name: _match(column.name, reader.cells.columns) for column in encoding.columns}
+    found = match_names(list(encoding.by_name), reader.cells.names)
     if absent := [name for name, match in found.items() if match is None]:
-        unused = [name for name in reader.cells.columns if name not in found.values()]
+        unused = [name for name in reader.cells.names if name not in found.values()]
         raise InputError(
             f"{owner} was made for other columns: {reader.cells.path} lacks {', '.join(map(repr, absent[:20]))}. "
             + (f"It has {', '.join(map(repr, unused[:20]))} instead. Rename or add them." if unused else "Add them.")
         )
-    return pd.DataFrame(
-        {column.name: _read_as(reader, found[column.name] or "", column) for column in encoding.columns}
-    )
+    return _frame({name: _read_as(reader, found[name] or "", each) for name, each in encoding.by_name.items()}, reader)
+
+
+def read_new_rows(path: str | os.PathLike[str], encoding: Encoding, layout: Layout = _DEFAULT_LAYOUT) -> Dataset:
+    """Every row below the header, in its place, with the columns that an encoding needs and no target."""
+    extra = encoding.extra if encoding.role != "event" else None
+    wanted = Wanted([*encoding.by_name, *([extra.name] if extra else [])], frozenset(encoding.units))
+    reader = ColumnReader(cells := read_cells(Path(path), layout, wanted), layout)
+    features = _known_features(reader, encoding, "The model")
+    column = extra and _read_as(reader, _require(cells, extra.name, f"the {encoding.role}"), extra)
+    return Dataset(features, None, notes=tuple(cells.notes), column=column, role=encoding.role, lines=cells.rows)
 
 
 def read_features(
     path: str | os.PathLike[str], encoding: Encoding, layout: Layout = _DEFAULT_LAYOUT
 ) -> tuple[pd.DataFrame, list[str]]:
     """The columns that an encoding needs, by name and in any order, and notes on what was unusual."""
-    reader = ColumnReader(read_cells(Path(path), layout, [column.name for column in encoding.columns]), layout)
-    features = _known_features(reader, encoding, "The model")
-    if len(reader.cells.columns) == 1 and (blank := int((np.diff(reader.cells.rows) - 1).sum())):
-        reader.cells.notes.append(f"{blank} blank row(s) were skipped. To predict for a missing value, write NA.")
-    return features, reader.cells.notes + encoding.surprises(features)
+    data = read_new_rows(path, encoding, layout)
+    return data.features, [*data.notes, *encoding.surprises(data.features)]
 
 
-def _numbered_classes(reader: ColumnReader, name: str, values: pd.Series) -> pd.Series:
-    return reader.categories(name).where(values.notna()).cat.remove_unused_categories()
-
-
-def _read_target(reader: ColumnReader, name: str, kind: str | None) -> pd.Series:
+def _read_target(reader: ColumnReader, name: str, kind: str | None, judges: Any) -> pd.Series:
     if kind == "ignore":
         raise InputError(f"The target {name!r} cannot be ignored.")
-    if kind == "category" or (kind is None and not reader.looks_numeric(name)):
-        return reader.categories(name)
+    if kind == "category" or (kind is None and not reader.looks_numeric(name, judges)):
+        return reader.categories(name, exact=kind is not None)
     values = reader.numbers(name)
-    distinct = values.dropna().unique()
-    few = len(distinct) <= min(_MAX_NUMBERED_CLASSES, values.count() / 3) and (distinct % 1 == 0).all()
-    return values if kind == "number" or not (few or len(distinct) <= 2) else _numbered_classes(reader, name, values)
+    if kind == "number" or not meanings.are_classes(values.to_numpy()[judges]):
+        return values
+    # One class for each number, in the spelling that it first has.
+    spelled = reader.categories(name).astype(object).groupby(values).transform("first")
+    return spelled.fillna(values.map(as_text)).astype("category").rename(name)
 
 
 def _guess_features(
-    reader: ColumnReader, names: Iterable[str], types: Mapping[str, str], notes: list[str]
-) -> pd.DataFrame:
-    features = {}
+    reader: ColumnReader, names: Iterable[str], types: Mapping[str, str], judges: Any, notes: list[str]
+) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """The features, and the identifiers."""
+    features, ignored = {}, {}
     for name in names:
         if (kind := types.get(name)) == "ignore":
             notes.append(f"  {name}: ignored, as asked")
+            if meanings.names_subjects(name) and reader.cells.names.count(name) == 1:
+                ignored[name] = reader.categories(name)
             continue
-        is_number = kind == "number" or (kind is None and reader.looks_numeric(name))
-        if kind is None and _ID_NAME.fullmatch(name) and _why_useless(reader.categories(name)) == "it is an identifier":
-            is_number = is_number and not (reader.survey(name).present & ~reader.survey(name).numeric).any()
-        values = reader.numbers(name) if is_number else reader.categories(name)
-        if kind is None and (reason := _why_useless(values)):
+        is_guess = kind is None and not reader.is_declared(name)
+        is_number = kind == "number" or (is_guess and reader.looks_numeric(name, judges))
+        if is_guess and is_number and meanings.has_id_name(name):  # such a column may mix letters and digits
+            is_number = not (reader.survey(name).present & ~reader.survey(name).numeric).any()
+        values = reader.numbers(name) if is_number else reader.categories(name, exact=not is_guess)
+        if is_guess and (reason := meanings.why_useless(name, as_array(values)[judges])):
             notes.append(f"  {name}: ignored, because {reason}")
+            ignored[name] = values
         else:
-            notes.append(f"  {name}: {_describe(values)}")
+            notes.append(f"  {name}: {meanings.describe(as_array(values))}")
             features[name] = values
-    return pd.DataFrame(features, copy=False)
+    return _frame(features, reader), _frame(ignored, reader)
+
+
+def _training_rows(cells: Cells, layout: Layout, target: str, group: str | None) -> Cells:
+    """A row is left out only on evidence, and is then listed."""
+    if not cells.is_typed:
+        totals, suspects = find_totals(cells)
+        cells.notes.extend(
+            f"Warning: {cells.path.name}: row {line} is named like a total, but its numbers are not the sums, so it "
+            "is used as data. Delete it if it is not."
+            for line in cells.rows[suspects & ~ColumnReader(cells, layout).is_missing(target)]
+        )
+        cells = cells.without(totals, "of totals, whose numbers are the sums or means of other rows")
+    cells = cells.without(ColumnReader(cells, layout).is_missing(target), f"with no {target!r}")
+    if not len(cells.rows):
+        raise InputError(f"The target {target!r} is empty in every row of {cells.path}.")
+    if group and (missing := ColumnReader(cells, layout).categories(group).isna().to_numpy()).any():
+        raise InputError(
+            f"{cells.path}, row {cells.rows[missing.argmax()]} has no {group!r} ({missing.sum()} such row(s)). Give "
+            "each row its group, or delete those rows."
+        )
+    return cells
 
 
 def _read_one(
-    path: Path, target: str, group: str | None, types: Mapping[str, str], layout: Layout, encoding: Encoding | None
+    path: Path,
+    named: Mapping[str, str],
+    types: Mapping[str, str],
+    layout: Layout,
+    encoding: Encoding | None,
+    choose_judges: Judges | None,
 ) -> Dataset:
-    reader = ColumnReader(read_cells(path, layout, [target]), layout)
-    name, group = _require(reader, target, "the target"), group and _require(reader, group, "the group")
-    types = {_require(reader, key, "named in data.types"): kind for key, kind in types.items()}
-    notes = [
-        *reader.cells.notes,
-        f"{path.name}: {len(reader.cells.rows):,} rows. To read a column otherwise: data.types.NAME=number, category "
-        "or ignore.",
-    ]
-    others = [each for each in reader.cells.columns if each not in (name, group)]
+    cells = read_cells(path, layout, Wanted(list(named.values())))
+    named = {role: _require(cells, name, f"the {role}") for role, name in named.items()}
+    types = {_require(cells, key, "named in data.types"): kind for key, kind in types.items()}
+    name, role = named["target"], next(iter(named.keys() - {"target", "group", "weight"}), None)
+    reader = ColumnReader(cells := _training_rows(cells, layout, name, named.get("group")), layout)
+    groups = np.asarray(reader.categories(named["group"], exact=True), str) if "group" in named else None
+    judges = choose_judges(len(cells.rows), groups) if choose_judges else slice(None)
+    others, notes = [each for each in dict.fromkeys(cells.names) if each not in named.values()], list[str]()
     if encoding is None:
-        labels, features = _read_target(reader, name, types.get(name)), _guess_features(reader, others, types, notes)
+        labels = _read_target(reader, name, types.get(name), judges)
+        features, ignored = _guess_features(reader, others, types, judges, notes)
     else:
         features, labels = _known_features(reader, encoding, "The prior"), _read_as(reader, name, encoding.target)
-        used = {loosely(each) for each in features}
-        notes += [f"  {each}: {_describe(values)}" for each, values in features.items()]
-        notes += [
-            f"  {each}: ignored, because the prior does not have it" for each in others if loosely(each) not in used
-        ]
-        notes += [f"Warning: {line}" for line in encoding.surprises(features)]
-    if features.columns.empty:
+        used = set(match_names(list(features), others).values())
+        notes += [f"  {each}: {meanings.describe(as_array(values))}" for each, values in features.items()]
+        notes += [f"  {each}: ignored, because the prior does not have it" for each in others if each not in used]
+        subjects = [each for each in others if each not in used and meanings.names_subjects(each)]
+        ignored = _frame({each: reader.categories(each) for each in subjects}, reader)
+    if features.columns.empty and others and not (role or encoding or groups is not None):
         raise InputError(f"{path} has no column to predict from.\n" + "\n".join(notes))
     classes = len(encoding.classes or () if encoding else [] if labels.dtype.kind == "f" else labels.cat.categories)
     task = "regression" if labels.dtype.kind == "f" else "multiclass" if classes > 2 else "binary"
-    notes.append(f"  {name}: the target ({task}): {_describe(labels)}")
-    groups = reader.categories(group) if group else None
-    known = (labels.notna() if groups is None else labels.notna() & groups.notna()).to_numpy()
-    if not known.all():
-        rows = ", ".join(map(str, reader.cells.rows[~known][:10]))
-        notes.append(
-            f"Warning: left out {(~known).sum()} row(s) with no {name!r}{f' or {group!r}' if group else ''}: {rows}."
-        )
-    data = Dataset(features, labels, None if groups is None else np.asarray(groups, str), notes=tuple(notes))
-    return data if known.all() else data.take(known)
+    notes += [f"  {each}: the {part}" for part, each in named.items() if part != "target"]
+    notes.append(f"  {name}: the target ({task}): {meanings.describe(as_array(labels))}")
+    column = reader.numbers(named[role]) if role else None
+    weights = reader.numbers(named["weight"]).to_numpy() if "weight" in named else None
+    advice = "To read a column otherwise: data.types.NAME=number, category or ignore."
+    notes = [*dict.fromkeys(cells.notes), f"{path.name}: {len(cells.rows):,} rows. {advice}", *notes]
+    origin: Any = {"lines": cells.rows, "formats": reader.formats, "units": cells.units, "ignored": ignored}
+    return Dataset(features, labels, groups, notes=tuple(notes), column=column, role=role, weights=weights, **origin)
 
 
 def _joined(parts: Sequence[Dataset], paths: Sequence[Path]) -> Dataset:
@@ -176,13 +181,18 @@ def _joined(parts: Sequence[Dataset], paths: Sequence[Path]) -> Dataset:
         list(parts[0].notes),
     )
     for frame, part, path in zip(frames[1:], parts[1:], paths[1:], strict=True):
-        frame.columns = [_match(name, frames[0].columns) or name for name in frame.columns]
+        frame.columns = [near or name for name, near in match_names(list(frame), list(frames[0])).items()]
         faults = [f"it lacks {name!r}" for name in frames[0] if name not in frame]
         faults += [f"only it has {name!r}" for name in frame if name not in frames[0]]
         faults += [
             f"{name!r} is numbers in one and categories in the other"
             for name in frame
             if name in frames[0] and frame[name].dtype.kind != frames[0][name].dtype.kind
+        ]
+        faults += [
+            f"{name!r} is in {each.unit or 'no unit'} in one and in {other or 'no unit'} in the other"
+            for name, each in part.formats.items()
+            if (other := parts[0].formats.get(name, each).unit) != each.unit and None not in (other, each.unit)
         ]
         if faults:
             raise InputError(
@@ -205,7 +215,13 @@ def _joined(parts: Sequence[Dataset], paths: Sequence[Path]) -> Dataset:
         for p, name in zip(parts, names, strict=True)
     ]
     target = joined.pop(parts[0].target.name)
-    return Dataset(joined, target, np.concatenate(groups), notes=tuple(notes))
+    by_row: Any = {
+        "column": None if parts[0].column is None else pd.concat([part.column for part in parts], ignore_index=True),
+        "weights": None if parts[0].weights is None else np.concatenate([np.asarray(part.weights) for part in parts]),
+        "lines": np.concatenate([np.asarray(part.lines) for part in parts]),
+        "groups": np.concatenate(groups),
+    }
+    return dataclasses.replace(parts[0], features=joined, target=target, notes=tuple(notes), ignored=None, **by_row)
 
 
 def read_table(
@@ -216,26 +232,24 @@ def read_table(
     types: Mapping[str, str] | None = None,
     layout: Layout = _DEFAULT_LAYOUT,
     encoding: Encoding | None = None,
+    roles: Mapping[str, str] | None = None,
+    judges: Judges | None = None,
 ) -> Dataset:
     """One table, or several as one group each. `.notes` says how each column was read.
 
-    With a prior's `encoding`, the columns are read as it says, and one class is enough.
+    Args:
+        encoding: A prior's. The columns are then read as it says, and one class is enough.
+        roles: Columns that are no inputs: the `weight`, and one of `exposure`, `trials`, `event` and `stderr`.
+        judges: From the number of rows and their groups, picks the rows that alone decide each column's type.
     """
+    if not isinstance(paths, str | os.PathLike | Sequence):
+        raise InputError(
+            f"read_table takes the path of a file, not a {type(paths).__name__}. For a frame or an array, use "
+            "jgprior.estimators, as in Classifier().fit(X, y)."
+        )
     files = [Path(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
-    parts = [_read_one(path, target, group, types or {}, layout, encoding) for path in files]
+    named = {"target": target, **({"group": group} if group else {}), **(roles or {})}
+    parts = [_read_one(path, named, types or {}, layout, encoding, judges) for path in files]
     data = parts[0] if len(parts) == 1 else _joined(parts, files)
-    distinct = data.target.nunique()
-    if distinct == 0:
-        raise InputError(f"The target {target!r} is empty in every row of {files[0]}.")
-    if distinct == 1 and encoding is None:
-        raise InputError(
-            f"The target {target!r} has only one class or value, {data.target.iloc[0]!r}, so there is nothing to "
-            "learn. "
-            "Add rows of another, or use a prior that names the classes."
-        )
-    if data.target.dtype.kind != "f" and (distinct > MAX_CLASSES or (len(data) >= 10 and distinct > 0.8 * len(data))):
-        raise InputError(
-            f"The target {target!r} has {distinct} classes in {len(data)} rows: an identifier, or past the limit of "
-            f"{MAX_CLASSES}. Choose another column."
-        )
+    meanings.check_target(data, encoding is not None)
     return data

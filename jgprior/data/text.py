@@ -1,46 +1,25 @@
 """Bytes to text, however the file was saved."""
 
 import codecs
-from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 
 from jgprior.errors import InputError
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_SAVED_AS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 
 
-def _candidates(head: bytes) -> list[str]:
-    if marked := [codec for mark, codec in _MARKS if head.startswith(mark)]:
-        return marked[:1]
-    if head.count(0) > len(head) / 4:
-        return ["utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"]
-    return ["utf-8-sig", "cp1252"]
+def read_text(path: Path, encoding: str | None = None) -> tuple[str, str]:
+    """The text, and the name of its encoding."""
+    from charset_normalizer import from_bytes
 
-
-def find_encoding(path: Path, given: str | None = None) -> str:
-    """The first likely encoding that the whole file is valid in."""
-    with path.open("rb") as file:
-        candidates = [given] if given else _candidates(file.read(2000))
-    for codec in candidates:
-        try:
-            with path.open(encoding=codec) as text:
-                if not any("\0" in block.rstrip("\0") for block in iter(partial(text.read, 2**22), "")):
-                    return codec
-        except UnicodeError:
-            continue
-        except LookupError:
-            raise InputError(f"There is no text encoding called {codec!r}. Try utf-8, cp1250 or shift_jis.") from None
-    raise InputError(f"{path} is not text in {' or '.join(candidates)}. Save it again as UTF-8, or name its encoding.")
-
-
-def read_lines(path: Path, encoding: str) -> Iterator[str]:
-    """With Unix line ends, and without stray byte-order or end-of-file marks."""
-    with path.open(encoding=encoding) as file:
-        for line in file:
-            yield line.lstrip("\ufeff").rstrip("\0\x1a")
+    try:
+        allowed = [codecs.lookup(encoding).name.removesuffix("-sig")] if encoding else _SAVED_AS
+    except LookupError:
+        raise InputError(f"There is no text encoding called {encoding!r}. Try utf-8, cp1250 or shift_jis.") from None
+    # No text is too odd to be a table, so the library's limit on oddness is lifted.
+    found = from_bytes(path.read_bytes(), cp_isolation=allowed, threshold=100, enable_fallback=False).best()
+    if found is None:
+        raise InputError(
+            f"{path} is not text in {encoding or 'a usual encoding'}. Save it again as UTF-8, or set data.read.encoding."
+        )
+    return str(found).rstrip("\0\x1a"), found.encoding

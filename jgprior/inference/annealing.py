@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jgprior import _defaults as defaults
 from jgprior._core.checks import check_counts
 from jgprior._core.trees import choose, flatten_samples, ravel, take_sample
 from jgprior._core.types import Key, Penalty, Scalar
@@ -31,11 +32,11 @@ _MAX_SPREAD = 1.5
 class Annealing(eqx.Module):
     """The effort of one annealing run. The error falls as 1/√(num_runs·num_particles)."""
 
-    num_runs: int = eqx.field(static=True, default=16)
-    num_particles: int = eqx.field(static=True, default=64)
-    num_moves: int = eqx.field(static=True, default=3)
+    num_runs: int = eqx.field(static=True, default=defaults.Annealing.num_runs)
+    num_particles: int = eqx.field(static=True, default=defaults.Annealing.num_particles)
+    num_moves: int = eqx.field(static=True, default=defaults.Annealing.num_moves)
     """Hamiltonian moves between two resamplings, each at its own temperature."""
-    max_stages: int = eqx.field(static=True, default=1000)
+    max_stages: int = eqx.field(static=True, default=defaults.Annealing.max_stages)
 
     def __check_init__(self) -> None:
         check_counts(2, num_runs=self.num_runs, num_particles=self.num_particles)

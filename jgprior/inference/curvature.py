@@ -91,6 +91,8 @@ class Spectrum(NamedTuple):
 
 class NewtonState(NamedTuple):
     z: Vector
+    step: Vector
+    """The one that led to `z`."""
     value: Scalar
     spectrum: Spectrum
     decrement: Scalar
@@ -98,34 +100,53 @@ class NewtonState(NamedTuple):
     step_size: Scalar
     num_steps: Array
 
+    @classmethod
+    def at(cls, z: Vector) -> "NewtonState":
+        one, blank = jnp.ones((), z.dtype), Spectrum(z, z, jnp.zeros((len(z), len(z)), z.dtype))
+        return cls(z, jnp.zeros_like(z), one * jnp.nan, blank, one * jnp.inf, one, jnp.zeros((), int))
 
-def newton(f: Function, z: Vector, max_steps: int) -> NewtonState:
-    """Damped Newton steps. It compiles faster than L-BFGS, and leaves the Hessian at the mode."""
-    tolerance = 10 * jnp.finfo(z.dtype).eps
+    @property
+    def converged(self) -> Array:
+        return jnp.isfinite(self.value) & (self.decrement <= 1e-3 + resolution(self.value))
+
+
+def newton(f: Function, state: NewtonState, max_steps: Any, model: Any = None) -> NewtonState:
+    """Damped Newton steps. It compiles faster than L-BFGS, and leaves the Hessian at the mode.
+
+    `model(z)` gives the value, gradient and Hessian, where there is a faster way than differentiating `f`.
+    """
+    tolerance = 10 * jnp.finfo(state.z.dtype).eps
 
     def step(state: NewtonState) -> NewtonState:
-        value, gradient, hessian = quadratic_model(f, state.z)
+        value, gradient, hessian = model(state.z) if model else quadratic_model(f, state.z)
         spectrum = Spectrum.of(hessian)
         root = spectrum.inverse_root()
         whitened = gradient @ root
         direction, decrement = -root @ whitened, whitened @ whitened / 2
 
         def too_long(size: Scalar) -> Array:
-            enough = value - 0.1 * size * decrement + resolution(value)
-            return (size > 1e-9) & ~(f(state.z + size * direction) <= enough)
+            gain = value - f(state.z + size * direction)
+            # A gain far beyond the slope's promise is an overflow or a cancellation, not a better point.
+            plausible = gain <= 20 * size * decrement + 1 + resolution(value)
+            return (size > 1e-9 * longest) & ~((gain >= 0.1 * size * decrement - resolution(value)) & plausible)
 
-        size = jax.lax.while_loop(too_long, lambda size: size / 3, jnp.ones_like(value))
-        moved = jnp.where(size > 1e-9, state.z + size * direction, state.z)
+        # Where the curvature vanishes, the full step would be too long for any backtracking.
+        longest = jnp.fmin(1, 1e3 * (1 + jnp.abs(state.z).max()) / jnp.abs(direction).max())
+        size = jax.lax.while_loop(too_long, lambda size: size / 3, longest)
         # Below the energy's resolution, a decrement that has stopped shrinking is rounding noise.
         stuck = (decrement < resolution(value)) & (decrement > state.decrement / 2)
-        return NewtonState(moved, value, spectrum, decrement, jnp.where(stuck, 0, size), state.num_steps + 1)
+        move, count = jnp.where(size > 1e-9 * longest, size * direction, 0), state.num_steps + 1
+        taken = NewtonState(
+            state.z + move, move, value, spectrum, decrement, jnp.where(stuck, 0, size / longest), count
+        )
+        # The value can be finite where its derivatives overflow. Most of the last step is then taken back.
+        back = {"z": state.z - 0.75 * state.step, "step": state.step / 4, "step_size": state.step_size / 4}
+        return choose(jnp.isfinite(value + decrement), taken, state._replace(**back, num_steps=count))
 
     def unfinished(state: NewtonState) -> Array:
         return (state.num_steps < max_steps) & (state.decrement > tolerance) & (state.step_size > 1e-9)
 
-    one = jnp.ones((), z.dtype)
-    blank = Spectrum(z, z, jnp.zeros((len(z), len(z)), z.dtype))
-    return jax.lax.while_loop(unfinished, step, NewtonState(z, one, blank, one * jnp.inf, one, jnp.asarray(0)))
+    return jax.lax.while_loop(unfinished, step, state)
 
 
 class _BFGSState(NamedTuple):
@@ -141,12 +162,15 @@ class _BFGSState(NamedTuple):
         return self.gradient @ self.inverse @ self.gradient / 2
 
 
-def bfgs(f: Function, z: Vector, inverse: Matrix, max_steps: int, tolerance: float) -> tuple[Vector, Array]:
-    """A minimum, and whether it was reached. From a good guess of the inverse Hessian it takes a few gradients."""
+def bfgs(slope: Any, z: Vector, inverse: Matrix, max_steps: int, tolerance: float) -> tuple[Vector, Array]:
+    """A minimum, and whether it was reached. `slope(z)` gives the value and the gradient.
+
+    From a good guess of the inverse Hessian it takes a few steps.
+    """
 
     def step(state: _BFGSState) -> _BFGSState:
         move = -state.step_size * state.inverse @ state.gradient
-        value, gradient = value_and_gradient(f, state.z + move)
+        value, gradient = slope(state.z + move)
         change = gradient - state.gradient
         bend, image = move @ change, state.inverse @ change
         cross = jnp.outer(move, (1 + change @ image / bend) / 2 * move - image) / bend
@@ -158,7 +182,7 @@ def bfgs(f: Function, z: Vector, inverse: Matrix, max_steps: int, tolerance: flo
         return choose(value <= state.value + 1e-4 * move @ state.gradient + resolution(state.value), taken, shortened)
 
     unfinished = lambda state: (state.steps_left > 0) & (state.decrement > tolerance) & (state.step_size > 1e-9)
-    first = _BFGSState(z, *value_and_gradient(f, z), inverse, jnp.ones((), z.dtype), jnp.asarray(max_steps))
+    first = _BFGSState(z, *slope(z), inverse, jnp.ones((), z.dtype), jnp.asarray(max_steps))
     last = jax.lax.while_loop(unfinished, step, first)
     return last.z, jnp.isfinite(last.value) & (jnp.abs(last.decrement) <= tolerance + resolution(last.value))
 

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array
 
+from jgprior import _defaults as defaults
 from jgprior._core.batches import take_rows
 from jgprior._core.checks import check_counts
 from jgprior._core.trees import flatten, split_parameters
@@ -48,8 +49,10 @@ class EnsembleFit(Fit):
 
 
 class Ensemble(Method):
+    """Several modes; see `fit_ensemble`."""
+
     member: MAP
-    num_members: int = eqx.field(static=True, default=8)
+    num_members: int = eqx.field(static=True, default=defaults.Ensemble.num_members)
     make_init: Callable[[Key], Theta] | None = None
     objective: pac2.Objective = eqx.field(static=True, default="bayes")
     needs_proper_posterior: ClassVar[bool] = False
@@ -118,11 +121,11 @@ def fit_ensemble(
     posterior: Posterior,
     init: Theta,
     *,
-    num_members: int = 8,
+    num_members: int = defaults.Ensemble.num_members,
     make_init: Callable[[Key], Theta] | None = None,
     objective: pac2.Objective = "bayes",
     optimizer: optax.GradientTransformation | None = None,
-    max_steps: int = 5000,
+    max_steps: int = defaults.MAP.max_steps,
     batch_size: int | None = None,
     devices: Sequence[Any] | None = None,
     progress: Progress | None = None,

@@ -5,8 +5,9 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
+from jgprior._core.gaussian import Gaussian
 from jgprior._core.types import Key, Scalar, Vector
 from jgprior.inference import curvature
 from jgprior.inference.energy import Energy
@@ -17,23 +18,14 @@ MAX_DENSE = 1000
 """The most parameters for which a Hessian is formed unasked."""
 
 
-class Geometry(eqx.Module):
-    """z = centre + root·noise. `root` is a matrix, or the vector of a diagonal one."""
+class Geometry(Gaussian):
+    """The Gaussian at the mode, and how the search for it went."""
 
-    centre: Vector
-    root: Float[Array, "..."]
     conditional_scale: Vector
     """1/√Hᵢᵢ."""
     value: Scalar
     converged: Array
     positive_definite: Array
-
-    def colour(self, noise: Vector) -> Vector:
-        return self.root @ noise if self.root.ndim == 2 else self.root * noise
-
-    def pull_back(self, gradient: Vector) -> Vector:
-        """A gradient in z, as a gradient in the noise."""
-        return gradient @ self.root if self.root.ndim == 2 else self.root * gradient
 
     def or_identity(self, keep: Any, start: Vector) -> "Geometry":
         identity = jnp.eye(len(start), dtype=start.dtype) if self.root.ndim == 2 else 1
@@ -66,9 +58,9 @@ def dense_geometry(key: Key, energy: Energy, max_steps: int = 2000) -> Geometry:
 
 @eqx.filter_jit
 def _polish(energy: Energy, z: Vector, max_steps: int) -> Geometry:
-    z, value, spectrum, decrement, _, _ = curvature.newton(lambda z: energy(z), z, max_steps)
-    converged = jnp.isfinite(value) & (decrement <= 1e-3 + curvature.resolution(value))
-    return Geometry(z, spectrum.inverse_root(), spectrum.scale, value, converged, spectrum.is_positive_definite)
+    found = curvature.newton(lambda z: energy(z), curvature.NewtonState.at(z), max_steps)
+    root, scale = found.spectrum.inverse_root(), found.spectrum.scale
+    return Geometry(found.z, root, scale, found.value, found.converged, found.spectrum.is_positive_definite)
 
 
 def diagonal_geometry(key: Key, energy: Energy, max_steps: int = 2000) -> Geometry:

@@ -1,6 +1,5 @@
 """The Gaussian that matches the posterior's curvature at its mode."""
 
-import math
 from typing import Any
 
 import equinox as eqx
@@ -9,12 +8,13 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jgprior._core.checks import check_counts
+from jgprior._core.gaussian import Gaussian
 from jgprior._core.trees import count_parameters, flatten, ravel, unflatten_samples
 from jgprior._core.types import Key, Scalar, Theta, Thetas
 from jgprior.errors import InputError
 from jgprior.inference.energy import Energy, Minibatch
 from jgprior.inference.geometry import Geometry, dense_geometry, diagonal_geometry
-from jgprior.inference.map import run
+from jgprior.inference.map import MAP, run
 from jgprior.inference.method import Fit, Method
 from jgprior.inference.posterior import Posterior
 from jgprior.priors import MultivariateNormal, Normal
@@ -27,8 +27,10 @@ def check_dense(init: Theta, remedy: str) -> None:
         raise InputError(f"A full covariance is limited to {MAX_FULL_COVARIANCE} parameters, not {size}. Use {remedy}.")
 
 
-def gaussian(loc: Theta, scale: Float[Array, "..."]) -> MultivariateNormal | Normal:
-    return MultivariateNormal.from_scale(loc, scale) if scale.ndim == 2 else Normal(loc, ravel(loc)[1](scale))
+def as_prior(gaussian: Gaussian, like: Theta) -> MultivariateNormal | Normal:
+    unravel, root = ravel(like)[1], gaussian.root
+    loc = unravel(gaussian.centre)
+    return MultivariateNormal.from_scale(loc, root) if root.ndim == 2 else Normal(loc, unravel(root))
 
 
 class GaussianFit(Fit):
@@ -41,28 +43,24 @@ class GaussianFit(Fit):
     converged: Array
 
     @property
+    def gaussian(self) -> Gaussian:
+        return Gaussian(flatten(self.theta), self.scale)
+
+    @property
     def covariance(self) -> Float[Array, "d d"]:
-        return self.scale @ self.scale.T if self.scale.ndim == 2 else jnp.diag(self.scale**2)
+        return self.gaussian.covariance
 
     @property
     def distribution(self) -> MultivariateNormal | Normal:
         """The fit as a prior, for the next data set."""
-        return gaussian(self.theta, self.scale)
+        return as_prior(self.gaussian, self.theta)
 
     def sample(self, key: Key, num_samples: int) -> Thetas:
         check_counts(num_samples=num_samples)
-        noise = jax.random.normal(key, (num_samples, len(self.scale)), self.scale.dtype)
-        spread = noise @ self.scale.T if self.scale.ndim == 2 else noise * self.scale
-        return unflatten_samples(flatten(self.theta) + spread, self.theta)
+        return unflatten_samples(self.gaussian.sample(key, num_samples), self.theta)
 
     def draws(self, key: Key, num_samples: int) -> Thetas:
         return self.sample(key, num_samples)
-
-
-def log_volume(scale: Float[Array, "..."]) -> Scalar:
-    """ln ∫ exp(−|scale⁻¹z|²/2) dz."""
-    log_determinant = jnp.linalg.slogdet(scale)[1] if scale.ndim == 2 else jnp.log(scale).sum()
-    return log_determinant + len(scale) * math.log(2 * math.pi) / 2
 
 
 class LaplaceFit(GaussianFit):
@@ -90,8 +88,10 @@ class LaplaceFit(GaussianFit):
 
 
 class Laplace(Method):
+    """The Gaussian at the mode; see `fit_laplace`."""
+
     diagonal: bool = eqx.field(static=True, default=False)
-    max_steps: int = eqx.field(static=True, default=5000)
+    max_steps: int = eqx.field(static=True, default=MAP.max_steps)
     batch_size = None
 
     @property
@@ -109,11 +109,13 @@ class Laplace(Method):
     @eqx.filter_jit
     def finish(self, energy: Energy, state: Geometry) -> LaplaceFit:
         scale = jnp.where(state.positive_definite, state.root, jnp.nan)
-        log_marginal = log_volume(state.root) - state.value
+        log_marginal = state.log_volume - state.value
         return LaplaceFit(energy.theta(state.centre), scale, state.converged, log_marginal, state.positive_definite)
 
 
-def fit_laplace(posterior: Posterior, init: Theta, *, diagonal: bool = False, max_steps: int = 5000) -> LaplaceFit:
+def fit_laplace(
+    posterior: Posterior, init: Theta, *, diagonal: bool = Laplace.diagonal, max_steps: int = Laplace.max_steps
+) -> LaplaceFit:
     """N(mode, H⁻¹), where H is the Hessian of −`log_density` at the mode.
 
     Raises `FitError` if H is not positive definite; under `jit`, `.positive_definite` is false and draws are

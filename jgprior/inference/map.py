@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array
 
+from jgprior import _defaults as defaults
 from jgprior._core.checks import check_counts, is_concrete
-from jgprior._core.trees import flatten, map_parameters
+from jgprior._core.trees import count_parameters, flatten, map_parameters
 from jgprior._core.types import Key, Progress, Scalar, Theta, Thetas, Vector
 from jgprior.errors import FitError
 from jgprior.inference import curvature, propriety
@@ -17,7 +18,8 @@ from jgprior.inference.energy import Energy, Minibatch
 from jgprior.inference.method import Fit, Method, strongly_typed, take_steps
 from jgprior.inference.posterior import Posterior
 from jgprior.inference.sparsity import smooth_l1
-from jgprior.priors.tilted import is_proper
+from jgprior.models.base import trait
+from jgprior.priors.tilted import has_kinks, is_proper
 
 _CALM_STEPS = 5
 
@@ -66,8 +68,10 @@ class _State(NamedTuple):
 
 
 class MAP(Method):
+    """The mode by L-BFGS or an Optax optimizer; see `fit_map`."""
+
     optimizer: optax.GradientTransformation | None = eqx.field(static=True, default=None)
-    max_steps: int = eqx.field(static=True, default=5000)
+    max_steps: int = eqx.field(static=True, default=defaults.MAP.max_steps)
     batch_size: int | None = eqx.field(static=True, default=None)
     tolerance: float = eqx.field(static=True, default=0.0)
     """L-BFGS stops once its steps gain less than this many nats, or than rounding allows."""
@@ -174,6 +178,45 @@ class MAP(Method):
         return MAPFit(energy.theta(z), log_density, converged, shortfall, state.num_steps, unbounded, flat)
 
 
+class Newton(Method):
+    """The mode by damped Newton steps, for a smooth posterior of a modest number of parameters."""
+
+    max_steps: int = eqx.field(static=True, default=MAP.max_steps)
+    batch_size = None
+    needs_proper_posterior: ClassVar[bool] = False
+
+    @property
+    def total_steps(self) -> int:
+        return self.max_steps
+
+    @eqx.filter_jit
+    def start(self, key: Key, energy: Energy) -> curvature.NewtonState:
+        return curvature.NewtonState.at(energy.extend(energy.like))
+
+    @eqx.filter_jit
+    def advance(self, energy: Energy, state: Any, begin: Any, end: Any, block: Minibatch | None = None) -> Any:
+        return curvature.newton(_as_function(energy), state, end)
+
+    def position(self, energy: Energy, state: curvature.NewtonState) -> Vector:
+        return state.z
+
+    @eqx.filter_jit
+    def finish(self, energy: Energy, state: curvature.NewtonState) -> MAPFit:
+        unbounded = flat = jnp.asarray(False)
+        if not is_proper(energy.posterior.prior):
+            unbounded, flat = propriety.probe(energy, state.z, state.step)
+        found = -energy(state.z), state.converged & ~unbounded, state.decrement, state.num_steps
+        return MAPFit(energy.theta(state.z), *found, unbounded, flat)
+
+
+def suited(method: Any, posterior: Posterior, init: Theta) -> Any:
+    """Newton in place of the default search for the mode, wherever the model is linear, small and smooth."""
+    is_default = isinstance(method, MAP) and method.is_lbfgs and not Energy(posterior, init, 1).is_stream
+    is_small = trait(posterior.loss_fn, "is_linear") and count_parameters(init) <= curvature.MAX_FOR_NEWTON
+    is_smooth = is_proper(posterior.prior) and not has_kinks(posterior.prior)
+    return Newton(method.max_steps) if is_default and is_small and is_smooth else method
+
+
 def _as_function(energy: Any) -> curvature.Function:
     return lambda z: energy(z)
 
@@ -196,10 +239,9 @@ def run(
     method: Method, key: Key, posterior: Posterior, init: Theta, progress: Progress | None, devices: Any = None
 ) -> Any:
     """A method from start to finish, with its problems reported."""
-    energy = method.energy(posterior, init)
     if method.needs_proper_posterior:
-        check_proper(energy)
-    return method.finish(energy, method.iterate(key, energy, progress, devices)).reported()
+        check_proper(method.energy(posterior, init))
+    return method.fit(key, posterior, init, progress, devices).reported()
 
 
 def fit_map(
@@ -207,7 +249,7 @@ def fit_map(
     init: Theta,
     *,
     optimizer: optax.GradientTransformation | None = None,
-    max_steps: int = 5000,
+    max_steps: int = MAP.max_steps,
     batch_size: int | None = None,
     key: Key | None = None,
     progress: Progress | None = None,
@@ -218,8 +260,9 @@ def fit_map(
     has not converged also warns, except under `jit` or `vmap`.
 
     Args:
-        optimizer: Any Optax optimizer; it takes `max_steps` steps on the energy per row. The default is
-            L-BFGS, which stops early, or Adam with a cosine schedule when there is a `batch_size`.
+        optimizer: Any Optax optimizer; it takes `max_steps` steps on the energy per row. The default stops
+            early: Newton's method for a linear model of up to 256 parameters, else L-BFGS. With a `batch_size` it
+            is Adam with a cosine schedule.
         batch_size: Rows per step, from the data and from any reference. A stream needs one.
         key: Chooses the minibatches. The default is a fixed key.
 
@@ -228,5 +271,5 @@ def fit_map(
     >>> round(float(fit_map(posterior, jnp.array(0.0)).theta), 4)
     2.0
     """
-    method = MAP(optimizer, max_steps, batch_size)
+    method = suited(MAP(optimizer, max_steps, batch_size), posterior, init)
     return run(method, jax.random.key(0) if key is None else key, posterior, init, progress)

@@ -17,7 +17,7 @@ from jgprior.inference.annealing import Annealing, AnnealingRun, anneal, check_a
 from jgprior.inference.energy import Energy
 from jgprior.inference.geometry import MAX_DENSE
 from jgprior.inference.laplace import Laplace
-from jgprior.inference.method import Checked, Method
+from jgprior.inference.method import Checked
 from jgprior.inference.posterior import Posterior
 from jgprior.inference.vi import VI
 from jgprior.priors import Prior, Tilted
@@ -100,11 +100,7 @@ def log_marginal(
     if not approximations:
         return LogMarginal(*divide(run, normaliser), run, normaliser).reported()
     init = ravel(take_sample(untilted(posterior.prior).sample(key, 1), 0))[1](run.particles[0])
-
-    def fit(method: Method) -> Any:
-        energy = method.energy(posterior, init)
-        return method.finish(energy, method.iterate(fit_key, energy))
-
+    fit = lambda method: method.fit(fit_key, posterior, init)
     dense, log_z = run.particles.shape[1] <= MAX_DENSE, normaliser.value if normaliser else 0
     gaussian, elbo = fit(Laplace(diagonal=not dense)), fit(VI(full_rank=dense)).elbo
     laplace = jnp.where(gaussian.converged & gaussian.positive_definite, gaussian.log_marginal, jnp.nan)

@@ -52,7 +52,11 @@ class Fit(Checked):
 
 
 class Method(eqx.Module):
-    """`start` makes a state of arrays, `advance` takes steps, `finish` reads off the result."""
+    """A way to fit a posterior that can be vmapped, paused and resumed. Subclass it to add your own.
+
+    `start` makes a state of arrays, `advance` takes steps, and `finish` reads off a `Fit`. Each gets the
+    posterior as an energy: a function of the flattened θ, which `energy.theta(z)` turns back.
+    """
 
     needs_proper_posterior: ClassVar[bool] = True
 
@@ -87,6 +91,18 @@ class Method(eqx.Module):
         if devices is None or not jax.tree.leaves(self.chains(state)):
             return state
         return eqx.tree_at(self.chains, state, shard(self.chains(state), devices))
+
+    def fit(
+        self,
+        key: Key,
+        posterior: Posterior,
+        init: Theta,
+        progress: Progress | None = None,
+        devices: Sequence[Any] | None = None,
+    ) -> Any:
+        """From start to finish. Call `.reported()` on the result to raise its failure and warn of its problems."""
+        energy = self.energy(posterior, init)
+        return self.finish(energy, self.iterate(key, energy, progress, devices))
 
     def iterate(
         self, key: Key, energy: Energy, progress: Progress | None = None, devices: Sequence[Any] | None = None

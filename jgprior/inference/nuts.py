@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from jgprior import _defaults as defaults
 from jgprior._core.checks import check_counts, check_range, is_concrete
 from jgprior._core.trees import flatten, unflatten_samples
 from jgprior._core.types import Key, Progress, Theta, Vector
@@ -67,11 +68,13 @@ class _State(NamedTuple):
 
 
 class NUTS(Method):
-    num_samples: int = eqx.field(static=True, default=1000)
-    num_warmup: int = eqx.field(static=True, default=500)
-    num_chains: int = eqx.field(static=True, default=4)
-    target_accept: float = eqx.field(static=True, default=0.8)
-    max_tree_depth: int = eqx.field(static=True, default=10)
+    """The No-U-Turn sampler; see `sample_nuts`."""
+
+    num_samples: int = eqx.field(static=True, default=defaults.NUTS.num_samples)
+    num_warmup: int = eqx.field(static=True, default=defaults.NUTS.num_warmup)
+    num_chains: int = eqx.field(static=True, default=defaults.NUTS.num_chains)
+    target_accept: float = eqx.field(static=True, default=defaults.NUTS.target_accept)
+    max_tree_depth: int = eqx.field(static=True, default=defaults.NUTS.max_tree_depth)
     whiten: bool = eqx.field(static=True, default=True)
     batch_size = None
 
@@ -88,19 +91,45 @@ class NUTS(Method):
     def total_steps(self) -> int:
         return self.num_warmup + self.num_samples
 
-    def _kernel(self, energy: Energy, geometry: Geometry, position: Vector, key: Key) -> tuple[Any, Any]:
-        from numpyro.infer.hmc import hmc
+    def _adapter(self) -> tuple[Any, Any]:
+        from numpyro.infer.hmc_util import warmup_adapter
 
-        initialise, step = hmc(lambda noise: energy(geometry.centre + geometry.colour(noise)), algo="NUTS")
-        # This call also configures `step`, so it is needed even where the state is thrown away.
-        state = initialise(
-            position,
-            self.num_warmup,
-            target_accept_prob=self.target_accept,
-            max_tree_depth=self.max_tree_depth,
+        return warmup_adapter(self.num_warmup, target_accept_prob=self.target_accept)
+
+    def _first(self, position: Vector, value: Any, gradient: Vector, key: Key) -> Any:
+        """NumPyro's own state, from which checkpoints take their layout."""
+        from numpyro.infer.hmc import HMCState
+
+        key, adapter_key, _ = jax.random.split(key, 3)
+        adapted = self._adapter()[0]((position,), adapter_key, jnp.ones((), float))
+        count, zero, no = jnp.zeros((), int), jnp.zeros(()), jnp.asarray(False)
+        return HMCState(count, position, gradient, value, value, None, zero, count, zero, zero, no, adapted, key)
+
+    def _transition(self, potential: Any, state: Any) -> Any:
+        from numpyro.infer import hmc_util
+
+        key, momentum_key, tree_key = jax.random.split(state.rng_key, 3)
+        adapted, kinetic = state.adapt_state, hmc_util.euclidean_kinetic_energy
+        momentum = adapted.mass_matrix_sqrt * jax.random.normal(momentum_key, state.z.shape)
+        start = hmc_util.IntegratorState(state.z, momentum, state.potential_energy, state.z_grad)
+        leapfrog, settings = (
+            hmc_util.velocity_verlet(potential, kinetic)[1],
+            (adapted.inverse_mass_matrix, adapted.step_size),
+        )
+        tree = hmc_util.build_tree(leapfrog, kinetic, start, *settings, tree_key, max_tree_depth=self.max_tree_depth)
+        adapt = lambda: self._adapter()[1](
+            state.i, tree.sum_accept_probs / tree.num_proposals, (tree.z_proposal,), adapted
+        )
+        return state._replace(
+            i=state.i + 1,
+            z=tree.z_proposal,
+            z_grad=tree.z_proposal_grad,
+            potential_energy=tree.z_proposal_pe,
+            num_steps=tree.num_proposals,
+            diverging=tree.diverging,
+            adapt_state=jax.lax.cond(state.i < self.num_warmup, adapt, lambda: adapted),
             rng_key=key,
         )
-        return state, step
 
     @eqx.filter_jit
     def start(self, key: Key, energy: Energy) -> _State:
@@ -109,7 +138,7 @@ class NUTS(Method):
         noise = jax.random.normal(noise_key, (max(self.num_chains, 8), len(start)), start.dtype)
         if self.whiten and len(start) <= MAX_DENSE:
             geometry = dense_geometry(key, energy)
-            rise = jax.vmap(lambda z: energy(geometry.centre + geometry.colour(z)))(noise) - geometry.value
+            rise = jax.vmap(lambda z: energy(geometry.colour(z)))(noise) - geometry.value
             close = jnp.mean(rise < _MAX_MISFIT * len(start)) >= 0.5
             fallback = jnp.select([~geometry.converged, ~geometry.positive_definite, ~close], [3, 4, 5], 0)
             geometry = geometry.or_identity(fallback == 0, start)
@@ -121,7 +150,7 @@ class NUTS(Method):
             fallback, spread = jnp.asarray(2 if self.whiten else 1), jnp.asarray(0.3)
 
         def begin(position: Vector, key: Key) -> _Chain:
-            kernel = self._kernel(energy, geometry, position, key)[0]
+            kernel = self._first(position, *jax.value_and_grad(lambda z: energy(geometry.colour(z)))(position), key)
             draws = jnp.zeros((self.num_samples, len(start)), start.dtype)
             return _Chain(kernel, draws, jnp.zeros(self.num_samples, bool), jnp.zeros(self.num_samples, jnp.int32))
 
@@ -130,7 +159,7 @@ class NUTS(Method):
         return strongly_typed(_State(geometry, fallback, chains))
 
     def _advance_chain(self, energy: Energy, geometry: Geometry, chain: _Chain, begin: Any, end: Any) -> _Chain:
-        transition = self._kernel(energy, geometry, chain.kernel.z, chain.kernel.rng_key)[1]
+        transition = lambda kernel: self._transition(lambda noise: energy(geometry.colour(noise)), kernel)
 
         def step(count: Any, chain: _Chain) -> _Chain:
             kernel, slot = transition(chain.kernel), jnp.maximum(count - self.num_warmup, 0)
@@ -167,7 +196,7 @@ class NUTS(Method):
     @eqx.filter_jit
     def finish(self, energy: Energy, state: _State) -> NUTSSamples:
         geometry, chains = state.geometry, state.chains
-        draws = geometry.centre + jax.vmap(jax.vmap(geometry.colour))(chains.draws)
+        draws = geometry.colour(chains.draws)
         draws = jnp.where(jnp.isfinite(chains.kernel.potential_energy)[:, None, None], draws, jnp.nan)
         diagnostics = NUTSDiagnostics(
             draws, chains.diverging, chains.num_gradients, chains.kernel.adapt_state.step_size, state.fallback
@@ -185,11 +214,11 @@ def sample_nuts(
     posterior: Posterior,
     init: Theta,
     *,
-    num_samples: int = 1000,
-    num_warmup: int = 500,
-    num_chains: int = 4,
-    target_accept: float = 0.8,
-    max_tree_depth: int = 10,
+    num_samples: int = defaults.NUTS.num_samples,
+    num_warmup: int = defaults.NUTS.num_warmup,
+    num_chains: int = defaults.NUTS.num_chains,
+    target_accept: float = defaults.NUTS.target_accept,
+    max_tree_depth: int = defaults.NUTS.max_tree_depth,
     whiten: bool = True,
     devices: Sequence[Any] | None = None,
     progress: Progress | None = None,

@@ -11,6 +11,7 @@ from jgprior._core.checks import checked_scalar
 from jgprior._core.trees import as_pytree
 from jgprior._core.types import Batch, LossFn, Number, Scalar, Theta
 from jgprior.errors import InputError
+from jgprior.models.base import trait
 from jgprior.models.simulators import Simulator, gap_under
 from jgprior.priors import Prior, Tilted
 
@@ -83,6 +84,11 @@ class Posterior(eqx.Module):
     @property
     def data(self) -> Batch:
         return self.rows.batch
+
+    @property
+    def has_one_mode(self) -> bool:
+        """Do the model and the prior both declare it?"""
+        return trait(self.loss_fn, "is_convex") and getattr(self.prior, "is_log_concave", False)
 
     def total_loss(self, theta: Theta) -> Scalar:
         """Σᵢ ℓ(θ, zᵢ)."""

@@ -12,7 +12,8 @@ from jgprior._core.batches import Rows
 from jgprior._core.trees import as_pytree, count_samples, split_parameters, take_sample
 from jgprior._core.types import Batch, LossFn, Scalar, Theta, Thetas
 from jgprior.models import Model
-from jgprior.models.likelihoods import distributions
+from jgprior.models.base import check_model, predicted
+from jgprior.models.likelihoods.base import distributions
 
 _NUM_BINS = 10
 _ENTRIES_AT_ONCE = 2**21
@@ -82,7 +83,7 @@ def class_probabilities(distribution: Any) -> Any:
 def predict(model: Model, thetas: Thetas, x: Any) -> Prediction:
     """The model average's class probabilities, or its mean and standard deviation."""
     x = jax.tree.map(jnp.asarray, x)
-    first, num_rows = model.predict(take_sample(thetas, 0), x), Rows(x).count
+    first, num_rows = predicted(model, take_sample(thetas, 0), x), Rows(x).count
     if class_probabilities(first) is not None:
         return Prediction(
             _average(lambda t: (jnp.zeros(()), class_probabilities(model.predict(t, x))), thetas, num_rows)[1]
@@ -116,7 +117,7 @@ def _prediction_totals(model: Model, thetas: Thetas, batch: Batch) -> dict[str, 
     if not isinstance(batch, tuple | list) or len(batch) != 2:
         return {}
     x, y = batch
-    first = model.predict(take_sample(thetas, 0), x)
+    first = predicted(model, take_sample(thetas, 0), x)
     if first.batch_shape != jnp.shape(y):  # a density model
         return {}
     found = predict(model, thetas, x)
@@ -125,6 +126,8 @@ def _prediction_totals(model: Model, thetas: Thetas, batch: Batch) -> dict[str, 
         bins = jnp.minimum((confidence * _NUM_BINS).astype(int), _NUM_BINS - 1)
         table = jnp.stack([confidence, right, jnp.ones_like(confidence)]) @ jax.nn.one_hot(bins, _NUM_BINS)
         return {"error": jnp.sum(~right + 0 * confidence), "table": table}
+    if getattr(getattr(model, "likelihood", None), "is_censored", False):  # such a time is no outcome to compare with
+        return {}
     totals = {"squares": jnp.sum((found.mean - y) ** 2)}
     if not first.is_discrete and type(first).cdf is not distributions().Distribution.cdf:
         ranks = _average(lambda theta: (jnp.zeros(()), model.predict(theta, x).cdf(y)), thetas, len(y))[1]
@@ -136,6 +139,7 @@ def _prediction_totals(model: Model, thetas: Thetas, batch: Batch) -> dict[str, 
 
 def evaluate(model: Model, thetas: Thetas, data: Batch) -> Evaluation:
     """Losses, error or RMSE, and calibration of the model average on `(x, y)`, or on a stream of them."""
+    check_model(model, "loss", "predict")
     rows = Rows.checked("data", model.loss, data)
     totals: dict[str, Any] = {}
     for part in rows.parts():

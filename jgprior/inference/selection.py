@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
+from jgprior import _defaults as defaults
 from jgprior._core.batches import Rows, count_rows, row_bytes, take_rows
 from jgprior._core.checks import as_float, check_counts, check_range
 from jgprior._core.trees import flatten, parameter_axis, ravel, unflatten_samples
@@ -18,17 +19,24 @@ from jgprior._core.types import Batch, Key, LossFn, Scalar, Theta, Thetas, Vecto
 from jgprior.errors import InputError
 from jgprior.inference import curvature
 from jgprior.inference.energy import Energy
-from jgprior.inference.map import MAP
+from jgprior.inference.map import MAP, Newton, suited
 from jgprior.inference.method import Checked
 from jgprior.inference.posterior import Posterior
-from jgprior.inference.sparsity import smooth_l1
 from jgprior.models.references import PERTURBED, TAUGHT, origin
 from jgprior.priors import Prior, Tilted
-from jgprior.priors.tilted import is_proper
+from jgprior.priors.tilted import has_kinks, is_proper
 from jgprior.regularizers import JensenGap
 
 _TOLERANCE = 1e-6
 _DEFAULT_STRENGTHS = (0.0, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0)
+
+
+def by_likelihood(total_losses: Any) -> Any:
+    """The indices of 100 candidates, repeated in proportion to their likelihood. It serves NumPy and JAX."""
+    xp = total_losses.__array_namespace__()
+    totals = xp.nan_to_num(total_losses, nan=np.inf)
+    shares = xp.cumsum(xp.exp(totals.min() - totals))
+    return xp.searchsorted(shares / shares[-1], (xp.arange(100) + 0.5) / 100)
 
 
 class CrossValidation(Checked):
@@ -72,8 +80,7 @@ class CrossValidation(Checked):
         """
         if self.fits is None:
             raise InputError("The fits were not kept. Pass keep_fits=True.")
-        totals = jnp.nan_to_num(self.fold_losses @ self.fold_sizes, nan=jnp.inf).ravel()
-        chosen = jnp.searchsorted(jnp.cumsum(jax.nn.softmax(-totals)), (jnp.arange(100) + 0.5) / 100)
+        chosen = by_likelihood((self.fold_losses @ self.fold_sizes).ravel())
         if per_fold:
             return eqx.filter_vmap(lambda fits: unflatten_samples(fits, like), out_axes=parameter_axis)(
                 self.fits[chosen, :-1]
@@ -107,7 +114,7 @@ def assign_folds(key: Key, n: int, num_folds: int, groups: Any = None) -> Int[Ar
 
 def _inverse_hessian(energy: Energy, z: Vector) -> Any:
     """One fold's, which serves them all. None for a problem that needs L-BFGS and its checks."""
-    if len(z) > curvature.MAX_FOR_NEWTON or smooth_l1(energy) or not is_proper(energy.posterior.prior):
+    if len(z) > curvature.MAX_FOR_NEWTON or has_kinks(energy.posterior.prior) or not is_proper(energy.posterior.prior):
         return None
     root = curvature.Spectrum.of(energy.exactly(curvature.quadratic_model, z)[2]).inverse_root()
     return root @ root.T
@@ -121,13 +128,17 @@ def score_candidates(
     num_folds: int,
     lams: Float[Array, "lams"],
     strengths: Float[Array, "strengths"],
-    method: MAP,
+    method: Any,
     keep_fits: bool = False,
-    warm_start: bool = False,
+    warm_start: bool | None = None,
 ) -> CrossValidation:
     """Fit `make_posterior(fold, lam, strength)`, which gives that fold's rows no weight, and score it on them."""
 
-    method, (first, unravel) = dataclasses.replace(method, tolerance=_TOLERANCE), ravel(init)
+    example, (first, unravel) = make_posterior(0, lams[0], strengths[0]), ravel(init)
+    method = suited(dataclasses.replace(method, tolerance=_TOLERANCE), example, init)
+    is_newton = isinstance(method, Newton)
+    warm_start = is_newton or example.has_one_mode if warm_start is None else warm_start
+    shares_hessian = warm_start and (is_newton or method.is_lbfgs)
 
     def score(fold: Any, start: Vector, candidate: Any, inverse: Any) -> tuple[Scalar, Array, Vector]:
         posterior = make_posterior(fold, *candidate)
@@ -136,16 +147,14 @@ def score_candidates(
             fit = method.finish(energy, method.iterate(jax.random.key(0), energy))
             z, converged = flatten(fit.theta), fit.converged
         else:
-            z, converged = curvature.bfgs(lambda z: energy(z), start, inverse, method.max_steps, _TOLERANCE)
+            z, converged = curvature.bfgs(
+                jax.value_and_grad(lambda z: energy(z)), start, inverse, method.max_steps, _TOLERANCE
+            )
         return jnp.mean(Rows(posterior.data).losses(posterior.loss_fn, unravel(z)), where=folds == fold), converged, z
 
     # Folds need about as many steps as each other, so they share a vmap. Candidates do not.
     def every_fold(starts: Any, candidate: Any) -> tuple[Any, Any]:
-        inverse = (
-            _inverse_hessian(Energy(make_posterior(0, *candidate), init), starts[0])
-            if warm_start and method.is_lbfgs
-            else None
-        )
+        inverse = _inverse_hessian(Energy(make_posterior(0, *candidate), init), starts[0]) if shares_hessian else None
         losses, converged, fits = jax.vmap(score, (0, 0, None, None))(
             jnp.arange(len(starts)), starts, candidate, inverse
         )
@@ -161,10 +170,16 @@ def score_candidates(
     )
 
 
+def check_not_taught(reference: Any) -> None:
+    if origin(reference) == TAUGHT:
+        raise InputError(
+            "The reference's teacher has seen the validation rows. Use one fitted to other rows, or a grid."
+        )
+
+
 def _reference_folds(data: Batch, reference: Batch, folds: Any) -> np.ndarray:
     """For each reference row, the fold of the data row that it copies, or −1."""
-    if origin(reference) == TAUGHT:
-        raise InputError("The reference's teacher has seen the validation rows. Use one fitted to other rows.")
+    check_not_taught(reference)
     if origin(reference) == PERTURBED:
         repeated = take_rows(tuple(data)[1:], np.arange(count_rows(reference)) % len(folds))
         if count_rows(reference) % len(folds) or not eqx.tree_equal(repeated, tuple(reference)[1:]):
@@ -207,11 +222,11 @@ def cross_validate(
     strengths: Sequence[float] | ArrayLike | None = None,
     reference: Batch | None = None,
     groups: Any = None,
-    num_folds: int = 5,
+    num_folds: int = defaults.NUM_FOLDS,
     spare: Iterable[str] = (),
-    max_steps: int = 5000,
+    max_steps: int = MAP.max_steps,
     keep_fits: bool = False,
-    warm_start: bool = False,
+    warm_start: bool | None = None,
 ) -> CrossValidation:
     """Choose λ and the strength of a tilt by the validation loss of MAP fits.
 
@@ -227,7 +242,7 @@ def cross_validate(
         keep_fits: Also fit every candidate to all rows, for `.average(init)`.
         warm_start: Start each fit from that of the next larger strength, and, for up to 256 parameters, from
             its Hessian. It is far faster on many rows, but if the posterior has several modes it may reach
-            another one than a fit from `init` does.
+            another one than a fit from `init` does. By default it is on for linear models with a smooth prior.
     """
     data = Rows.checked("data", loss_fn, data).batch
     n = count_rows(data)

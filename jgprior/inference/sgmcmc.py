@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jgprior import _defaults as defaults
 from jgprior._core.checks import check_counts, check_range
 from jgprior._core.trees import unflatten_samples
 from jgprior._core.types import Key, Progress, Scalar, Theta, Vector
@@ -50,12 +51,14 @@ class _State(NamedTuple):
 
 
 class SGMCMC(Method):
-    batch_size: int = eqx.field(static=True, default=256)
-    num_samples: int = eqx.field(static=True, default=1000)
-    num_warmup: int = eqx.field(static=True, default=100)
-    num_chains: int = eqx.field(static=True, default=4)
-    thinning: int = eqx.field(static=True, default=10)
-    step_size: float = eqx.field(static=True, default=0.1)
+    """Langevin dynamics on minibatches; see `sample_sgmcmc`."""
+
+    batch_size: int = eqx.field(static=True, default=defaults.SGMCMC.batch_size)
+    num_samples: int = eqx.field(static=True, default=defaults.SGMCMC.num_samples)
+    num_warmup: int = eqx.field(static=True, default=defaults.SGMCMC.num_warmup)
+    num_chains: int = eqx.field(static=True, default=defaults.SGMCMC.num_chains)
+    thinning: int = eqx.field(static=True, default=defaults.SGMCMC.thinning)
+    step_size: float = eqx.field(static=True, default=defaults.SGMCMC.step_size)
 
     def __check_init__(self) -> None:
         check_counts(4, num_samples=self.num_samples)
@@ -79,7 +82,7 @@ class SGMCMC(Method):
         # Unless the whitening is exact, shrink it until the stiffest direction has unit curvature.
         direction, stiffness = noise[1, 0] / jnp.linalg.norm(noise[1, 0]), 1.0
         for _ in range(_POWER_ITERATIONS):
-            bent = geometry.pull_back(energy.exactly(curvature.hessian_product, centre, geometry.colour(direction)))
+            bent = geometry.pull_back(energy.exactly(curvature.hessian_product, centre, geometry.spread(direction)))
             stiffness = jnp.linalg.norm(bent)
             direction = bent / stiffness
         shrunk = geometry.root * jax.lax.rsqrt(jnp.fmax(stiffness, 1))
@@ -96,7 +99,7 @@ class SGMCMC(Method):
         def move(position: Vector, momentum: Vector, key: Key, streamed: Minibatch | None) -> tuple[Vector, Vector]:
             row_key, noise_key = jax.random.split(key)
             slope = jax.grad(lambda z: energy(z, energy.draw(row_key, streamed)))
-            gradient = slope(geometry.centre + geometry.colour(position))
+            gradient = slope(geometry.colour(position))
             if geometry.root.ndim == 2:
                 # A control variate (Baker et al. 2019): the same rows at the mode cancel most of the noise.
                 gradient += state.anchor_gradient - slope(geometry.centre)
@@ -109,7 +112,7 @@ class SGMCMC(Method):
             keys = jax.random.split(jax.random.fold_in(state.key, index), self.num_chains)
             position, momentum = jax.vmap(move, (0, 0, 0, None))(state.position, state.momentum, keys, streamed)
             slot = jnp.maximum(index // self.thinning - self.num_warmup, 0)
-            drawn = (geometry.centre + jax.vmap(geometry.colour)(position))[:, : energy.num_parameters]
+            drawn = geometry.colour(position)[:, : energy.num_parameters]
             heat = state.heat.at[slot].set(jnp.mean(momentum**2))
             return state._replace(
                 position=position, momentum=momentum, draws=state.draws.at[:, slot].set(drawn), heat=heat
@@ -129,12 +132,12 @@ def sample_sgmcmc(
     posterior: Posterior,
     init: Theta,
     *,
-    batch_size: int = 256,
-    num_samples: int = 1000,
-    num_warmup: int = 100,
-    num_chains: int = 4,
-    thinning: int = 10,
-    step_size: float = 0.1,
+    batch_size: int = defaults.SGMCMC.batch_size,
+    num_samples: int = defaults.SGMCMC.num_samples,
+    num_warmup: int = defaults.SGMCMC.num_warmup,
+    num_chains: int = defaults.SGMCMC.num_chains,
+    thinning: int = defaults.SGMCMC.thinning,
+    step_size: float = defaults.SGMCMC.step_size,
     devices: Sequence[Any] | None = None,
     progress: Progress | None = None,
 ) -> Samples:

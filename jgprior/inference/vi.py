@@ -8,13 +8,15 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float
 
+from jgprior import _defaults as defaults
 from jgprior._core.checks import check_counts, check_range
+from jgprior._core.gaussian import Gaussian
 from jgprior._core.types import Key, Progress, Scalar, Theta, Vector
 from jgprior.inference import pac2
 from jgprior.inference.curvature import value_and_gradient
 from jgprior.inference.energy import Energy, Minibatch
 from jgprior.inference.geometry import MAX_DENSE, Geometry, preconditioner
-from jgprior.inference.laplace import GaussianFit, check_dense, log_volume
+from jgprior.inference.laplace import GaussianFit, check_dense
 from jgprior.inference.map import run
 from jgprior.inference.method import Method, strongly_typed, take_steps
 from jgprior.inference.posterior import Posterior
@@ -69,7 +71,7 @@ def _spread(geometry: Geometry, q: _Variational, noise: Vector) -> Vector:
 
 def _draw(geometry: Geometry, q: _Variational, noise: Vector) -> Vector:
     scalars = geometry.conditional_scale[len(noise) :] * (q.auxiliary_slope @ noise)
-    return geometry.centre + geometry.colour(q.mean) + jnp.concatenate([_spread(geometry, q, noise), scalars])
+    return geometry.colour(q.mean) + jnp.concatenate([_spread(geometry, q, noise), scalars])
 
 
 def _values_and_gradients(f: Any, points: Any) -> Any:
@@ -77,10 +79,12 @@ def _values_and_gradients(f: Any, points: Any) -> Any:
 
 
 class VI(Method):
+    """Gaussian variational inference; see `fit_vi`."""
+
     full_rank: bool = eqx.field(static=True, default=False)
-    num_steps: int = eqx.field(static=True, default=2000)
-    num_draws: int = eqx.field(static=True, default=8)
-    learning_rate: float = eqx.field(static=True, default=0.03)
+    num_steps: int = eqx.field(static=True, default=defaults.VI.num_steps)
+    num_draws: int = eqx.field(static=True, default=defaults.VI.num_draws)
+    learning_rate: float = eqx.field(static=True, default=defaults.VI.learning_rate)
     batch_size: int | None = eqx.field(static=True, default=None)
     objective: pac2.Objective = eqx.field(static=True, default="bayes")
 
@@ -180,7 +184,7 @@ class VI(Method):
         spread = lambda e: _spread(geometry, q, e)
         ones = jnp.ones(size, noise.dtype)
         scale = jax.vmap(spread, out_axes=1)(jnp.diag(ones)) if self.full_rank else spread(ones)
-        log_weights = log_volume(scale) + (noise**2).sum(1) / 2 - energies
+        log_weights = Gaussian(ones, scale).log_volume + (noise**2).sum(1) / 2 - energies
         # At the optimum the whitened gradient has mean 0, and unit covariance with the noise.
         slopes = gradients[:, :size] @ scale if self.full_rank else gradients[:, :size] * scale
         conditions = jnp.hstack([slopes, slopes * noise - 1])
@@ -189,7 +193,7 @@ class VI(Method):
             excess /= jnp.maximum(conditions.var(0), 1)
         residual = jnp.sqrt(jnp.maximum(excess, 0).mean())
         elbo, stderr = log_weights.mean(), log_weights.std() / _FINAL_DRAWS**0.5
-        theta = energy.theta(geometry.centre + geometry.colour(q.mean))
+        theta = energy.theta(geometry.colour(q.mean))
         return VIFit(theta, scale, (residual < _MAX_RESIDUAL) & jnp.isfinite(elbo), elbo, stderr, residual)
 
 
@@ -199,9 +203,9 @@ def fit_vi(
     init: Theta,
     *,
     full_rank: bool = False,
-    num_steps: int = 2000,
-    num_draws: int = 8,
-    learning_rate: float = 0.03,
+    num_steps: int = defaults.VI.num_steps,
+    num_draws: int = defaults.VI.num_draws,
+    learning_rate: float = defaults.VI.learning_rate,
     batch_size: int | None = None,
     objective: pac2.Objective = "bayes",
     progress: Progress | None = None,

@@ -1,7 +1,5 @@
 """NumPyro models in and out, and export to ArviZ."""
 
-from jgprior.interop.arviz_export import to_arviz
-from jgprior.interop.numpyro_models import NumPyroModel
-from jgprior.interop.numpyro_priors import as_distribution, with_jensen_gap
+import lazy_loader
 
-__all__ = ["NumPyroModel", "as_distribution", "to_arviz", "with_jensen_gap"]
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

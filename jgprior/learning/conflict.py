@@ -45,7 +45,7 @@ def check_conflict(posterior: Posterior, init: Theta) -> Conflict:
         raise InputError("check_conflict needs a prior made by with_vague_component.")
     method, fits = Laplace(diagonal=count_parameters(init) > MAX_DENSE), []
     for component in mixture.components:
-        energy = method.energy(eqx.tree_at(lambda each: untilted(each.prior), posterior, component), init)
-        fits.append(method.finish(energy, method.iterate(jax.random.key(0), energy)))
+        alone = eqx.tree_at(lambda each: untilted(each.prior), posterior, component)
+        fits.append(method.fit(jax.random.key(0), alone, init))
     probability = jax.nn.softmax(mixture.logits + jnp.stack([fit.log_marginal for fit in fits]))[1]
     return Conflict(probability, choose(probability > 0.5, fits[1].theta, fits[0].theta)).reported()

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from jgprior import _defaults as defaults
 from jgprior._core.batches import Rows
 from jgprior._core.checks import as_float, check_counts, check_range, checked_scalar
 from jgprior._core.types import Batch, Key, Number, Progress
@@ -17,8 +18,6 @@ from jgprior.learning.learner import STEPS_PER_ROUND, LearnedPrior, Learner
 from jgprior.learning.objective import InnerName, Setting, choose_inner, theta_like
 from jgprior.learning.tasks import Tasks, arrange
 from jgprior.models.simulators import Simulator
-
-_DEFAULT_TILT_WEIGHTS = (0.0, 0.3, 1.0)
 
 
 @functools.cache
@@ -36,16 +35,16 @@ def make_learner(
     *,
     tilt_weight: float | Sequence[float] | None = None,
     inner: InnerName = "auto",
-    num_tasks: int = 64,
-    validation: float = 0.25,
-    num_steps: int = 1000,
-    learning_rate: float = 0.03,
+    num_tasks: int = defaults.Learn.num_tasks,
+    validation: float = defaults.Learn.validation,
+    num_steps: int = defaults.Learn.num_steps,
+    learning_rate: float = defaults.Learn.learning_rate,
     optimizer: optax.GradientTransformation | None = None,
     learn_noise: bool = False,
     learn_lam: bool = False,
     own_rows: bool = False,
 ) -> Learner:
-    weights = np.ravel(_DEFAULT_TILT_WEIGHTS if tilt_weight is None else tilt_weight).astype(float)
+    weights = np.ravel(defaults.Learn.tilt_weights if tilt_weight is None else tilt_weight).astype(float)
     check_range("tilt_weight", weights)
     check_range("validation", validation, 0, 0.9)
     check_counts(n=n, num_steps=num_steps)

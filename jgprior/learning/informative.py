@@ -62,8 +62,7 @@ def _discrete(key: Key, loss_fn: LossFn, prior: Prior, source: Any, n: int, lam:
 @eqx.filter_jit
 def _fit_all(key: Key, method: Any, loss_fn: LossFn, prior: Prior, init: Theta, tasks: Tasks, lam: Scalar) -> Any:
     def one(key: Key, rows: Batch) -> Any:
-        energy = method.energy(Posterior(loss_fn, prior, rows, lam), init)
-        fit = method.finish(energy, method.iterate(key, energy))
+        fit = method.fit(key, Posterior(loss_fn, prior, rows, lam), init)
         return flatten(fit.theta), fit.scale, fit.converged & jnp.isfinite(fit.scale).all()
 
     return jax.vmap(one)(jax.random.split(key, len(tasks)), tasks.rows)

@@ -14,7 +14,7 @@ from jgprior._core.trees import flatten_samples, ravel, take_sample
 from jgprior._core.types import Key, LossFn, Number, Scalar, Theta, Vector
 from jgprior.errors import InputError
 from jgprior.learning.tasks import Tasks
-from jgprior.models import LinearGaussian
+from jgprior.models.base import trait
 from jgprior.models.simulators import gap_under
 from jgprior.priors import Mixture
 from jgprior.priors.families import GaussianFamily
@@ -168,9 +168,7 @@ class Particles(Inner):
 
 
 def choose_inner(name: InnerName, model: Any, family: Any, tilted: bool) -> Inner:
-    owner = getattr(model, "__self__", model)
-    conjugate = type(owner) is LinearGaussian and getattr(owner.likelihood, "noise_scale", None) is not None
-    conjugate = conjugate and isinstance(family, GaussianFamily) and not tilted
+    conjugate = trait(model, "is_quadratic") and isinstance(family, GaussianFamily) and not tilted
     if name == "conjugate" and not conjugate:
         raise InputError(
             "The conjugate form needs LinearGaussian with a noise_scale, a Gaussian family and tilt_weight=0."

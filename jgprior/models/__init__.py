@@ -1,8 +1,9 @@
 """Built-in models, and simulators whose true loss is known."""
 
+from jgprior.models import likelihoods
 from jgprior.models.base import Model as Model
 from jgprior.models.density import GaussianMixture
-from jgprior.models.linear import LinearGaussian, Logistic, Softmax
+from jgprior.models.linear import Linear, LinearGaussian, Logistic, Softmax
 from jgprior.models.networks import CNN, MLP
 from jgprior.models.references import perturbed_reference, teacher_reference
 from jgprior.models.simulators import FiniteSimulator, LinearGaussianSimulator, Simulator, logistic_simulator
@@ -12,11 +13,13 @@ __all__ = [
     "MLP",
     "FiniteSimulator",
     "GaussianMixture",
+    "Linear",
     "LinearGaussian",
     "LinearGaussianSimulator",
     "Logistic",
     "Simulator",
     "Softmax",
+    "likelihoods",
     "logistic_simulator",
     "perturbed_reference",
     "teacher_reference",

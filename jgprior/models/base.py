@@ -1,17 +1,18 @@
 """What a model is."""
 
 import abc
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, ClassVar, Protocol, runtime_checkable
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jgprior._core.checks import checked_scalar
-from jgprior._core.types import Batch, Key, Number, Theta
+from jgprior._core.batches import count_rows
+from jgprior._core.types import Batch, Key, Theta
 from jgprior.errors import InputError
-from jgprior.models.likelihoods import Classes, Gaussian
+from jgprior.models.likelihoods import Likelihood
 
 
 @runtime_checkable
@@ -28,38 +29,103 @@ class Model(Protocol):
         """A NumPyro distribution with one entry per row."""
 
 
+def trait(model: Any, name: str) -> bool:
+    """What a model, or the model whose `loss` this is, declares about itself. Silence means no."""
+    return bool(getattr(getattr(model, "__self__", model), name, False))
+
+
+def check_model(model: Any, *methods: str) -> None:
+    if missing := [name for name in methods if not hasattr(model, name)]:
+        raise InputError(
+            f"A Model is needed here, but {getattr(model, '__name__', type(model).__name__)} has no `{missing[0]}`. "
+            "Make one from a network or a function with jg.models.wrap(apply, params)."
+        )
+
+
+def predicted(model: Model, theta: Theta, x: Any) -> Any:
+    """`model.predict`, checked to be a distribution."""
+    check_model(model, "predict")
+    if not hasattr(found := model.predict(theta, x), "log_prob"):
+        raise InputError(
+            f"The model's `predict` must return a NumPyro distribution, but returned {type(found).__name__}. "
+            "jg.models.wrap(apply, params) makes such a model from a function that returns logits or means."
+        )
+    return found
+
+
 def check_inputs(x: Any, num_features: int) -> None:
     if np.ndim(x) != 2 or np.shape(x)[1] != num_features:
         raise InputError(f"x must have shape (n, {num_features}), one row per example, but has {np.shape(x)}.")
-
-
-def gaussian_noise(noise_scale: Number | None) -> Gaussian:
-    return Gaussian(None if noise_scale is None else checked_scalar("noise_scale", noise_scale, positive=True))
 
 
 class Conditional(eqx.Module):
     """p(y | x, θ): a function of x, followed by a likelihood. Batches are `(x, y)`."""
 
     num_features: int = eqx.field(static=True)
-    likelihood: Gaussian | Classes
+    likelihood: Likelihood
+
+    is_linear: ClassVar[bool] = False
+    """The outputs are x·θ["weight"] + θ["bias"]."""
+    draws_units: ClassVar[bool] = False
+    """It has `sample_outputs`."""
+
+    starts_afresh: ClassVar[bool] = False
+    """`init` gives zeros or random numbers, never trained weights."""
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        # Certificates rest on these traits, so a subclass that changes the function must claim them afresh.
+        if vars(cls).keys() & {"outputs", "loss", "predict"}:
+            for name in {"is_linear", "draws_units"} - vars(cls).keys():
+                setattr(cls, name, False)
+        if "init" in vars(cls) and "starts_afresh" not in vars(cls):
+            cls.starts_afresh = False
+
+    @property
+    def is_convex(self) -> bool:
+        return self.is_linear and self.likelihood.is_convex
+
+    @property
+    def is_quadratic(self) -> bool:
+        return self.is_convex and self.likelihood.is_normal
+
+    @property
+    def has_linear_margin(self) -> bool:
+        """It picks between two classes by the sign of a linear function."""
+        return self.is_linear and getattr(self.likelihood, "log_odds", False)
 
     @abc.abstractmethod
     def outputs(self, theta: Theta, x: Float[Array, "n features"]) -> Float[Array, "n ..."]:
         """The mean, the log-odds or the logits of each row."""
 
+    def own_parameters(self) -> dict[str, Any]:
+        return {name: jnp.asarray(value) for name, value in self.likelihood.parameters().items()}
+
+    def split(self, x: Any) -> tuple[Any, Any]:
+        """The inputs, and the likelihood's column."""
+        check_inputs(x, self.num_features + self.likelihood.has_column)
+        return (x[:, :-1], x[:, -1]) if self.likelihood.has_column else (x, 1.0)
+
     def check_batch(self, batch: Batch) -> None:
         if not isinstance(batch, tuple | list) or len(batch) != 2:
             raise InputError(f"{type(self).__name__} takes batches of the form (x, y).")
         x, y = batch
-        check_inputs(x, self.num_features)
-        if np.shape(y) != (len(x),):
-            raise InputError(f"y must have shape ({len(x)},), but has {np.shape(y)}. For a column, use y[:, 0].")
-        self.likelihood.check_labels(y)
+        column = self.split(x)[1]
+        if np.shape(y) != (count := count_rows(x, "x"),):
+            raise InputError(f"y must have shape ({count},), but has {np.shape(y)}. For a column, use y[:, 0].")
+        self.likelihood.check_labels(y, column)
+
+    def _outputs(self, theta: Theta, x: Any) -> tuple[Any, Any]:
+        inputs, column = self.split(x if isinstance(x, dict | tuple) else jnp.asarray(x))
+        return self.outputs(theta, inputs), jax.lax.stop_gradient(column) if self.likelihood.has_column else column
 
     def loss(self, theta: Theta, batch: Batch) -> Float[Array, "n"]:
         self.check_batch(batch)
-        return self.likelihood.loss(theta, self.outputs(theta, jnp.asarray(batch[0])), jnp.asarray(batch[1]))
+        outputs, column = self._outputs(theta, batch[0])
+        y = jnp.asarray(batch[1]).astype(jnp.promote_types(outputs.dtype, jnp.float32))
+        # A traced label cannot raise. NaN keeps it from being quietly clamped.
+        y = jnp.where(self.likelihood.is_valid(y, column), y, jnp.nan)
+        return self.likelihood.loss(theta, outputs, y, column) + 0 * y
 
     def predict(self, theta: Theta, x: Any) -> Any:
-        check_inputs(x, self.num_features)
-        return self.likelihood.distribution(theta, self.outputs(theta, jnp.asarray(x)))
+        return self.likelihood.distribution(theta, *self._outputs(theta, x))

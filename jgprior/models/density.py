@@ -1,6 +1,6 @@
 """Generative models p(x | θ)."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 from jgprior._core.checks import check_counts
 from jgprior._core.types import Batch, Key, Theta
 from jgprior.models.base import check_inputs
-from jgprior.models.likelihoods import distributions
+from jgprior.models.likelihoods.base import distributions
 
 
 def _inputs(batch: Batch) -> Any:
@@ -25,6 +25,7 @@ class GaussianMixture(eqx.Module):
 
     num_features: int = eqx.field(static=True)
     num_components: int = eqx.field(static=True, default=2)
+    is_density: ClassVar[bool] = True
 
     def __check_init__(self) -> None:
         check_counts(num_features=self.num_features, num_components=self.num_components)

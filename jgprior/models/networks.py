@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
@@ -12,17 +12,14 @@ from jaxtyping import Array, Float
 from jgprior._core.checks import check_counts
 from jgprior._core.types import Key, Number, Theta
 from jgprior.errors import InputError, suggest
-from jgprior.models.base import Conditional, gaussian_noise
-from jgprior.models.likelihoods import Classes, Gaussian
+from jgprior.models.base import Conditional
+from jgprior.models.likelihoods import Classes, Likelihood, Normal
 
 _ACTIVATIONS = {"tanh": jax.nn.tanh, "relu": jax.nn.relu, "gelu": jax.nn.gelu, "silu": jax.nn.silu}
 
 
-def _likelihood(num_classes: int | None, noise_scale: Number | None) -> Gaussian | Classes:
-    if num_classes is None:
-        return gaussian_noise(noise_scale)
-    check_counts(2, num_classes=num_classes)
-    return Classes(num_classes)
+def _likelihood(num_classes: int | None, noise_scale: Number | None, given: Likelihood | None) -> Likelihood:
+    return given or (Normal(noise_scale) if num_classes is None else Classes(num_classes))
 
 
 class _Network(Conditional):
@@ -35,18 +32,23 @@ class _Network(Conditional):
             raise InputError(f"There is no activation {self.activation!r}. {suggest(self.activation, _ACTIVATIONS)}")
 
     def _dense(self, key: Key, num_inputs: int, depth: int) -> eqx.nn.MLP:
-        num_outputs: Any = self.likelihood.num_classes if isinstance(self.likelihood, Classes) else "scalar"
+        num_outputs: Any = (*self.likelihood.output_shape, "scalar")[0]
         return eqx.nn.MLP(num_inputs, num_outputs, self.width, depth, _ACTIVATIONS[self.activation], key=key)
 
 
 class MLP(_Network):
-    """A multilayer perceptron: a classifier if `num_classes` is given, otherwise a regression.
+    """A multilayer perceptron: a classifier if `num_classes` is given, otherwise a regression or any `likelihood`.
 
     θ is `{"network": equinox.nn.MLP}`, with `log_scale` beside it when the noise scale is learned.
     `depth` counts hidden layers. L-BFGS, Laplace and NUTS do best with a smooth activation.
     """
 
     depth: int = eqx.field(static=True)
+    starts_afresh: ClassVar[bool] = True
+
+    @property
+    def draws_units(self) -> bool:  # type: ignore[override]
+        return bool(self.likelihood.output_shape)
 
     def __init__(
         self,
@@ -57,13 +59,14 @@ class MLP(_Network):
         depth: int = 1,
         activation: str = "tanh",
         noise_scale: Number | None = None,
+        likelihood: Likelihood | None = None,
     ) -> None:
         check_counts(depth=depth)
-        super().__init__(num_features, _likelihood(num_classes, noise_scale), width, activation)
+        super().__init__(num_features, _likelihood(num_classes, noise_scale, likelihood), width, activation)
         self.depth = depth
 
     def init(self, key: Key) -> Theta:
-        return {"network": self._dense(key, self.num_features, self.depth), **self.likelihood.parameters()}
+        return {"network": self._dense(key, self.num_features, self.depth), **self.own_parameters()}
 
     def outputs(self, theta: Theta, x: Float[Array, "n features"]) -> Float[Array, "n ..."]:
         return jax.vmap(theta["network"])(x)
@@ -96,6 +99,7 @@ class CNN(_Network):
 
     image_shape: tuple[int, ...] = eqx.field(static=True)
     channels: tuple[int, ...] = eqx.field(static=True)
+    starts_afresh: ClassVar[bool] = True
 
     def __init__(
         self,
@@ -107,6 +111,7 @@ class CNN(_Network):
         width: int = 32,
         activation: str = "gelu",
         noise_scale: Number | None = None,
+        likelihood: Likelihood | None = None,
     ) -> None:
         shape = (math.isqrt(num_features),) * 2 if image_shape is None else tuple(image_shape)
         if len(shape) not in (2, 3) or math.prod(shape) != num_features:
@@ -116,7 +121,7 @@ class CNN(_Network):
             )
         for count in channels:
             check_counts(channels=count)
-        super().__init__(num_features, _likelihood(num_classes, noise_scale), width, activation)
+        super().__init__(num_features, _likelihood(num_classes, noise_scale, likelihood), width, activation)
         self.image_shape, self.channels = (*shape, 1)[:3], tuple(channels)
 
     def init(self, key: Key) -> Theta:
@@ -126,7 +131,7 @@ class CNN(_Network):
             convolutions.append(eqx.nn.Conv2d(depth, count, 3, stride=2, padding=1, key=layer_key))
             height, width, depth = -(-height // 2), -(-width // 2), count
         network = self._dense(dense_key, height * width * depth, 1)
-        return {"convolutions": convolutions, "network": network, **self.likelihood.parameters()}
+        return {"convolutions": convolutions, "network": network, **self.own_parameters()}
 
     def outputs(self, theta: Theta, x: Float[Array, "n features"]) -> Float[Array, "n ..."]:
         def of_image(row: Float[Array, "features"]) -> Float[Array, "..."]:

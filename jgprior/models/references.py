@@ -12,7 +12,7 @@ from jgprior._core.checks import check_counts, check_range
 from jgprior._core.trees import count_samples, take_sample
 from jgprior._core.types import Batch, Key, Thetas
 from jgprior.errors import InputError
-from jgprior.models.base import Model
+from jgprior.models.base import Model, predicted
 from jgprior.models.simulators import Draw
 
 PERTURBED = "perturbed training rows"
@@ -59,7 +59,7 @@ def teacher_reference(key: Key, model: Model, thetas: Thetas, x: Any, *, saw_dat
     n, (choice_key, label_key) = count_rows(x, "x"), jax.random.split(key)
     count = count_samples(thetas)
     chosen = jax.random.randint(choice_key, (n,), 0, count)
-    label = lambda index: model.predict(take_sample(thetas, index), x).sample(label_key)
+    label = lambda index: predicted(model, take_sample(thetas, index), x).sample(label_key)
     y = label(0)
     if jnp.shape(y)[:1] != (n,):
         raise InputError("A teacher must predict one label for each row of x, which a density model does not.")

@@ -16,6 +16,7 @@ from jgprior._core.checks import as_float, check_counts, check_range, checked_sc
 from jgprior._core.trees import as_pytree
 from jgprior._core.types import Batch, Key, LossFn, Number, Penalty, Scalar, Theta
 from jgprior.errors import InputError
+from jgprior.models.base import trait
 from jgprior.models.linear import LinearGaussian
 from jgprior.regularizers import JensenGap
 from jgprior.regularizers.statistics import exp_remainder
@@ -149,7 +150,7 @@ class LinearGaussianSimulator(Simulator):
 
     def _gap(self, loss_fn: LossFn, lam: Scalar) -> Penalty:
         model = getattr(loss_fn, "__self__", None)
-        if type(model) is not LinearGaussian:
+        if model is None or not (trait(model, "is_linear") and model.likelihood.is_normal):
             return super()._gap(loss_fn, lam)
         return jax.tree_util.Partial(_linear_gaussian_gap, self, model, lam)
 

@@ -1,7 +1,7 @@
 """Gaussian priors whose parameters are unconstrained, so that gradient descent can learn them."""
 
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jgprior._core.checks import check_counts, checked_scalar
+from jgprior._core.gaussian import Gaussian
 from jgprior._core.trees import flatten, ravel, split_parameters, take_sample, unflatten_samples
 from jgprior._core.types import Key, Number, Scalar, Theta, Thetas, Vector
 from jgprior.priors.independent import Normal, as_location, check_like
@@ -21,6 +22,7 @@ class GaussianFamily(eqx.Module):
 
     loc: Theta
     log_scale: Vector
+    is_log_concave: ClassVar[bool] = True
 
     def __init__(self, loc: Theta, scale: Number = 1.0) -> None:
         self.loc = as_location(loc)
@@ -52,6 +54,9 @@ class GaussianFamily(eqx.Module):
         return unflatten_samples(
             jax.vmap(self.colour)(jax.random.normal(key, (num_samples, len(flat)), flat.dtype)), self.loc
         )
+
+    def flat_gaussian(self, like: Theta | None = None) -> Gaussian:
+        return self.as_gaussian().flat_gaussian(like)
 
     def as_gaussian(self) -> Normal | MultivariateNormal:
         """The same distribution as one of the two plain Gaussians, whose KL is exact."""

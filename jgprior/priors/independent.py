@@ -3,7 +3,7 @@
 import abc
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jgprior._core.checks import as_float, check_counts, check_range
+from jgprior._core.gaussian import Gaussian
 from jgprior._core.trees import flatten, split_parameters, unflatten_samples
 from jgprior._core.types import Key, Scalar, Theta, Thetas, Vector
 from jgprior.errors import InputError
@@ -97,6 +98,12 @@ class Normal(LocationScale):
     -1.8379
     """
 
+    is_log_concave: ClassVar[bool] = True
+
+    def flat_gaussian(self, like: Theta | None = None) -> Gaussian:
+        """Priors with this method are one Gaussian, so a KL to them is exact."""
+        return Gaussian(*self.flat_parameters(like))
+
     def _standard_log_prob(self, z: Any) -> Any:
         return -0.5 * (z * z + math.log(2 * math.pi))
 
@@ -106,6 +113,8 @@ class Normal(LocationScale):
 
 class Laplace(LocationScale):
     """Independent exp(−|θ − loc|/scale)/(2·scale): the L1 penalty. Arguments as in `Normal`."""
+
+    has_kinks: ClassVar[bool] = True
 
     def _standard_log_prob(self, z: Any) -> Any:
         return -jnp.abs(z) - math.log(2)

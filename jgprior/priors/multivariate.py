@@ -1,7 +1,7 @@
 """The Gaussian prior with a full precision matrix."""
 
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from jgprior._core.checks import as_float, check_counts, is_concrete
+from jgprior._core.gaussian import Gaussian
 from jgprior._core.trees import count_parameters, flatten, unflatten_samples
 from jgprior._core.types import Key, Scalar, Theta, Thetas
 from jgprior.errors import InputError
@@ -36,6 +37,7 @@ class MultivariateNormal(eqx.Module):
     loc: Theta
     root: Matrix
     """Upper triangular."""
+    is_log_concave: ClassVar[bool] = True
 
     def __init__(self, loc: Theta, *, precision: ArrayLike | None = None, root: ArrayLike | None = None) -> None:
         if (precision is None) == (root is None):
@@ -64,8 +66,10 @@ class MultivariateNormal(eqx.Module):
 
     @property
     def covariance(self) -> Matrix:
-        scale = self.colour(jnp.eye(len(self.root), dtype=self.root.dtype))
-        return scale @ scale.T
+        return self.flat_gaussian().covariance
+
+    def flat_gaussian(self, like: Theta | None = None) -> Gaussian:
+        return Gaussian(flatten(self.loc), self.colour(jnp.eye(len(self.root), dtype=self.root.dtype)))
 
     def colour(self, noise: Any) -> Any:
         """Columns of standard noise become deviations from `loc`."""

@@ -1,7 +1,7 @@
 """A prior times a penalty."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
@@ -87,6 +87,11 @@ def is_proper(prior: Prior) -> bool:
     return hasattr(untilted(prior), "sample")
 
 
+def has_kinks(prior: Prior) -> bool:
+    parts = untilted(prior), *(tilt.regularizer for tilt in tilts(prior))
+    return any(getattr(part, "has_kinks", False) for part in parts)
+
+
 def spared_entries(theta: Theta, spare: Iterable[str]) -> np.ndarray:
     """Which entries of the flattened θ are spared."""
     parameters = split_parameters(theta)[0]
@@ -96,6 +101,8 @@ def spared_entries(theta: Theta, spare: Iterable[str]) -> np.ndarray:
 
 class L1(eqx.Module):
     """θ ↦ Σ|θ|, as a regularizer for `Tilted`. `fit_map` knows it, and handles its kinks exactly."""
+
+    has_kinks: ClassVar[bool] = True
 
     def __call__(self, theta: Theta) -> Scalar:
         return jnp.abs(flatten(theta)).sum()

@@ -5,13 +5,15 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from jgprior import _catalog as catalog
 from jgprior.data.cells import Layout
 from jgprior.data.encoding import Encoding
 from jgprior.data.tables import read_features
 from jgprior.errors import InputError, suggest
-from jgprior.runner import catalog, devices, schema
-from jgprior.runner.config import Trial
-from jgprior.runner.results import Run
+from jgprior.runner.config import schema
+from jgprior.runner.config.building import Trial
+from jgprior.runner.execution import devices
+from jgprior.runner.report.results import Run
 
 _ROWS_AT_ONCE = 50_000
 
@@ -44,7 +46,7 @@ def predict_table(
     import jax
 
     from jgprior.inference import predict
-    from jgprior.runner.problem import build_model, float_type
+    from jgprior.runner.recipes.problem import build_model, float_type
 
     model = build_model(described, encoding.num_features, details["num_classes"])
     thetas = run.thetas(trial.id, like=model.init(jax.random.key(0)))

@@ -7,7 +7,7 @@ from scipy import special
 import jgprior as jg
 from jgprior.inference.selection import _reference_folds
 from jgprior.runner import config
-from jgprior.runner.problem import make_batches, make_problem
+from jgprior.runner.recipes.problem import make_batches, make_problem
 
 pytestmark = pytest.mark.quick_compile
 ROWS = logistic_rows(0, 40)

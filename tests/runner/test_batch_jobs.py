@@ -22,9 +22,10 @@ from jgprior.inference.energy import Energy
 from jgprior.inference.map import MAP
 from jgprior.inference.nuts import NUTS
 from jgprior.inference.sgmcmc import SGMCMC
-from jgprior.runner import config, devices
-from jgprior.runner.job import Job
-from jgprior.runner.stopping import Interrupted, Stop
+from jgprior.runner import config
+from jgprior.runner.execution import devices
+from jgprior.runner.execution.job import Job
+from jgprior.runner.execution.stopping import Interrupted, Stop
 from jgprior.runner.tasks import fit, learn
 
 LONG = """

@@ -5,7 +5,8 @@ import sys
 import pytest
 
 import jgprior as jg
-from jgprior.runner import config, schema, yaml_text
+from jgprior.runner import config
+from jgprior.runner.config import schema, yaml_text
 
 
 def load(tmp_path, text, *overrides):

@@ -11,7 +11,7 @@ from problems import approx
 from scipy import special
 
 import jgprior as jg
-from jgprior.runner import escaping
+from jgprior.runner.report import escaping
 from jgprior.runner.tasks import certify
 
 pytestmark = pytest.mark.quick_compile

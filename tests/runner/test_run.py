@@ -12,7 +12,7 @@ from sklearn.linear_model import LogisticRegression
 
 import jgprior as jg
 from jgprior.runner import config
-from jgprior.runner.problem import make_batches
+from jgprior.runner.recipes.problem import make_batches
 
 pytestmark = pytest.mark.quick_compile
 

@@ -8,9 +8,9 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, NullFormatter
 
-from jgprior.runner.escaping import printable
+from jgprior.runner.report.escaping import printable
+from jgprior.runner.report.results import Run
 from jgprior.runner.report.tables import cell, groups, headline
-from jgprior.runner.results import Run
 
 STYLE: Any = {
     "text.parse_math": False,

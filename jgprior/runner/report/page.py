@@ -9,9 +9,9 @@ import jinja2
 import matplotlib
 
 from jgprior._files import write_whole
-from jgprior.runner import yaml_text
+from jgprior.runner.config import yaml_text
 from jgprior.runner.report import figures, tables
-from jgprior.runner.results import Run
+from jgprior.runner.report.results import Run
 
 
 def _rendered(drawing: figures.Drawing, kind: str) -> bytes:

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from jgprior.runner.escaping import for_latex, for_markdown
-from jgprior.runner.results import Run
+from jgprior.runner.report.escaping import for_latex, for_markdown
+from jgprior.runner.report.results import Run
 
 _HEADLINE = (
     *("test_loss", "test_error", "test_rmse", "risk_bound", "holdout_bound", "majority_error", "true_risk"),

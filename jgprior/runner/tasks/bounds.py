@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jgprior import _catalog as catalog
 from jgprior import bounds
 from jgprior._core.batches import Rows, count_rows
 from jgprior._core.trees import take_sample
@@ -15,11 +16,10 @@ from jgprior.inference import Annealing
 from jgprior.models import Simulator
 from jgprior.models.references import origin
 from jgprior.priors.tilted import untilted
-from jgprior.runner import catalog
-from jgprior.runner.job import Job
-from jgprior.runner.keys import trial_key
-from jgprior.runner.problem import Problem, make_batches, make_problem
-from jgprior.runner.schema import Settings
+from jgprior.runner.config.schema import Settings
+from jgprior.runner.execution.job import Job
+from jgprior.runner.recipes.keys import trial_key
+from jgprior.runner.recipes.problem import Problem, make_batches, make_problem
 from jgprior.runner.tasks import Outcome
 
 _TERMS = {"neg_log_marginal": "−LM", "overfitting": "R", "one_run": "−LM + R", "confidence": "ln(1/δ)"}

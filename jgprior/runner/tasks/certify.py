@@ -8,28 +8,29 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jgprior import _catalog as catalog
 from jgprior import priors
 from jgprior._core.batches import Rows, checksum, count_rows, take_rows
 from jgprior._core.trees import named_parameters
 from jgprior._core.types import Batch, Key, Theta
 from jgprior.bounds.kinds import MEANING
+from jgprior.certificates.certificate import Certificate
+from jgprior.certificates.certification import split_for_certificate
+from jgprior.certificates.certifier import Certifier
+from jgprior.certificates.randomised import risk_by_draws
+from jgprior.certificates.risks import Risk
 from jgprior.data.dataset import Dataset, split_rows
 from jgprior.errors import InputError
-from jgprior.learning.certificate import Certificate
-from jgprior.learning.certification import split_for_certificate
-from jgprior.learning.certifier import Certifier
-from jgprior.learning.randomised import Gaussian, risk_by_draws
-from jgprior.learning.risks import Risk
 from jgprior.models import Simulator
 from jgprior.regularizers import map_samples
-from jgprior.runner import catalog, prior_files
-from jgprior.runner.job import Job
-from jgprior.runner.keys import trial_key
-from jgprior.runner.problem import Batches, as_batch, classes_of, fit_encoding, make_batches, make_model
-from jgprior.runner.schema import Settings
-from jgprior.runner.scoring import score
-from jgprior.runner.sources import load_source
+from jgprior.runner.config.schema import Settings
+from jgprior.runner.execution.job import Job
+from jgprior.runner.recipes import prior_files
+from jgprior.runner.recipes.keys import trial_key
+from jgprior.runner.recipes.problem import Batches, as_batch, classes_of, fit_encoding, make_batches, make_model
+from jgprior.runner.recipes.sources import load_source
 from jgprior.runner.tasks import Outcome
+from jgprior.runner.tasks.scoring import score
 
 _TRUE_RISK_DRAWS = 256
 _TEST_DRAWS = 20_000
@@ -114,7 +115,7 @@ def _true_risk(key: Key, certificate: Certificate, risk: Risk, simulator: Simula
 @eqx.filter_jit
 def _test_risk(key: Key, certificate: Certificate, risk: Risk, like: Theta, test: Batch) -> Any:
     passes = -(-_TEST_DRAWS // count_rows(test))
-    return risk.unit * risk_by_draws(key, risk, like, Gaussian.of(certificate.posterior, like), test, passes)[0]
+    return risk.unit * risk_by_draws(key, risk, like, certificate.posterior.flat_gaussian(like), Rows(test), passes)[0]
 
 
 def _certify(key: Key, settings: Settings, setup: Any, data: Any, own: Any, certified: Any) -> Certificate:

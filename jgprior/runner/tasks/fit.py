@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jgprior import _catalog as catalog
 from jgprior._core.batches import count_rows
 from jgprior._core.checks import as_float
 from jgprior._core.trees import count_parameters, count_samples, flatten, take_sample, unflatten_samples
@@ -26,15 +27,15 @@ from jgprior.learning import check_conflict
 from jgprior.models.base import Conditional
 from jgprior.models.linear import Linear, Logistic, Softmax
 from jgprior.priors import Normal, cov_yx_matrix
-from jgprior.runner import catalog, prior_files
-from jgprior.runner.job import Job
-from jgprior.runner.keys import trial_key
-from jgprior.runner.lanes import Lanes, shape_of
-from jgprior.runner.methods import make_method
-from jgprior.runner.problem import Batches, Problem, make_batches, make_problem
-from jgprior.runner.schema import Settings
-from jgprior.runner.scoring import score, score_out_of_fold, thinned
+from jgprior.runner.config.schema import Settings
+from jgprior.runner.execution.job import Job
+from jgprior.runner.execution.lanes import Lanes, shape_of
+from jgprior.runner.recipes import prior_files
+from jgprior.runner.recipes.keys import trial_key
+from jgprior.runner.recipes.methods import make_method
+from jgprior.runner.recipes.problem import Batches, Problem, make_batches, make_problem
 from jgprior.runner.tasks import Outcome
+from jgprior.runner.tasks.scoring import score, score_out_of_fold, thinned
 
 
 class _Inputs(eqx.Module):

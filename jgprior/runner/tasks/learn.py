@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 import jgprior
+from jgprior import _catalog as catalog
 from jgprior import priors
 from jgprior.data.dataset import Dataset, split_rows
 from jgprior.data.encoding import Encoding
@@ -15,13 +16,12 @@ from jgprior.learning import Tasks, with_vague_component
 from jgprior.learning.learner import Learner
 from jgprior.learning.tasks import HeldOut
 from jgprior.models import Simulator
-from jgprior.runner import catalog
-from jgprior.runner.bases import make_learner_from
-from jgprior.runner.job import Job
-from jgprior.runner.keys import trial_key
-from jgprior.runner.problem import as_batch, classes_of, fit_encoding, make_batches, make_model
-from jgprior.runner.schema import Settings
-from jgprior.runner.sources import load_source
+from jgprior.runner.config.schema import Settings
+from jgprior.runner.execution.job import Job
+from jgprior.runner.recipes.bases import make_learner_from
+from jgprior.runner.recipes.keys import trial_key
+from jgprior.runner.recipes.problem import as_batch, classes_of, fit_encoding, make_batches, make_model
+from jgprior.runner.recipes.sources import load_source
 from jgprior.runner.tasks import Outcome
 
 _TEST_TASKS = 32

@@ -1,0 +1,1 @@
+"""Learned priors beside mixed models and boosting, on ten real grouped tables."""

@@ -1,0 +1,98 @@
+"""What the commands do. Heavy libraries load only when a command needs them."""
+
+import contextlib
+import re
+from pathlib import Path
+
+from jgprior._files import write_whole
+from jgprior.errors import InputError, suggest
+from jgprior.runner.config import building as configs
+from jgprior.runner.config.building import Config
+from jgprior.runner.config.schema import Slurm
+from jgprior.runner.execution.folder import RunFolder
+from jgprior.runner.execution.stopping import Interrupted
+from jgprior.runner.report.console import say, show_table
+from jgprior.runner.report.escaping import printable
+
+
+def parse_shard(text: str | None) -> tuple[int, int]:
+    match = re.fullmatch(r"(\d+)/(\d+)", text or "0/1")
+    if not match or int(match[1]) >= int(match[2]):
+        raise InputError(f"--shard must be I/N with I from 0 to N − 1, as in 0/4, but got {text!r}.")
+    return int(match[1]), int(match[2])
+
+
+def dry_run(config: Config, folder: RunFolder) -> None:
+    folder.check(config)
+    print("\n".join(f"{trial.id}  {printable(trial.label)}" for trial in config.trials))
+    say(f"The config is valid: {len(config.trials)} trial(s) would run into {folder.path}.")
+
+
+def run(config: Config, folder: RunFolder, shard: tuple[int, int] = (0, 1)) -> int:
+    """The exit status."""
+    from jgprior.runner.execution.worker import execute
+
+    if (slurm := config.study.slurm) and shard == (0, 1):
+        return _submit(config, slurm, folder)
+    try:
+        failed = execute(config, folder, shard)
+    except Interrupted:
+        from jgprior.runner.report.results import load_run, write_results
+
+        with contextlib.suppress(OSError), folder.lock():
+            write_results(load_run(folder.path))
+        raise
+    if shard[1] == 1:
+        report(folder, exports=False)
+    else:
+        say(f"Shard {shard[0]} of {shard[1]} has ended. When all have, run: jgprior report {folder.path}")
+    return 1 if failed else 0
+
+
+def _submit(config: Config, slurm: Slurm, folder: RunFolder) -> int:
+    from jgprior.runner.execution.cluster import submit
+
+    jobs = submit(config, slurm, folder)
+    if jobs and slurm.executor == "slurm":
+        return 0
+    for job in jobs:
+        job.wait()
+    report(folder, exports=False)
+    return 0 if all(folder.is_done(trial.id) for trial in config.trials) else 1
+
+
+def report(folder: RunFolder, *, exports: bool) -> None:
+    from jgprior.runner.report import tables
+    from jgprior.runner.report.page import write_report
+    from jgprior.runner.report.results import load_run, write_results
+
+    folder.manifest  # noqa: B018 - refuses anything but a run folder before a lock is made in it
+    with folder.lock():
+        found = load_run(folder.path)
+        write_results(found)
+    if len(found.done):
+        show_table(*tables.summary(found, tables.headline(found)))
+    for line in tables.statements(found):
+        say(line)
+    for line in tables.notices(found):
+        say(line, "yellow")
+    say(f"Report: {write_report(found, exports=exports)}")
+
+
+def status(folder: RunFolder) -> None:
+    rows = []
+    for trial in folder.config.trials:
+        record = folder.record(trial.id) or {"status": "pending", "error": None, "warnings": []}
+        rows.append([trial.id, record["status"], trial.label, record["error"] or " ".join(record["warnings"])])
+    show_table(["trial", "status", "settings", "message"], rows)
+    counts = ", ".join(f"{sum(row[1] == state for row in rows)} {state}" for state in ("done", "failed", "pending"))
+    print(f"{counts}; {len(list(folder.checkpoint_path('any').parent.glob('*.npz')))} checkpoint(s)")
+
+
+def init(name: str) -> None:
+    if name not in (shipped := configs.shipped()):
+        raise InputError(f"There is no shipped config {name!r}. {suggest(name, shipped)}")
+    if (target := Path(shipped[name].name)).exists():
+        raise InputError(f"{target} already exists, and is left as it is. Rename it first.")
+    write_whole(target, shipped[name].read_bytes())
+    say(f"Wrote {target}. Edit it, then: jgprior run {target}")

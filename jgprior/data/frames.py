@@ -1,0 +1,101 @@
+"""pandas and Polars frames, and arrays, as tables. The types that a frame declares are final."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from jgprior.data import meanings
+from jgprior.data.cells import match_names, tidy
+from jgprior.data.columns import MAX_NUMBER
+from jgprior.data.dataset import Format, columns_of
+from jgprior.data.encoding import Column
+from jgprior.data.spellings import as_text
+from jgprior.errors import InputError, suggest
+
+
+def as_categories(values: pd.Series) -> pd.Series:
+    values = values.astype("category")
+    names = [tidy(as_text(value)) for value in values.cat.categories]
+    if len(set(names)) == len(names):
+        return values.cat.rename_categories(names)
+    return pd.Series(np.array([*names, None], object)[values.cat.codes], values.index, "category", values.name)
+
+
+def _typed(values: pd.Series) -> pd.Series:
+    kind = pd.api.types.infer_dtype(values) if values.dtype == object else None
+    if kind in ("integer", "floating", "mixed-integer-float", "decimal", "empty") or values.dtype.kind in "fiu":
+        return pd.Series(values.to_numpy(float, na_value=np.nan), values.index, name=values.name)
+    try:
+        return as_categories(values)
+    except TypeError as error:
+        raise InputError(f"Column {values.name!r} holds neither numbers nor text ({error}). Drop it.") from None
+
+
+def typed(frame: pd.DataFrame) -> pd.DataFrame:
+    """Every column as floats or as categories of text."""
+    frame = frame.set_axis([tidy(str(name)) for name in frame.columns], axis=1).reset_index(drop=True)
+    if frame.columns.has_duplicates:
+        raise InputError(f"X has two columns called {frame.columns[frame.columns.duplicated()][0]!r}. Rename one.")
+    if all(isinstance(dtype, np.dtype) and dtype.kind in "fiu" for dtype in frame.dtypes):
+        return frame.astype(float)
+    return pd.DataFrame({name: _typed(values) for name, values in frame.items()}, index=frame.index)
+
+
+def to_pandas(given: Any) -> Any:
+    """A frame or a series of any library as pandas'; None for anything else."""
+    if isinstance(given, pd.DataFrame | pd.Series):
+        return given
+    if isinstance(given, np.ndarray | list | tuple):
+        return None
+    import narwhals
+
+    found = narwhals.from_native(given, eager_only=True, allow_series=True, pass_through=True)
+    return None if found is given else found.to_pandas()
+
+
+def check_finite(features: pd.DataFrame) -> None:
+    for name, values in columns_of(features).items():
+        if isinstance(values, np.ndarray) and (huge := np.abs(values) > MAX_NUMBER).any():
+            raise InputError(
+                f"Column {name!r} is infinite or too large in row {huge.argmax()}. Correct it, or use NaN."
+            )
+
+
+def usable(frame: pd.DataFrame, declared: set[str]) -> tuple[pd.DataFrame, pd.DataFrame, list[str]]:
+    """The features, the identifiers, and a note on each of those."""
+    arrays = columns_of(frame)
+    reasons = {name: meanings.why_useless(name, values) for name, values in arrays.items() if name not in declared}
+    useless = [name for name, reason in reasons.items() if reason]
+    notes = [f"Column {name!r} is ignored, because {reasons[name]}." for name in useless]
+    return (frame.drop(columns=useless), frame[useless], notes) if useless else (frame, frame.iloc[:, :0], notes)
+
+
+def declared_formats(frame: pd.DataFrame) -> dict[str, Format]:
+    return {str(name): Format(exact=True) for name, dtype in frame.dtypes.items() if dtype.kind not in "fiu"}
+
+
+def as_known(frame: pd.DataFrame, columns: dict[str, Column]) -> pd.DataFrame:
+    """The frame's columns as a model knows them, matched by name."""
+    found = match_names(list(columns), names := [tidy(str(name)) for name in frame.columns])
+    if absent := [name for name, match in found.items() if match is None]:
+        raise InputError(
+            f"X lacks columns that the model or prior uses: {', '.join(map(repr, absent[:20]))}. "
+            f"{suggest(absent[0], names)}"
+        )
+    used = set(found.values())
+    frame = typed(frame.iloc[:, [place for place, name in enumerate(names) if name in used]])
+    frame = frame.rename(columns={match: name for name, match in found.items()})
+    for name, dtype in frame.dtypes.items():
+        if columns[name].levels is not None and dtype.kind == "f":
+            frame[name] = as_categories(frame[name])
+        elif columns[name].levels is None and dtype.kind != "f":
+            values = frame[name].astype(object)
+            numbers = pd.to_numeric(values.map(lambda text: {"True": 1, "False": 0}.get(text, text)), errors="coerce")
+            if (bad := numbers.isna() & values.notna()).any():
+                raise InputError(
+                    f"Column {name!r} held numbers when the model was fitted, but row {bad.argmax()} has "
+                    f"{values[bad].iloc[0]!r}. Convert it to numbers."
+                )
+            frame[name] = numbers.astype(float)
+    return frame

@@ -1,0 +1,90 @@
+"""Values that would mislead a fit or a prediction. Each finding names the cell or the column, and the way out."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+
+from jgprior.data import meanings
+from jgprior.data.dataset import Dataset, as_array
+from jgprior.data.encoding import MAX_LEVELS, Column, Encoding
+
+_WILD = 10
+"""Times as far from the median as any other value."""
+_FAR = 5
+"""Standard deviations beyond the range."""
+
+
+def _wild_row(values: np.ndarray, column: Column) -> int | None:
+    # Only a value that makes up much of its column's variance can be wild, and that is cheap to rule out.
+    if (
+        column.low is None
+        or column.high is None
+        or max(column.high - column.mean, column.mean - column.low) < 2 * column.scale
+    ):
+        return None
+    distances = np.abs(values - np.median((present := values[~np.isnan(values)])[:: len(present) // 1000 + 1]))
+    farthest = np.nanmax(distances)
+    others = distances < farthest / _WILD
+    between = values[~others & (distances > 0)]
+    # At most two such values, as with −999 and 999, beside a column that varies without them.
+    if others.sum() > 0.7 * len(present) and len(np.unique(between)) <= 2 and len(np.unique(values[others])) >= 5:
+        if np.abs(distances[others]).max() * _WILD < distances[~others & (distances > 0)].min():
+            return int(np.nanargmax(distances))
+    return None
+
+
+def in_training(data: Dataset, encoding: Encoding, with_target: bool) -> Iterator[str]:
+    target = {encoding.target.name: as_array(data.target)} if with_target else {}
+    for name, values in (data.arrays | target).items():
+        if (column := encoding.target if name in target else encoding.by_name.get(name)) is None:
+            continue
+        if column.num_rare:
+            yield (
+                f"Column {name!r} has {MAX_LEVELS + column.num_rare} categories. Only the {MAX_LEVELS} commonest are "
+                "kept; the others count as unseen. If they are groups, learn a prior across them instead."
+            )
+        if column.levels is None and (row := _wild_row(values, column)) is not None:
+            mark = f"set data.read.missing=[{values[row]:g}]" if data.lines is not None else "make it NaN"
+            yield (
+                f"In {data.place(row)}, column {name!r} has {values[row]:g}, far beyond all its other values, and "
+                f"that cell rules the fit. If it means missing, {mark}; else correct it, or transform the column."
+            )
+        if name not in target and meanings.counts_rows(values):
+            way = f"set data.types.{name}=ignore" if data.lines is not None else "drop it"
+            yield f"Column {name!r} counts up by one from row to row, and is used. If it is a serial number, {way}."
+
+
+def _range(column: Column) -> tuple[float, float]:
+    """An encoding of format 1 does not have it, so there two standard deviations stand in."""
+    if column.low is None or column.high is None:
+        return column.mean - 2 * column.scale, column.mean + 2 * column.scale
+    return column.low, column.high
+
+
+def far_values(data: Dataset, encoding: Encoding) -> Iterator[str]:
+    for name, column in encoding.by_name.items():
+        if column.levels is None and (column.scale or column.low is not None):
+            (low, high), values = _range(column), data.arrays[name]
+            margin = max(_FAR * column.scale, 1e-6 * abs(column.mean))
+            if (far := (values < low - margin) | (values > high + margin)).any():
+                yield (
+                    f"Column {name!r} has {far.sum()} value(s) far outside the training rows' {low:g} to {high:g}, "
+                    f"such as {values[far.argmax()]:g} in {data.place(far.argmax())}. "
+                    + ("Do not trust those predictions." if column.scale else "It was constant there, so is not used.")
+                )
+
+
+def shifts(data: Dataset, encoding: Encoding) -> Iterator[str]:
+    """Of a new group's columns, against the rows that its prior was learned from."""
+    for name, column in encoding.by_name.items():
+        if column.levels is None and column.scale and not pd.isna(values := data.arrays[name]).all():
+            (low, high), middle = _range(column), float(np.nanmedian(values))
+            # Smaller units crowd the values against zero, which may be little more than one deviation away.
+            is_shrunk = low > 0 and np.nanmax(values) < low / 3 and low > column.scale / 2
+            if is_shrunk or not low - 2 * column.scale <= middle <= high + 2 * column.scale:
+                yield (
+                    f"Column {name!r} has shifted: its values are around {middle:g}, but the prior's data ran from "
+                    f"{low:g} to {high:g}. Check that its units are the same, and convert it if not; otherwise the "
+                    "prior is being extrapolated, so fit without it too."
+                )

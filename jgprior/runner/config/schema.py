@@ -1,0 +1,470 @@
+"""The keys of a config. This module loads neither JAX nor pandas."""
+
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+import pydantic
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from jgprior import _catalog as catalog
+from jgprior import _defaults as defaults
+from jgprior.data.sources import NAMES
+from jgprior.errors import suggest
+
+Share = Annotated[float, Field(gt=0, lt=1)]
+Objective = Literal["bayes", "pac2", "pac2_tight"]
+
+
+class Section(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True, coerce_numbers_to_str=True
+    )
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, given: Any) -> Any:
+        if isinstance(given, str) and "name" in cls.model_fields:
+            return {"name": given}
+        for key in given if isinstance(given, dict) else ():
+            if key not in cls.model_fields:
+                raise ValueError(f"there is no key {key!r}. {suggest(str(key), cls.model_fields)}")
+        return given
+
+
+class Code(Section):
+    """Something to call."""
+
+    built_in: ClassVar[tuple[str, ...]] = ()
+    name: str
+    """A built-in name, `module:function` or `file.py:function`."""
+    args: dict[str, Any] = {}
+    """Keyword arguments for it."""
+
+    @pydantic.model_validator(mode="after")
+    def _known_name(self) -> Self:
+        if not self._is_known():
+            raise ValueError(
+                f"{self.name!r} is not a built-in name, module:function or file.py:function. "
+                f"{suggest(self.name, self.built_in) if self.built_in else ''}"
+            )
+        return self
+
+    def _is_known(self) -> bool:
+        return self.name in self.built_in or catalog.is_import_path(self.name)
+
+
+class Read(Section):
+    """How a table's file is laid out, where it cannot be worked out."""
+
+    delimiter: str | None = Field(default=None, min_length=1, max_length=3)
+    """One character, or `tab`."""
+    decimal: Literal[".", ",", "point", "comma"] | None = None
+    """The decimal mark."""
+    encoding: str | None = None
+    """Of the text, such as `utf-8` or `cp1250`."""
+    header_row: NonNegativeInt | None = None
+    """The line of the column names, from 1. With 0 there is none, and the columns are c1, c2, …"""
+    sheet: str | None = None
+    """Of an Excel workbook."""
+    missing: list[str] | None = None
+    """The texts that mean a missing value, beside an empty cell."""
+
+
+class Data(Code):
+    """The rows, and how each seed splits them."""
+
+    built_in = (*NAMES, *catalog.SIMULATORS)
+    name: str
+    """A built-in data set or simulator, an import path, or a table: CSV, TSV, Parquet, Excel or .npz."""
+    files: list[str] = []
+    """Further tables with the same columns. Each file is then one group."""
+    target: str | None = None
+    """The table's column to predict."""
+    group: str | None = None
+    """The column that says which task a row belongs to. No group is split between training and testing."""
+    types: dict[str, Literal["number", "category", "ignore"]] = {}
+    """How to read a column, where the guess is wrong."""
+    read: Read = Read()
+    n: PositiveInt | None = None
+    """Training rows. The default is all that are left."""
+    test: NonNegativeFloat = 0.2
+    """Test rows: a count, or a share if below 1. A simulator draws 2,000 unless given a count."""
+    pool: NonNegativeInt = 0
+    """Rows set aside for a prior's reference."""
+    train_on_pool: bool = False
+    """Add the pool to the training rows: the baseline that reads the same labels as a prior built on it."""
+
+    @property
+    def is_table(self) -> bool:
+        return not catalog.is_import_path(self.name) and any(mark in self.name for mark in "./\\")
+
+    def _is_known(self) -> bool:
+        return self.is_table or super()._is_known()
+
+
+class Model(Code):
+    """The likelihood."""
+
+    built_in = ("auto", *catalog.MODELS)
+    name: str = "auto"
+    """`auto` (by the target: logistic, softmax or linear), a built-in name, or an import path."""
+
+
+class Prior(Code):
+    """The prior, which sits on a normal base."""
+
+    built_in = tuple(catalog.PRIORS)
+    name: str = "none"
+    """A built-in name or an import path. `none` is the base alone."""
+    strength: NonNegativeFloat = 1.0
+    """In the prior's own unit; for the priors that the theory sizes, 1 is the theory's value."""
+    reference: Literal["simulator", "pool", "held_out", "unlabelled", "teacher", "perturbed", "train"] = "train"
+    """What stands in for the distribution of the data."""
+    held_out: Share = 0.5
+    """The share of the training rows that `reference: held_out` takes away."""
+    noise: PositiveFloat = 0.1
+    """The standard deviation of what `reference: perturbed` adds to the training inputs."""
+    copies: PositiveInt = 4
+    """Noisy copies of each row, for `reference: perturbed`."""
+    base: Literal["normal", "informative", "learned"] = "normal"
+    """`informative` (π_I) and `learned` (by the `learn` section) come from the simulator or the pool."""
+    file: str | None = None
+    """A prior file to use as the base. It brings its encoding, and with `none` its learned λ and tilt weight."""
+    base_scale: PositiveFloat = 10.0
+    """The standard deviation of the normal base."""
+    spare: list[str] = []
+    """Parameters that keep the base alone, such as `bias` or `log_scale`."""
+
+
+class MAP(Section):
+    """The mode."""
+
+    name: Literal["map"] = "map"
+    optimizer: str | None = None
+    """The name of an Optax optimizer, such as `adamw`. The default is L-BFGS, or Adam with `batch_size`."""
+    learning_rate: PositiveFloat = 0.01
+    """For `optimizer`; it decays to zero."""
+    max_steps: PositiveInt = defaults.MAP.max_steps
+    """L-BFGS stops sooner once it has converged."""
+    batch_size: PositiveInt | None = None
+    """Rows per step, from the data and from any reference."""
+
+
+class Ensemble(MAP):
+    """Several modes, from different starts."""
+
+    name: Literal["ensemble"]  # type: ignore[assignment]
+    num_members: PositiveInt = defaults.Ensemble.num_members
+    """Fits from different starts."""
+    objective: Objective = "bayes"
+    """`pac2` and `pac2_tight` train the members together, and reward their diversity."""
+
+
+class Laplace(Section):
+    """A Gaussian at the mode."""
+
+    name: Literal["laplace", "laplace_diagonal"]
+    max_steps: PositiveInt = defaults.MAP.max_steps
+    """L-BFGS stops sooner once it has converged."""
+
+
+class VI(Section):
+    """A variational Gaussian."""
+
+    name: Literal["vi", "vi_full_rank"]
+    num_steps: PositiveInt = defaults.VI.num_steps
+    """Of Adam."""
+    num_draws: PositiveInt = defaults.VI.num_draws
+    """Draws of θ per step."""
+    learning_rate: PositiveFloat = defaults.VI.learning_rate
+    """Adam's first; it decays to zero."""
+    batch_size: PositiveInt | None = None
+    """Rows per step, from the data and from any reference."""
+    objective: Objective = "bayes"
+    """`pac2` and `pac2_tight` reward the diversity of the draws."""
+
+
+class NUTS(Section):
+    """The No-U-Turn sampler."""
+
+    name: Literal["nuts"]
+    num_samples: int = Field(default=defaults.NUTS.num_samples, ge=4)
+    """Draws kept from each chain."""
+    num_warmup: NonNegativeInt = defaults.NUTS.num_warmup
+    """Draws discarded from each chain."""
+    num_chains: PositiveInt = defaults.NUTS.num_chains
+    """Independent chains."""
+    target_accept: Share = defaults.NUTS.target_accept
+    """Raise it if transitions diverge."""
+    max_tree_depth: PositiveInt = defaults.NUTS.max_tree_depth
+    """A draw takes at most 2 to this power of gradients."""
+    whiten: bool = True
+    """Sample in the coordinates of the Laplace fit."""
+
+
+class SGMCMC(Section):
+    """Langevin dynamics on minibatches."""
+
+    name: Literal["sgmcmc"]
+    batch_size: PositiveInt = defaults.SGMCMC.batch_size
+    """Rows per step, from the data and from any reference."""
+    num_samples: int = Field(default=defaults.SGMCMC.num_samples, ge=4)
+    """Draws kept from each chain."""
+    num_warmup: NonNegativeInt = defaults.SGMCMC.num_warmup
+    """Draws discarded from each chain."""
+    num_chains: PositiveInt = defaults.SGMCMC.num_chains
+    """Independent chains."""
+    thinning: PositiveInt = defaults.SGMCMC.thinning
+    """Steps per draw."""
+    step_size: PositiveFloat = defaults.SGMCMC.step_size
+    """In posterior standard deviations."""
+
+
+Inference = MAP | Ensemble | Laplace | VI | NUTS | SGMCMC
+METHODS = {name: method for method in Inference.__args__ for name in method.model_fields["name"].annotation.__args__}
+
+
+class Select(Section):
+    """Choose the strength, and perhaps λ, from the training rows."""
+
+    strength: list[NonNegativeFloat] = []
+    """Candidates. Zero is always one of them."""
+    lam: list[PositiveFloat] = []
+    """Candidates for λ."""
+    by: Literal["cross_validation", "marginal"] = "cross_validation"
+    """How candidates are scored."""
+    folds: int = Field(default=defaults.NUM_FOLDS, ge=2)
+    """Of cross-validation."""
+    average: bool = False
+    """With `map`: average the candidates' fits by their validation likelihood, instead of keeping the best."""
+
+    @pydantic.model_validator(mode="after")
+    def _fixed_lam(self) -> Self:
+        if self.by == "marginal" and self.lam:
+            raise ValueError("the log-marginal cannot be compared across λ. Choose λ by cross_validation.")
+        return self
+
+
+class Annealing(Section):
+    """The effort behind a log-marginal or a bound."""
+
+    num_runs: int = Field(default=defaults.Annealing.num_runs, ge=2)
+    """Independent runs, whose spread gives the error."""
+    num_particles: int = Field(default=defaults.Annealing.num_particles, ge=2)
+    """In each run."""
+    num_moves: PositiveInt = defaults.Annealing.num_moves
+    """Hamiltonian moves between two resamplings."""
+    max_stages: PositiveInt = defaults.Annealing.max_stages
+    """The most temperatures."""
+
+
+class Certify(Section):
+    """For `task: certify`."""
+
+    loss: str = "error"
+    """`error`, `log_loss`, or the import path of a loss in [0, 1]."""
+    prior_fraction: Share = defaults.Certify.prior_fraction
+    """The share of the training rows that the prior and the encoding are fitted to."""
+    shape: Literal["isotropic", "cov_yx", "jensen_gap"] = "isotropic"
+    """The prior's covariance."""
+    scales: list[PositiveFloat] = []
+    """The prior's spreads to try, all paid for. The default depends on the model."""
+    base_scale: PositiveFloat | None = None
+    """The L2 prior under which the prior's mean is fitted. A linear model's default is cross-validated."""
+    floor: Share = defaults.Certify.floor
+    """For `log_loss`: the least probability of any class."""
+    num_steps: PositiveInt = defaults.Certify.num_steps
+    """Of Adam."""
+    learning_rate: PositiveFloat = defaults.Certify.learning_rate
+    """Adam's first; it decays to zero."""
+    num_draws: PositiveInt = defaults.Certify.num_draws
+    """For the empirical risk, where that has no closed form."""
+    reuse_rows: bool = False
+    """Fit the prior to the certified rows themselves. The result is an `objective`, not a certificate."""
+
+
+class Family(Code):
+    """What is learned."""
+
+    built_in = ("auto", *catalog.FAMILIES)
+    name: str = "auto"
+    """diagonal, low_rank, full, layerwise, mixture, or an import path that takes `loc`."""
+
+
+class Learn(Section):
+    """For `task: learn` and `prior.base: learned`."""
+
+    family: Family = Family()
+    """`auto` is full for a linear model of up to 40 parameters, diagonal past that, and layerwise otherwise."""
+    task_rows: PositiveInt | None = None
+    """The rows that a new task will have. The default is 10 for groups, else 50."""
+    tilt_weight: NonNegativeFloat | None = None
+    """w: 1 minimises the bound, 0 is empirical Bayes. By default held-out tasks choose."""
+    inner: Literal["auto", "conjugate", "variational", "particles"] = "auto"
+    """How each task's posterior is found."""
+    num_tasks: PositiveInt = defaults.Learn.num_tasks
+    """Data sets to draw from a pool or simulator."""
+    validation: float = Field(default=defaults.Learn.validation, ge=0, le=0.9)
+    """The share of tasks, or of the pool, that chooses w and when to stop."""
+    num_steps: PositiveInt = defaults.Learn.num_steps
+    """Of Adam."""
+    learning_rate: PositiveFloat = defaults.Learn.learning_rate
+    """Adam's first; it decays to zero."""
+    learn_noise: bool = False
+    """Also learn the model's noise scale."""
+    learn_lam: bool = False
+    """Also learn λ. It needs a `tilt_weight` of 1."""
+    vague: float = Field(default=0.0, ge=0, lt=1)
+    """The weight of a vague component, which protects a task that conflicts with the prior."""
+
+
+class Slurm(Section):
+    """Submit the trials as a job array, through submitit."""
+
+    partition: str | None = None
+    """As for `sbatch`."""
+    account: str | None = None
+    """As for `sbatch`."""
+    gpus: NonNegativeInt = 0
+    """Per job."""
+    cpus: PositiveInt = 2
+    """Per job."""
+    memory_gb: PositiveFloat | None = None
+    """Per job."""
+    minutes: PositiveInt = 60
+    """The time limit of each job."""
+    setup: list[str] = []
+    """Shell lines that run first, such as `module load cuda`."""
+    trials_per_job: PositiveInt = 16
+    """Sets the length of the array."""
+    max_requeues: NonNegativeInt = 20
+    """How often a job may be pre-empted or run out of time."""
+    executor: Literal["slurm", "local"] = "slurm"
+    """`local` runs the same jobs as processes on this machine, and waits for them."""
+
+
+class Plot(Section):
+    """The main figure."""
+
+    x: str | None = None
+    """A key of the grid. The default is its first numeric one."""
+    y: list[str] = []
+    """Metrics. The default depends on the task."""
+    log_y: bool = False
+    """Draw the metrics on a logarithmic axis."""
+
+
+class Run(Section):
+    """How the work is done. Only `x64` and `matmul_precision` must stay the same when a run resumes."""
+
+    device: Literal["auto", "cpu", "gpu", "tpu"] = "auto"
+    """A device that is asked for and absent is an error."""
+    x64: bool = True
+    """Compute in float64."""
+    matmul_precision: Literal["default", "high", "highest"] = "highest"
+    """Of float32 products on accelerators; `default` is faster and less exact."""
+    preallocate: bool = False
+    """Let JAX reserve most of a GPU's memory at the start."""
+    chunk_size: PositiveInt | None = None
+    """Trials in one vmap. The default is what fits in `memory_gb`."""
+    memory_gb: PositiveFloat = 2.0
+    """What one vmap of trials may use."""
+    checkpoint_seconds: NonNegativeFloat = 60.0
+    """The time between checkpoints."""
+    compilation_cache: bool = True
+    """Keep compiled programs in the user's cache folder."""
+
+
+class Settings(Section):
+    """Everything that decides one trial's result."""
+
+    task: Literal["fit", "bounds", "certify", "learn"] = "fit"
+    """Fit and score a posterior; bound its loss; train a certified predictor; or learn a prior file."""
+    seed: int = Field(default=0, ge=0, lt=2**31)
+    """Chooses the split and every random key."""
+    data: Data
+    model: Model = Model()
+    prior: Prior = Prior()
+    lam: NonNegativeFloat = 1.0
+    """λ, the power of the likelihood, and the λ of the Jensen gap."""
+    temperature: PositiveFloat = 1.0
+    """Below 1, a cold posterior: prior and likelihood are sharpened together."""
+    inference: Inference = MAP()
+    """One of map, ensemble, laplace, laplace_diagonal, vi, vi_full_rank, nuts and sgmcmc."""
+    select: Select = Select()
+    draws: PositiveInt = defaults.NUM_AVERAGED
+    """The most draws of θ that are averaged over and stored."""
+    log_marginal: bool = False
+    """Also report the log-marginal, with the ELBO and Laplace values."""
+    annealing: Annealing = Annealing()
+    delta: Share = defaults.DELTA
+    """The chance that a bound or certificate may fail."""
+    choices: PositiveInt = 1
+    """How many settings a bound may be picked from. A grid or arms over one data set raise it by themselves."""
+    repeats: int | None = Field(default=None, ge=2)
+    """For `bounds` and `certify` on a simulator: average over this many data sets, and count the failures."""
+    certify: Certify = Certify()
+    learn: Learn = Learn()
+    metrics: list[Code] = []
+    """Your own: functions of any of `model`, `thetas`, `test` and `train`."""
+
+    @pydantic.field_validator("inference", mode="before")
+    @classmethod
+    def _pick_method(cls, given: Any) -> Any:
+        name = given.get("name", "map") if isinstance(given, dict) else getattr(given, "name", given)
+        if not isinstance(name, str) or name not in METHODS:
+            raise ValueError(f"there is no method {name!r}. {suggest(str(name), METHODS)}")
+        return METHODS[name].model_validate(given)
+
+    @pydantic.model_validator(mode="after")
+    def _consistent(self) -> Self:
+        prior, data = self.prior, self.data
+        reads = prior.reference if prior.name in catalog.PRIORS_WITH_REFERENCE else None
+        if reads == "teacher" and self.select.by == "cross_validation" and (self.select.strength or self.select.lam):
+            raise ValueError("the teacher is fitted to the validation rows too. Remove `select`, and use a grid.")
+        if reads in ("pool", "unlabelled", "teacher") and not data.pool:
+            raise ValueError(f"prior.reference is {prior.reference}, but data.pool is 0. Give the pool some rows.")
+        if prior.name in catalog.PRIORS_WITH_LABELS and prior.reference == "unlabelled":
+            raise ValueError(f"the prior {prior.name} reads labels. Use prior.reference: teacher to make some.")
+        if data.is_table and data.target is None:
+            raise ValueError("a table needs data.target, the column to predict.")
+        if not data.is_table and (data.target or data.group or data.types or data.files):
+            raise ValueError(f"data.target, group, types and files are for a table's file, which {data.name} is not.")
+        if data.train_on_pool and not data.pool:
+            raise ValueError("data.train_on_pool needs a data.pool.")
+        if data.name in catalog.SIMULATORS and data.n is None:
+            raise ValueError("a simulator needs data.n, the number of rows to draw.")
+        if self.task != "fit":
+            unused = ["inference", "select", "temperature", "log_marginal"]
+            unused += ["prior.name", "prior.base", "data.train_on_pool"] if self.task != "bounds" else []
+            unused += {"certify": ["lam"], "learn": ["prior.file"]}.get(self.task, [])
+            for key in unused:
+                *path, last = key.split(".")
+                section = getattr(self, path[0]) if path else self
+                if getattr(section, last) != type(section).model_fields[last].default:
+                    raise ValueError(f"{key} has no effect on the task {self.task}. Remove it.")
+        select = self.select
+        if select.average and not (
+            self.inference.name == "map" and select.by == "cross_validation" and (select.strength or select.lam)
+        ):
+            raise ValueError("select.average needs inference: map, and candidates to cross-validate.")
+        if self.repeats and self.task not in ("bounds", "certify"):
+            raise ValueError("repeats is for the tasks bounds and certify. Use a grid of seeds.")
+        return self
+
+
+class Study(Section):
+    """What surrounds the trials."""
+
+    name: str = Field(pattern=r"^[^/\\]*[^/\\.][^/\\]*$")
+    """Names the default run folder, `runs/NAME`. The default is the config file's name."""
+    description: str = ""
+    """Shown in the report."""
+    arms: dict[str, dict[str, Any]] = {}
+    """Labelled variants to compare, each a set of overrides. The first is the baseline of paired differences."""
+    grid: list[dict[str, Annotated[list[Any], Field(min_length=1)]]] = []
+    """Values by dotted key; every combination runs in every arm. `0..9` is a range. A list of grids is their union."""
+    plot: Plot = Plot()
+    run: Run = Run()
+    slurm: Slurm | None = None
+    callbacks: list[Code] = []
+    """Functions that are called with each finished trial's record."""

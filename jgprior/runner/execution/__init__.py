@@ -1,0 +1,5 @@
+"""Running trials: planning, vmapping, checkpoints, signals, devices and clusters."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,0 +1,1 @@
+from .worker import execute as execute

@@ -1,0 +1,41 @@
+"""JAX's process-wide settings. Only the command line and batch jobs apply them."""
+
+import contextlib
+import gc
+import os
+from pathlib import Path
+
+from jgprior.data.sources import cache_folder
+from jgprior.errors import InputError
+from jgprior.runner.config.schema import Run
+
+
+def configure(run: Run) -> str:
+    """Apply the run settings, and describe the devices."""
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", str(run.preallocate).lower())
+    import jax
+
+    jax.config.update("jax_enable_x64", run.x64)
+    jax.config.update("jax_default_matmul_precision", run.matmul_precision)
+    if run.compilation_cache and not jax.config.values["jax_compilation_cache_dir"]:
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+    if run.device == "cpu":
+        jax.config.update("jax_platforms", "cpu")
+    if run.device not in ("auto", found := jax.default_backend()):
+        raise InputError(
+            f"run.device is {run.device}, but JAX found only the {found}. Install jgprior's "
+            f"`{'cuda' if run.device == 'gpu' else 'tpu'}` extra on a machine that has one, or set run.device=cpu."
+        )
+    return f"{jax.local_device_count()} × {jax.local_devices()[0].device_kind}"
+
+
+def release_compiled_programs() -> None:
+    """Forget compiled programs before they use up Linux's memory mappings, which would crash a long run."""
+    import jax
+
+    with contextlib.suppress(OSError):
+        limit = int(Path("/proc/sys/vm/max_map_count").read_text())
+        if Path("/proc/self/maps").read_bytes().count(b"\n") > limit // 2:
+            jax.clear_caches()
+            gc.collect()

@@ -1,0 +1,70 @@
+"""Long computations that report progress, save checkpoints and stop when they are told to."""
+
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jgprior._core.types import Progress
+from jgprior._files import read_arrays, write_arrays
+from jgprior.errors import InputError
+from jgprior.runner.execution.stopping import Stop
+
+_SEGMENT_SECONDS = 1.0
+
+
+def _is_key(leaf: Any) -> bool:
+    return jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+class Job:
+    def __init__(self, checkpoint: Path, interval: float, stop: Stop, progress: Progress) -> None:
+        self.checkpoint, self.interval, self.stop, self.progress = checkpoint, interval, stop, progress
+        self.resumed_at: int | None = None
+
+    def iterate(self, start: Callable[[], Any], advance: Callable[[Any, Any, Any], Any], total: int) -> Any:
+        """The state after `total` steps of `advance(state, begin, end)`, continued from any checkpoint."""
+        state, done = self._restore(start) or (start(), 0)
+        stride, saved_at = max(total // 200, 1), time.monotonic()
+        while done < total:
+            began, end = time.monotonic(), min(done + stride, total)
+            state, done = jax.block_until_ready(advance(state, jnp.asarray(done), jnp.asarray(end))), end
+            now = time.monotonic()
+            stride = int(np.clip(stride * _SEGMENT_SECONDS / max(now - began, 1e-6), max(stride // 2, 1), 8 * stride))
+            self.progress(done, total)
+            if self.stop.requested or now - saved_at >= self.interval:
+                self._save(state, done)
+                saved_at = time.monotonic()
+                self.stop.check()
+        return state
+
+    def _save(self, state: Any, done: int) -> None:
+        leaves = jax.tree.leaves(eqx.filter(state, eqx.is_array))
+        arrays = {str(i): jax.random.key_data(leaf) if _is_key(leaf) else leaf for i, leaf in enumerate(leaves)}
+        write_arrays(self.checkpoint, {**arrays, "done": done})
+
+    def _restore(self, start: Callable[[], Any]) -> tuple[Any, int] | None:
+        if not self.checkpoint.is_file():
+            return None
+        stored = read_arrays(self.checkpoint)
+        done = self.resumed_at = int(stored.pop("done"))
+        shapes, rest = eqx.partition(eqx.filter_eval_shape(start), lambda leaf: isinstance(leaf, jax.ShapeDtypeStruct))
+        wanted, structure = jax.tree.flatten(shapes)
+        leaves = [
+            jax.random.wrap_key_data(jnp.asarray(array)) if _is_key(like) else jnp.asarray(array)
+            for array, like in zip(stored.values(), wanted, strict=False)
+        ]
+        if len(stored) != len(wanted) or [leaf.shape for leaf in leaves] != [like.shape for like in wanted]:
+            raise InputError(
+                f"{self.checkpoint} does not fit this model or these library versions. Delete it to start that part "
+                "again."
+            )
+        return eqx.combine(jax.tree.unflatten(structure, leaves), rest), done
+
+    def discard_checkpoint(self) -> None:
+        self.checkpoint.unlink(missing_ok=True)

@@ -1,0 +1,165 @@
+"""Running a config's trials into a folder."""
+
+import errno
+import importlib
+import time
+import traceback
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from jgprior import _catalog as catalog
+from jgprior.errors import FitError, FitWarning, InputError
+from jgprior.runner.config.building import Config, Trial, digest
+from jgprior.runner.execution import devices, planning
+from jgprior.runner.execution.folder import RunFolder
+from jgprior.runner.execution.planning import Chunk
+from jgprior.runner.execution.stopping import Stop
+from jgprior.runner.report.console import Monitor, say
+from jgprior.runner.tasks import Outcome
+
+_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
+
+
+def _task(trial: Trial) -> Any:
+    return importlib.import_module(catalog.TASKS[trial.settings.task])
+
+
+def shard_trials(config: Config, shard: tuple[int, int]) -> list[Trial]:
+    """A run of neighbouring trials, so that those which share a compilation stay together."""
+    (index, count), ordered = shard, [trial for family in planning.families(config.trials) for trial in family]
+    return ordered[index * len(ordered) // count : (index + 1) * len(ordered) // count]
+
+
+def prepare(
+    config: Config, folder: RunFolder, shard: tuple[int, int] = (0, 1), *, check_only: bool = False
+) -> list[Chunk]:
+    """Check everything that can be checked without fitting, open the folder, and plan this shard's work."""
+    folder.check(config)
+    device = devices.configure(config.study.run.model_copy(update={"device": "cpu"} if check_only else {}))
+    import jax
+
+    from jgprior.runner.recipes import sources
+
+    for code in [*config.study.callbacks, *(metric for trial in config.trials for metric in trial.settings.metrics)]:
+        catalog.resolve(code.name)
+    checksums: dict[str, str] = {}
+    plan: list[Chunk] = []
+    for family in planning.families(shard_trials(config, shard)):
+        first, task, widths = family[0].settings, _task(family[0]), planning.Widths()
+        try:
+            if (found := sources.checksums(first)).keys() - checksums.keys():
+                checksums |= found
+                for note in sources.notes(first):
+                    say(note)
+            if all(folder.is_done(trial.id) for trial in family):
+                continue
+            if sizes := task.check(first):
+                widths = planning.widths(
+                    config.study.run, sizes[0], sizes[1], jax.default_backend(), jax.local_device_count()
+                )
+        except InputError:
+            raise
+        except Exception:  # a fault in the user's own code: each trial will meet it again, and record it
+            pass
+        plan += planning.chunks(family, widths, jax.local_device_count())
+    folder.open(config, checksums, device)
+    return plan
+
+
+class _Worker:
+    def __init__(self, config: Config, folder: RunFolder, stop: Stop, monitor: Monitor) -> None:
+        self.config, self.folder, self.stop, self.monitor = config, folder, stop, monitor
+
+    def _checkpoint(self, lanes: Sequence[Trial]) -> Path:
+        return self.folder.checkpoint_path(digest([trial.id for trial in lanes]))
+
+    def run(self, chunk: Chunk) -> None:
+        from jgprior.runner.execution.job import Job
+
+        pending = [trial for trial in chunk.trials if not self.folder.is_done(trial.id)]
+        if not pending:
+            return
+        self.stop.check()
+        devices.release_compiled_programs()
+        self.monitor.begin(pending[0].label + (f" and {len(pending) - 1} more" if pending[1:] else ""))
+        # Lanes keep their places, so that rounding is the same whichever of them are still to do.
+        lanes = [*chunk.trials, *[chunk.trials[-1]] * (chunk.width - len(chunk.trials))]
+        if not self._checkpoint(lanes).exists():
+            lanes = [trial if trial in pending else pending[0] for trial in lanes]
+        checkpoint = self._checkpoint(lanes)
+        was_split = len(lanes) > 1 and any(self._checkpoint([trial]).exists() for trial in pending)
+        job = Job(checkpoint, self.config.study.run.checkpoint_seconds, self.stop, self.monitor.step)
+        began = time.monotonic()
+        outcomes = None if was_split else self._attempt(lanes, job, chunk.same_rows)
+        if outcomes is None:  # find out which trials are at fault, and spare the others
+            for trial in pending:
+                self.run(Chunk((trial,)))
+        else:
+            for trial in pending:
+                self._record(
+                    trial, outcomes[lanes.index(trial)], (time.monotonic() - began) / len(pending), job.resumed_at
+                )
+        job.discard_checkpoint()
+
+    def _attempt(self, lanes: Sequence[Trial], job: Any, same_rows: bool) -> list[Outcome] | None:
+        task = _task(lanes[0])
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", FitWarning)
+            try:
+                if len(lanes) > 1:
+                    outcomes = task.run_together([trial.settings for trial in lanes], job, same_rows=same_rows)
+                else:
+                    outcomes = [task.run(lanes[0].settings, job)]
+            except Exception as error:
+                if isinstance(error, OSError) and error.errno in _DISK_ERRORS:
+                    raise
+                known = isinstance(error, InputError | FitError)
+                failed = Outcome(error=str(error) if known else f"{type(error).__name__}: {error}")
+                failed.details["traceback"] = None if known else traceback.format_exc()
+                return None if len(lanes) > 1 else [failed]
+        raised = [str(warning.message) for warning in caught if issubclass(warning.category, FitWarning)]
+        for outcome in outcomes:
+            shared = (
+                raised if len(lanes) == 1 else [f"In this trial or one that ran with it: {line}" for line in raised]
+            )
+            outcome.warnings = list(dict.fromkeys(outcome.warnings + shared))
+        return outcomes
+
+    def _record(self, trial: Trial, outcome: Outcome, seconds: float, resumed_at: int | None) -> None:
+        record = {
+            "id": trial.id,
+            "arm": trial.arm,
+            "point": trial.point,
+            "status": "failed" if outcome.error else "done",
+            "error": outcome.error,
+            "warnings": outcome.warnings,
+            "metrics": outcome.metrics,
+            "seconds": round(seconds, 3),
+            "resumed_at_step": resumed_at,
+            "details": outcome.details,
+        }
+        if outcome.save_prior:
+            outcome.save_prior(self.folder.prior_path(trial.id))
+        self.folder.save(record, outcome.arrays)
+        self.monitor.finish(trial.label, f"failed: {outcome.error}" if outcome.error else "done")
+        for callback in self.config.study.callbacks:
+            try:
+                catalog.resolve(callback.name)(self.folder.record(trial.id), **callback.args)
+            except Exception as error:
+                say(f"Warning: the callback {callback.name} raised {error!r}. The trial is saved.", "yellow")
+
+
+def execute(
+    config: Config, folder: RunFolder, shard: tuple[int, int] = (0, 1), stop: Stop | None = None
+) -> list[Trial]:
+    """Run this shard's unfinished trials, and return those that failed."""
+    with stop or Stop() as stop:
+        plan = prepare(config, folder, shard)
+        trials = [trial for chunk in plan for trial in chunk.trials if not folder.is_done(trial.id)]
+        with folder.claimed(f"shard-{shard[0]}-of-{shard[1]}"), Monitor(len(trials), 0) as monitor:
+            worker = _Worker(config, folder, stop, monitor)
+            for chunk in plan:
+                worker.run(chunk)
+    return [trial for trial in trials if not folder.is_done(trial.id)]

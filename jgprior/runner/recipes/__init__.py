@@ -1,0 +1,1 @@
+"""What the names in a config stand for: rows, models, priors and methods."""

@@ -1,0 +1,64 @@
+"""What `inference:` names."""
+
+import functools
+from typing import Any
+
+import equinox as eqx
+import optax
+
+from jgprior.errors import InputError, suggest
+from jgprior.inference.ensemble import Ensemble
+from jgprior.inference.laplace import Laplace
+from jgprior.inference.map import MAP
+from jgprior.inference.method import Method
+from jgprior.inference.nuts import NUTS
+from jgprior.inference.sgmcmc import SGMCMC
+from jgprior.inference.vi import VI
+from jgprior.models import Model
+from jgprior.runner.config import schema
+
+_OPTIMIZERS = (
+    "adabelief",
+    "adagrad",
+    "adam",
+    "adamax",
+    "adamw",
+    "amsgrad",
+    "lamb",
+    "lion",
+    "nadam",
+    "radam",
+    "rmsprop",
+    "sgd",
+    "yogi",
+)
+
+
+@functools.cache  # an equal config must give the same object, or jit would compile again
+def _map(optimizer: str | None, learning_rate: float, max_steps: int, batch_size: int | None) -> MAP:
+    if optimizer is None:
+        return MAP(None, max_steps, batch_size)
+    if optimizer not in _OPTIMIZERS:
+        raise InputError(f"There is no optimizer {optimizer!r}. {suggest(optimizer, _OPTIMIZERS)}")
+    return MAP(getattr(optax, optimizer)(optax.cosine_decay_schedule(learning_rate, max_steps)), max_steps, batch_size)
+
+
+def make_method(inference: schema.Inference, model: Model) -> Method:
+    options: dict[str, Any] = inference.model_dump(exclude={"name"})
+    match inference:
+        case schema.Ensemble():
+            num_members, objective = options.pop("num_members"), options.pop("objective")
+            return Ensemble(_map(**options), num_members, eqx.Partial(_draw_init, model), objective)
+        case schema.MAP():
+            return _map(**options)
+        case schema.Laplace():
+            return Laplace(inference.name == "laplace_diagonal", **options)
+        case schema.VI():
+            return VI(inference.name == "vi_full_rank", **options)
+        case schema.NUTS():
+            return NUTS(**options)
+    return SGMCMC(**options)
+
+
+def _draw_init(model: Model, key: Any) -> Any:
+    return model.init(key)

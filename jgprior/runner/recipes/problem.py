@@ -1,0 +1,211 @@
+"""One trial's rows, model and prior, built from its settings."""
+
+import dataclasses
+import json
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jgprior import _catalog as catalog
+from jgprior import priors
+from jgprior._core.batches import count_rows, join_rows, take_rows
+from jgprior._core.checks import as_float
+from jgprior._core.trees import map_parameters
+from jgprior._core.types import Batch, Scalar, Theta
+from jgprior.data.dataset import Dataset, split_rows
+from jgprior.data.encoding import Encoding
+from jgprior.errors import InputError
+from jgprior.inference import Posterior, fit_map
+from jgprior.models import Model, Simulator
+from jgprior.models.references import TAUGHT, origin, perturbed_reference, teacher_reference
+from jgprior.runner.config import schema
+from jgprior.runner.config.schema import Settings
+from jgprior.runner.recipes import prior_files
+from jgprior.runner.recipes.bases import make_base
+from jgprior.runner.recipes.keys import trial_key
+from jgprior.runner.recipes.sources import load_source
+
+_SIMULATED_TEST_ROWS = 2000
+
+
+def float_type() -> Any:
+    return jax.dtypes.canonicalize_dtype(np.float64)
+
+
+@dataclasses.dataclass(frozen=True)
+class Batches:
+    train: Batch
+    pool: Batch | None
+    test: Batch | None
+    num_classes: int | None
+    encoding: Encoding | None = None
+    groups: np.ndarray | None = None
+    """Of the training rows."""
+    simulator: Simulator | None = None
+
+
+def count_classes(labels: Any) -> int | None:
+    return max(int(labels.max()) + 1, 2) if labels is not None and labels.dtype.kind in "iub" else None
+
+
+def as_batch(data: Dataset, encoding: Encoding | None) -> Batch | None:
+    if not len(data):
+        return None
+    if encoding is not None:
+        return encoding.batch(data, float_type())
+    return (data.features,) if data.target is None else (data.features, data.target)
+
+
+def fit_encoding(settings: Settings, data: Dataset, inputs: Any = None) -> Encoding | None:
+    if data.is_table and (stored := prior_files.stored_encoding(settings)):
+        return stored
+    # A user's own model, a Poisson one for example, gets the target as it is.
+    own_model = catalog.is_import_path(settings.model.name)
+    return Encoding.fit(data, inputs=inputs, scale_target=not own_model) if data.is_table else None
+
+
+def classes_of(source: Dataset, encoding: Encoding | None) -> int | None:
+    return count_classes(source.target) if encoding is None else len(encoding.classes or ()) or None
+
+
+def make_batches(settings: Settings) -> Batches:
+    source, data = load_source(settings), settings.data
+    if isinstance(source, Simulator):
+        if data.n is None:
+            raise InputError("A simulator needs data.n, the number of rows to draw.")
+        sizes = data.n, data.pool, int(data.test) if data.test >= 1 or not data.test else _SIMULATED_TEST_ROWS
+        keys = jax.random.split(trial_key(settings, "data"), 3)
+        train, pool, test = (source.sample(key, size) if size else None for key, size in zip(keys, sizes, strict=True))
+        population = source.population()[0]
+        return Batches(
+            train, pool, test, count_classes(population[1] if len(population) > 1 else None), simulator=source
+        )
+    split = split_rows(len(source), settings.seed, n=data.n, pool=data.pool, test=data.test, groups=source.groups)
+    training = source.take(split.train)
+    inputs = source.take(np.r_[split.train, split.pool]).features if data.pool else None
+    encoding = fit_encoding(settings, training, inputs)
+    pool, test = (as_batch(source.take(rows), encoding) for rows in split[1:])
+    return Batches(as_batch(training, encoding), pool, test, classes_of(source, encoding), encoding, training.groups)
+
+
+def describe_model(settings: Settings, batch: Batch, num_classes: int | None) -> schema.Model:
+    """The model's name and arguments, with `auto` and any prior file's choice settled."""
+    chosen = prior_files.stored_model(settings)
+    if chosen.name != "auto":
+        return chosen
+    supervised = "linear" if num_classes is None else "logistic" if num_classes == 2 else "softmax"
+    return schema.Model(name=supervised if len(batch) > 1 else "gaussian_mixture", args=chosen.args)
+
+
+def build_model(described: schema.Model, num_features: int, num_classes: int | None) -> Model:
+    if described.name in ("logistic", "softmax") and num_classes is None:
+        raise InputError(f"The model {described.name} is a classifier, but the target is a number. Use linear or mlp.")
+    model = catalog.call(
+        catalog.resolve(described.name, catalog.MODELS),
+        described.args,
+        num_features=num_features,
+        num_classes=num_classes,
+    )
+    if not isinstance(model, Model):
+        raise InputError(f"{described.name} must return an object with the methods init, loss and predict.")
+    return model
+
+
+def make_model(settings: Settings, batch: Batch, num_classes: int | None) -> Model:
+    described = describe_model(settings, batch, num_classes)
+    if described.name == "linear" and num_classes and getattr(load_source(settings), "is_table", False):
+        raise InputError(
+            "The model linear needs a numeric target, but this one is classes. Use logistic or softmax, or set "
+            "data.types."
+        )
+    return build_model(described, (*np.shape(batch[0]), 1)[1], num_classes)
+
+
+class Problem(eqx.Module):
+    """A trial as arrays, so that trials of one shape can be stacked and vmapped."""
+
+    model: Model
+    init: Theta
+    base: priors.Prior
+    train: Batch
+    reference: Any
+    """None when it is the training rows."""
+    lam: Scalar
+    strength: Scalar
+    temperature: Scalar
+    recipe: Any = eqx.field(static=True)
+    """The prior's name, its arguments as JSON, and the names that it spares."""
+
+    def prior(self, lam: Any, strength: Any, weights: Any = None) -> priors.Prior:
+        """`weights` is over the training rows, for cross-validation."""
+        name, args, spare = self.recipe
+        function = catalog.resolve(name, catalog.PRIORS)
+        reference = self.train if self.reference is None else self.reference
+        reads_train = (self.reference is None or origin(reference)) and "reference" in catalog.parameters(function)
+        if reads_train and weights is not None and origin(reference) == TAUGHT:
+            raise InputError("The teacher is fitted to the validation rows too. Remove `select`, and use a grid.")
+        if reads_train and weights is not None and "weights" not in catalog.parameters(function):
+            raise InputError(f"{name} must take `weights`, so that validation rows stay out of its reference.")
+        offered = {
+            "base": self.base,
+            "model": self.model,
+            "init": self.init,
+            "reference": reference,
+            "weights": jnp.resize(weights, (count_rows(reference),)) if reads_train and weights is not None else None,
+            "n": count_rows(self.train) if weights is None else weights.sum(),
+        }
+        return catalog.call(function, json.loads(args), **offered, lam=lam, strength=strength, spare=spare)
+
+    def posterior(self, lam: Any, strength: Any, weights: Any = None) -> Posterior:
+        prior = self.prior(lam, strength, weights)
+        return Posterior(self.model.loss, prior, self.train, lam, temperature=self.temperature, weights=weights)
+
+
+def _taught(settings: Settings, model: Model, init: Theta, train: Batch, x: Any) -> Batch:
+    """The teacher is the model's own MAP fit to the training rows, under the normal base."""
+    base = priors.Normal(map_parameters(jnp.zeros_like, init), settings.prior.base_scale)
+    key = trial_key(settings, "reference")
+    return teacher_reference(key, model, fit_map(Posterior(model.loss, base, train), init).draws(key, 1), x)
+
+
+def _reference(settings: Settings, batches: Batches, model: Model, init: Theta) -> tuple[Batch, Any]:
+    """The training rows, and the reference."""
+    train, choice = batches.train, settings.prior.reference
+    reads = "reference" in catalog.parameters(catalog.resolve(settings.prior.name, catalog.PRIORS))
+    reference: Any
+    if not reads or choice in ("train", "perturbed"):
+        reference = None
+    elif choice == "held_out":
+        n = count_rows(train)
+        if not 0 < (kept := n - round(settings.prior.held_out * n)) < n:
+            raise InputError(f"prior.held_out leaves no rows on one side of {n}. Change it, or raise data.n.")
+        train, reference = take_rows(train, slice(kept)), take_rows(train, slice(kept, None))
+    elif (reference := batches.simulator if choice == "simulator" else batches.pool) is None:
+        needs = "data.name to be a simulator" if choice == "simulator" else "a data.pool"
+        raise InputError(f"prior.reference: {choice} needs {needs}.")
+    elif choice == "unlabelled":
+        reference = tuple(jax.tree.leaves(reference)[:1])
+    elif choice == "teacher":
+        reference = _taught(settings, model, init, train, jax.tree.leaves(reference)[0])
+    train = join_rows(train, batches.pool) if settings.data.train_on_pool else train
+    if reads and choice == "perturbed":
+        key = trial_key(settings, "reference")
+        reference = perturbed_reference(key, train, settings.prior.noise, copies=settings.prior.copies)
+    return train, reference
+
+
+def make_problem(settings: Settings, batches: Batches) -> Problem:
+    model = make_model(settings, batches.train, batches.num_classes)
+    init = model.init(trial_key(settings, "init"))
+    train, reference = _reference(settings, batches, model, init)
+    base = make_base(settings, model, init, batches.simulator or batches.pool, count_rows(train))
+    name, lam, strength = settings.prior.name, settings.lam, settings.prior.strength
+    if stored := prior_files.stored_tilt(settings):
+        name, (lam, strength) = "jensen_gap" if stored[1] else name, stored
+    recipe = name, json.dumps(settings.prior.args), tuple(settings.prior.spare)
+    return Problem(
+        model, init, base, train, reference, as_float(lam), as_float(strength), as_float(settings.temperature), recipe
+    )
