@@ -1,5 +1,6 @@
 from . import bounds as bounds
 from . import data as data
+from . import estimators as estimators
 from . import inference as inference
 from . import interop as interop
 from . import learning as learning

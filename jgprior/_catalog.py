@@ -43,12 +43,6 @@ SIMULATORS = {
     "linear_simulator": "jgprior.runner.recipes.simulators:linear",
     "logistic_simulator": "jgprior.runner.recipes.simulators:logistic",
 }
-TASKS = {
-    "fit": "jgprior.runner.tasks.fit",
-    "bounds": "jgprior.runner.tasks.bounds",
-    "certify": "jgprior.runner.tasks.certify",
-    "learn": "jgprior.runner.tasks.learn",
-}
 FAMILIES = {
     "diagonal": "jgprior.priors:DiagonalGaussian",
     "low_rank": "jgprior.priors:LowRankGaussian",

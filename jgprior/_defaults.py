@@ -4,6 +4,8 @@ NUM_FOLDS = 5
 NUM_AVERAGED = 1000
 """The draws of θ that a prediction averages over."""
 DELTA = 0.05
+MASS = 0.9
+"""Of an interval."""
 
 
 class MAP:

@@ -32,6 +32,7 @@ MOVED = {
     "runner.console": "runner.report.console",
     "runner.catalog": "_catalog",
     "runner.commands": "cli.studies",
+    "runner.predicting": "cli.models",
     "runner.shorthands": "cli.tables",
     "learning.certificate": "certificates.certificate",
     "learning.certification": "certificates.certification",

@@ -1,41 +1,14 @@
-"""The tables, from the rdatasets package, and their splits into old and new groups."""
+"""Splits of the tables into old and new groups."""
 
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-import rdatasets
+
+import jgprior as jg
+from jgprior.data.grouped import TABLES
 
 MAX_SCORED_ROWS = 50
-
-
-class Table(NamedTuple):
-    source: str
-    group: str
-    target: str
-    inputs: str
-    n: int
-    """The rows of a new group that a method sees."""
-    log: bool = False
-    time: str | None = None
-
-
-_CHURN = (
-    "international_plan voice_mail_plan total_day_minutes total_eve_minutes total_night_minutes total_intl_minutes "
-    "total_intl_calls number_customer_service_calls"
-)
-TABLES = {
-    "Exam": Table("mlmRev::Exam", "school", "normexam", "standLRT sex intake schavg", 10),
-    "Hsb82": Table("mlmRev::Hsb82", "school", "mAch", "minrty sx ses meanses sector", 10),
-    "ChickWeight": Table("datasets::ChickWeight", "Chick", "weight", "Time Diet", 4, time="Time"),
-    "Milk": Table("nlme::Milk", "Cow", "protein", "Time Diet", 5, time="Time"),
-    "Guns": Table("AER::Guns", "state", "violent", "year afam male income law", 5, log=True, time="year"),
-    "Computers": Table("Ecdat::Computers", "trend", "price", "speed hd ram screen cd multi premium", 10, log=True),
-    "VerbAgg": Table("lme4::VerbAgg", "id", "r2", "Anger Gender btype situ mode", 10),
-    "Contraception": Table("mlmRev::Contraception", "district", "use", "livch age urban", 10),
-    "guPrenat": Table("mlmRev::guPrenat", "cluster", "prenat", "childAge motherAge indig momEd husEd TV", 5),
-    "churn": Table("modeldata::mlc_churn", "state", "churn", _CHURN, 10),
-}
 
 
 class Split(NamedTuple):
@@ -52,18 +25,11 @@ class Split(NamedTuple):
         return self.y.dtype.kind == "i"
 
 
-def split(table: Table, seed: int, *, forecast: bool = False) -> Split:
+def split(name: str, seed: int, *, forecast: bool = False) -> Split:
     """A quarter of the groups with at least n + 3 rows are new. A forecast sees their first n rows, not random ones."""
-    frame = rdatasets.data(*table.source.split("::"))[[table.group, table.target, *table.inputs.split()]].dropna()
-    frame, rng = frame.reset_index(drop=True), np.random.default_rng(seed)
-    x, y, groups = frame[table.inputs.split()], frame[table.target], pd.factorize(frame[table.group])[0]
-    if table.source == "datasets::ChickWeight":  # a factor in R, which the package's CSV turns into numbers
-        x = x.assign(Diet=x.Diet.astype(str))
-    y = (
-        pd.factorize(y, sort=True)[0]
-        if y.dtype.kind not in "fi"
-        else (np.log if table.log else np.float64)(y.to_numpy())
-    )
+    data, table, rng = jg.data.load(name), TABLES[name], np.random.default_rng(seed)
+    x, groups = data.features, pd.factorize(data.groups)[0]
+    y = data.target.to_numpy() if data.target.dtype.kind == "f" else data.target.cat.codes.to_numpy(int)
     large = np.flatnonzero(np.bincount(groups) >= table.n + 3)
     chosen, new = rng.choice(large, len(large) // 4, replace=False), []
     for group in chosen:

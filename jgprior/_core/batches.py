@@ -68,16 +68,20 @@ def join_rows(*batches: Batch) -> Batch:
     return jax.tree.unflatten(jax.tree.structure(batches[0]), leaves)
 
 
+def _whole_rows(batch: Batch) -> np.ndarray:
+    n = count_rows(batch)
+    table = np.hstack([np.asarray(leaf, np.float32).reshape(n, np.size(leaf) // n) for leaf in jax.tree.leaves(batch)])
+    return np.ascontiguousarray(table).view(f"V{table[0].nbytes}")[:, 0]
+
+
 def row_bytes(batch: Batch) -> list[bytes]:
     """Each row's identity, for finding the rows that two batches share."""
-    n = count_rows(batch)
-    table = np.hstack([np.asarray(leaf, np.float32).reshape(n, -1) for leaf in jax.tree.leaves(batch)])
-    return [row.tobytes() for row in table]
+    return _whole_rows(batch).tolist()
 
 
 def checksum(batch: Batch) -> str:
     """Of the rows, in any order."""
-    return hashlib.sha256(b"".join(sorted(row_bytes(batch)))).hexdigest()
+    return hashlib.sha256(np.sort(_whole_rows(batch)).tobytes()).hexdigest()
 
 
 class Rows(eqx.Module):

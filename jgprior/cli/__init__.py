@@ -1,11 +1,13 @@
 """The command line: arguments in, runner called, errors out. Exit status: 0 done, 2 bad input, 1 a run failed."""
 
+import io
 import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from jgprior import _defaults as defaults
 from jgprior.errors import FitError, InputError
 
 app = typer.Typer(
@@ -16,7 +18,18 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Config keys to change.")]
-Target = Annotated[str, typer.Option(metavar="COL", help="The column to predict.")]
+_column = lambda text: typer.Option(metavar="COL", help=text)
+Likelihood = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="normal, student_t, poisson, negative_binomial, binomial, weibull or ordinal."),
+]
+Exposure = Annotated[str | None, _column("Each count's exposure.")]
+Trials = Annotated[str | None, _column("The binomial's trials.")]
+Event = Annotated[str | None, _column("1 if a time's event was seen, 0 if it is censored.")]
+Stderr = Annotated[str | None, _column("Each estimate's known standard error.")]
+Weight = Annotated[str | None, _column("How many times each row counts.")]
+Saved = Annotated[Path, typer.Argument(metavar="DIR|FILE", help="A run folder, a saved model or a prior file.")]
+Trial = Annotated[str | None, typer.Option(metavar="ID", help="Which trial, if the run has several.")]
 Folder = Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.")]
 
 
@@ -33,62 +46,123 @@ def run(
     from jgprior.runner.config import building as configs
     from jgprior.runner.execution.folder import RunFolder
 
-    loaded, part = configs.load(config, overrides or ()), commands.parse_shard(shard)
-    folder = RunFolder(out or Path("runs", loaded.study.name))
+    part = commands.parse_shard(shard)
+    loaded = configs.load(config, overrides or ())
+    if (folder := RunFolder(out or Path("runs", loaded.study.name))).version != configs.FORMAT_VERSION:
+        loaded = configs.load(config, overrides or (), folder.version)
     if dry_run:
         commands.dry_run(loaded, folder)
     else:
         raise typer.Exit(commands.run(loaded, folder, part))
 
 
+def _columns(
+    target: str | None, group: str | None, likelihood: str | None, *roles: str | None
+) -> dict[str, str | None]:
+    keys = "data.exposure", "data.trials", "data.event", "data.stderr", "data.weight"
+    return {"data.target": target, "data.group": group, "likelihood": likelihood, **dict(zip(keys, roles, strict=True))}
+
+
 @app.command()
 def fit(
     table: Annotated[Path, typer.Argument(help="CSV, TSV, Parquet, Excel or .npz.")],
-    target: Target,
+    target: Annotated[str, _column("The column to predict.")],
     out: Annotated[Path, typer.Option(help="The run folder.")],
     overrides: Overrides = None,
-    prior: Annotated[Path | None, typer.Option(help="A file from learn-prior.")] = None,
+    prior: Annotated[str | None, typer.Option(metavar="FILE", help="A file from learn-prior, or `wide`.")] = None,
     certify: Annotated[
         bool, typer.Option("--certify", help="Train a classifier with a certificate of its error.")
     ] = False,
+    group: Annotated[str | None, _column("Names each row's subject, whose rows then count as one unit.")] = None,
+    likelihood: Likelihood = None,
+    exposure: Exposure = None,
+    trials: Trials = None,
+    event: Event = None,
+    stderr: Stderr = None,
+    weight: Weight = None,
 ) -> None:
     """Fit a model to your own table, and write a report."""
-    from jgprior.cli import tables as shorthands
+    from jgprior.cli import tables
 
-    raise typer.Exit(shorthands.fit(table, target, out, prior, certify, overrides or []))
+    options = _columns(target, group, likelihood, exposure, trials, event, stderr, weight)
+    options["prior.name" if prior == "wide" and not Path(prior).exists() else "prior.file"] = prior
+    raise typer.Exit(tables.fit(table, out, options | {"task": "certify" if certify else "fit"}, overrides or []))
 
 
 @app.command()
 def predict(
-    folder: Folder,
+    folder: Saved,
     table: Annotated[Path, typer.Argument(help="Columns are matched by name; extra ones are ignored.")],
     overrides: Annotated[
         list[str] | None, typer.Argument(metavar="[data.read.KEY=VALUE]...", help="The table's layout.")
     ] = None,
-    trial: Annotated[str | None, typer.Option(metavar="ID", help="Which trial, if the run has several.")] = None,
+    trial: Trial = None,
     allow_code: Annotated[
         bool, typer.Option("--allow-code", help="Import the run's own model, if it has one.")
     ] = False,
+    interval: Annotated[float | None, typer.Option(metavar="MASS", help="Add a central interval, such as 0.9.")] = None,
+    survival: Annotated[
+        list[float] | None, typer.Option(metavar="TIME", help="Add the chance of surviving to this time.")
+    ] = None,
+    randomised: Annotated[
+        bool, typer.Option("--randomised", help="The predictor that a PAC-Bayes certificate covers.")
+    ] = False,
+    seed: Annotated[int | None, typer.Option(min=0, help="For --randomised, which otherwise draws afresh.")] = None,
 ) -> None:
     """Write predictions as CSV on standard output, one row per row of the table."""
-    from jgprior.cli import tables as shorthands
+    from jgprior.cli import models
 
-    shorthands.predict(folder, table, overrides or [], trial, allow_code)
+    models.predict(
+        folder,
+        table,
+        overrides or [],
+        trial,
+        allow_code,
+        interval=interval,
+        survival=survival or [],
+        randomised=randomised,
+        seed=seed,
+    )
+
+
+@app.command()
+def summary(
+    folder: Saved,
+    mass: Annotated[float, typer.Option(help="Of the intervals.")] = defaults.MASS,
+    trial: Trial = None,
+) -> None:
+    """Show a model's or a prior's coefficients in the columns' own units; as CSV when piped."""
+    from jgprior.cli import models
+
+    models.summary(folder, mass, trial)
 
 
 @app.command()
 def learn_prior(
     arguments: Annotated[
-        list[str], typer.Argument(metavar="TABLE... [KEY=VALUE]...", help="One pool, or one table per task.")
+        list[str],
+        typer.Argument(
+            metavar="TABLE... [KEY=VALUE]...", help="One table; or a table, or a fitted model, for each group."
+        ),
     ],
-    target: Target,
     out: Annotated[Path, typer.Option(help="The prior file. Its run folder is OUT.run.")],
-    group: Annotated[str | None, typer.Option(metavar="COL", help="The column that names each row's task.")] = None,
+    target: Annotated[str | None, _column("The column to predict.")] = None,
+    group: Annotated[str | None, _column("The column that names each row's group.")] = None,
+    flexible: Annotated[bool, typer.Option("--flexible", help="Learn curves and features too.")] = False,
+    likelihood: Likelihood = None,
+    exposure: Exposure = None,
+    trials: Trials = None,
+    event: Event = None,
+    stderr: Stderr = None,
+    weight: Weight = None,
 ) -> None:
     """Learn a prior file from earlier data, for `fit --prior`."""
-    from jgprior.cli import tables as shorthands
+    from jgprior.cli import tables
 
-    raise typer.Exit(shorthands.learn_prior(arguments, target, group, out))
+    options = _columns(target, group, likelihood, exposure, trials, event, stderr, weight)
+    raise typer.Exit(
+        tables.learn_prior(arguments, out, options | {"task": "learn", "learn.flexible": flexible or None})
+    )
 
 
 @app.command()
@@ -120,6 +194,9 @@ def main(arguments: list[str] | None = None) -> None:
 
     # A config may name a module in the working directory, as `python -m` would find it.
     sys.path.append(str(Path.cwd()))
+    for stream in (sys.stdout, sys.stderr):  # a locale may have no π
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
     try:
         app(arguments, prog_name="jgprior")
     except (InputError, FitError, OSError, Interrupted) as error:

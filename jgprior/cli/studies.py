@@ -1,4 +1,4 @@
-"""What the commands do. Heavy libraries load only when a command needs them."""
+"""The commands for studies. Heavy libraries load only when a command needs them."""
 
 import contextlib
 import re
@@ -74,6 +74,8 @@ def report(folder: RunFolder, *, exports: bool) -> None:
         show_table(*tables.summary(found, tables.headline(found)))
     for line in tables.statements(found):
         say(line)
+    for line in tables.advice(found):
+        say(line, "cyan")
     for line in tables.notices(found):
         say(line, "yellow")
     say(f"Report: {write_report(found, exports=exports)}")
@@ -83,6 +85,8 @@ def status(folder: RunFolder) -> None:
     rows = []
     for trial in folder.config.trials:
         record = folder.record(trial.id) or {"status": "pending", "error": None, "warnings": []}
+        if record["status"] == "done" and (lost := folder.lost_file(record)):
+            record |= {"status": "failed", "error": f"{lost} is missing or damaged. Run the same command again."}
         rows.append([trial.id, record["status"], trial.label, record["error"] or " ".join(record["warnings"])])
     show_table(["trial", "status", "settings", "message"], rows)
     counts = ", ".join(f"{sum(row[1] == state for row in rows)} {state}" for state in ("done", "failed", "pending"))

@@ -1,110 +1,178 @@
-"""`fit`, `learn-prior` and `predict`. The first two only build a config and run it."""
+"""`fit` and `learn-prior`, which only build a config and run it."""
 
-import sys
+import dataclasses
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from jgprior._files import write_whole
-from jgprior.cli import studies as commands
+from jgprior.cli import studies
 from jgprior.errors import InputError
 from jgprior.runner.config import building as configs
+from jgprior.runner.config import schema
 from jgprior.runner.config.overrides import flattened
 from jgprior.runner.execution.folder import RunFolder
 from jgprior.runner.report.console import say
 
-_MAX_CELLS_FOR_NUTS = 100_000
-_MAX_CELLS_IN_FLOAT64 = 5_000_000
+_FAST_KEYS = {"prior.vague", "prior.tilt_weight", "prior.file", "grid.seed", "grid.lam"}
+_STUDY_SECTIONS = ("model", "prior", "select", "inference", "temperature", "log_marginal", "metrics", "grid", "arms")
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    name: str
+    tables: list[str]
+    options: Mapping[str, Any]
+    """The flags, as config keys."""
+    overrides: list[str]
+    version: int = configs.FORMAT_VERSION
+
+    @property
+    def keys(self) -> set[str]:
+        return {override.partition("=")[0] for override in self.overrides}
+
+    def config(self, extra: Mapping[str, Any] | None = None) -> configs.Config:
+        first, *others = (str(Path(table).absolute()) for table in self.tables)
+        given = {key: value for key, value in self.options.items() if value is not None}
+        document = {"name": self.name, "data": {"name": first, "files": others, "test": 0}, **given, **(extra or {})}
+        return configs.assemble(document, self.overrides, Path.cwd(), self.version)
 
 
 def table_defaults(is_classification: bool, cells: int) -> dict[str, Any]:
-    """The prior and inference that did best on small real tables; see experiments/table_defaults.py."""
-    if is_classification:
-        return {
-            "prior": {"name": "l2", "base_scale": 30, "spare": ["bias"]},
-            "select": {"strength": [0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 1000], "average": True},
+    from jgprior.estimators.defaults import as_settings
+
+    return as_settings(is_classification, cells)
+
+
+def _spelled_out(request: Request, settings: schema.Settings, data: Any, cells: int) -> dict[str, Any]:
+    """The defaults as a study would state them, less those that a choice of the user's own contradicts."""
+    from jgprior.estimators.defaults import as_settings
+    from jgprior.estimators.setting import likelihood_name
+    from jgprior.models import likelihoods
+    from jgprior.runner.recipes import prior_files
+
+    name = likelihood_name(prior_files.likelihood_name(settings), data.role, data.target.dtype.kind != "f")
+    family = likelihoods.named(
+        name,
+        None if data.target.dtype.kind == "f" else max(2, len(settings.data.levels or data.target.cat.categories)),
+        data.role,
+    )
+    is_classification = family.has_classes and family.is_convex
+    if settings.prior.file:
+        is_network = prior_files.stored_model(settings).name in ("mlp", "cnn") and request.version > 1
+        found: dict[str, Any] = {
+            "inference": "vi" if is_network else "map" if is_classification and request.version == 1 else "laplace"
         }
-    sampler = {"name": "nuts", "num_chains": 2, "num_warmup": 250, "num_samples": 1000, "target_accept": 0.9}
-    return {
-        "prior": {"name": "shared_scale", "spare": ["bias", "log_scale"]},
-        "inference": sampler if cells <= _MAX_CELLS_FOR_NUTS else "laplace",
-    }
+    elif settings.model.name not in ("auto", "linear", "logistic", "softmax") or settings.model.args:
+        found = {"prior": "l2", "inference": "map"}
+    else:
+        found = as_settings(is_classification, cells, family.parameters())
+    if settings.prior.name != "none" or request.keys & {"prior", "prior.name", "prior.strength"}:
+        found.pop("select", None)
+    elif "select" in found:
+        found["select"] |= {"average": settings.inference.name == "map", "folds": max(2, min(5, len(data)))}
+    found = flattened(found)
+    asked = {key.removeprefix("inference.") for key in request.keys if key.startswith("inference.")} - {"name"}
+    if not asked <= schema.METHODS[found.get("inference.name", "map")].model_fields.keys():
+        return {key: value for key, value in found.items() if not key.startswith("inference.")}
+    return found
 
 
-def _table_config(
-    name: str, tables: list[str], target: str, extra: dict[str, Any], overrides: list[str]
-) -> configs.Config:
-    first, *others = (str(Path(table).absolute()) for table in tables)
-    data = {"name": first, "files": others, "target": target, "test": 0, **extra.get("data", {})}
-    return configs.assemble({"name": name, **extra, "data": data}, overrides, Path.cwd())
-
-
-def fit(table: Path, target: str, out: Path, prior: Path | None, certify: bool, overrides: list[str]) -> int:
-    extra: dict[str, Any] = {"task": "certify" if certify else "fit", **({"prior.file": str(prior)} if prior else {})}
-    build = lambda: _table_config(table.stem or "table", [str(table)], target, extra, overrides)
-    settings = build().trials[0].settings
+def fit(table: Path, out: Path, options: Mapping[str, Any], overrides: list[str]) -> int:
+    request = Request(table.stem or "table", [str(table)], options, overrides, (folder := RunFolder(out)).version)
+    settings = request.config().trials[0].settings
+    from jgprior.estimators.defaults import MAX_CELLS_IN_FLOAT64
     from jgprior.runner.recipes.sources import load_source
 
     data: Any = load_source(settings)
-    is_classification = data.target.dtype.kind != "f"
-    if certify and not is_classification:
+    if settings.task == "certify" and data.target.dtype.kind == "f" and settings.certify.loss in ("error", "log_loss"):
         raise InputError(
-            f"--certify is for classification, but {target!r} was read as numbers. If they are classes, set "
-            f"data.types.{target}=category."
+            f"--certify is for classification, but {settings.data.target!r} was read as numbers. If they are classes, "
+            f"set data.types.{settings.data.target}=category."
         )
     cells = len(data) * sum(len(v.cat.categories) if v.dtype.kind != "f" else 1 for _, v in data.features.items())
-    if cells > _MAX_CELLS_IN_FLOAT64:
-        extra["run"] = {"x64": False}
-    if prior and not certify:
-        extra["inference"] = "map" if is_classification else "laplace"
-    elif not certify:
-        defaults = table_defaults(is_classification, cells)
-        given = {override.partition("=")[0] for override in overrides}
-        # A choice of the user's own switches off the defaults that it would contradict.
-        if settings.model.name not in ("auto", "linear", "logistic", "softmax") or settings.model.args:
-            defaults = {"prior": "l2", "inference": "map"}
-        if settings.prior.name != "none" or given & {"prior", "prior.name", "prior.strength"}:
-            defaults.pop("select", None)
-        elif "select" in defaults:
-            defaults["select"] |= {"average": settings.inference.name == "map", "folds": max(2, min(5, len(data)))}
-        extra |= flattened(defaults)
-    return commands.run(build(), RunFolder(out))
+    extra: dict[str, Any] = {"run": {"x64": False}} if cells > MAX_CELLS_IN_FLOAT64 else {}
+    is_study = settings.data.pool or any(key.partition(".")[0] in _STUDY_SECTIONS for key in request.keys - _FAST_KEYS)
+    if settings.task == "fit" and not settings.uses_estimators:
+        extra |= (
+            _spelled_out(request, settings, data, cells) if is_study or request.version == 1 else {"prior.name": "auto"}
+        )
+    return studies.run(request.config(extra), folder)
 
 
-def learn_prior(arguments: list[str], target: str, group: str | None, out: Path) -> int:
-    overrides = [argument for argument in arguments if "=" in argument and not Path(argument).exists()]
-    if not (tables := [argument for argument in arguments if argument not in overrides]):
-        raise InputError("Name at least one table to learn from.")
-    config = _table_config(out.stem or "prior", tables, target, {"task": "learn", "data": {"group": group}}, overrides)
-    folder = RunFolder(out.with_name(f"{out.name}.run"))
+def _is_model(path: str) -> bool:
+    import zipfile
+
+    return Path(path).is_dir() or (zipfile.is_zipfile(path) and "header.npy" in zipfile.ZipFile(path).namelist())
+
+
+def _from_models(request: Request, out: Path) -> int:
+    import json
+
+    from jgprior.cli.models import open_fitted
+    from jgprior.estimators.portrait import portrait
+    from jgprior.estimators.sites import learn_from_sites
+    from jgprior.runner.report.single import prior_page
+    from jgprior.store.folder import to_json
+
+    if wrong := request.keys - {
+        "learn.center_scale",
+        "learn.spread_scale",
+        "learn.vague",
+        "seed",
+    } or request.options.get("learn.flexible"):
+        raise InputError(
+            f"From fitted models, learn-prior takes only seed and learn.center_scale, spread_scale and vague, not {'--flexible' if wrong is True else min(wrong)}."
+        )
+    if out.exists():
+        raise InputError(f"{out} already exists, and is left as it is. Choose another --out.")
+    settings = dataclasses.replace(request, tables=["t.csv"], options={"data.target": "y"}).config().trials[0].settings
+    sites, options = {path: open_fitted(Path(path)) for path in request.tables}, settings.learn
+    prior, warnings = learn_from_sites(
+        list(sites.values()), options.center_scale, options.spread_scale, settings.seed, None
+    )
+    prior.with_vague_component(options.vague).save(out)
+    page = out.with_name(f"{out.name}.run") / "report.html"
+    write_whole(page, prior_page(json.loads(to_json(portrait(prior, sites))), warnings, (), name=request.name))
+    for warning in warnings:
+        say(f"Warning: {warning}", "yellow")
+    say(f"This is {prior.description}. It is worth about {prior.worth:.3g} rows.\nReport: {page}")
+    return 0
+
+
+def _from_tables(request: Request, out: Path, folder: RunFolder) -> int:
+    if request.options["data.target"] is None:
+        raise InputError("Learning from tables needs --target COL.")
+    settings = request.config().trials[0].settings
+    family_keys = {"model", "lam", "learn.method", *(f"learn.{key}" for key in schema.FAMILY_KEYS)}
+    is_family = settings.learn.tilt_weight or any(
+        key in family_keys or key.rpartition(".")[0] in family_keys or key.startswith(("model.", "learn.family."))
+        for key in request.keys
+    )
+    method = "descent" if "learn.num_steps" in request.keys else "auto"
+    config = request.config(
+        {} if (is_family and not settings.learn.uses_estimators) or request.version == 1 else {"learn.method": method}
+    )
     if len(config.trials) != 1:
         raise InputError("learn-prior writes one file, so it takes no grid. Use `jgprior run` with task: learn.")
     learned = folder.prior_path(config.trials[0].id)
     if out.exists() and not (out.is_file() and learned.is_file() and out.read_bytes() == learned.read_bytes()):
         raise InputError(f"{out} already exists, and is left as it is. Choose another --out.")
-    if (status := commands.run(config, folder)) == 0 and learned.is_file():
+    if (status := studies.run(config, folder)) == 0 and learned.is_file():
         write_whole(out, learned.read_bytes())
-        say(f"Prior: {out}. Use it with: jgprior fit TABLE --target COL --out DIR --prior {out}")
     return status
 
 
-def predict(folder: Path, table: Path, overrides: list[str], trial: str | None, allow_code: bool) -> None:
-    from jgprior.data.cells import Layout
-    from jgprior.runner.predicting import predict_table
-    from jgprior.runner.report.results import load_run, to_csv
-
-    if wrong := [override for override in overrides if not override.startswith("data.read.")]:
-        raise InputError(f"predict takes only data.read.KEY=VALUE, not {wrong[0]!r}.")
-    run = load_run(folder)
-    # The new file may be laid out differently, but its codes for a missing value mean the same.
-    trained = run.config.trials[0].settings.data.read
-    carried = {"missing": trained.missing, "header_row": 0 if trained.header_row == 0 else None}
-    read = (
-        _table_config("table", [str(table)], "unused", {"data": {"read": carried}}, overrides)
-        .trials[0]
-        .settings.data.read
-    )
-    predictions, notes = predict_table(run, table, Layout(**read.model_dump()), trial, allow_code)
-    for note in notes:
-        say(f"Warning: {note}", "yellow")
-    sys.stdout.flush()
-    sys.stdout.buffer.write(to_csv(predictions, index=False).encode())
+def learn_prior(arguments: list[str], out: Path, options: Mapping[str, Any]) -> int:
+    overrides = [argument for argument in arguments if "=" in argument and not Path(argument).exists()]
+    if not (tables := [argument for argument in arguments if argument not in overrides]):
+        raise InputError("Name at least one table to learn from.")
+    if len(kinds := set(map(_is_model, tables))) > 1:
+        raise InputError("Give tables or fitted models, not both. Fit each table first with `jgprior fit`.")
+    folder = RunFolder(out.with_name(f"{out.name}.run"))
+    request = Request(out.stem or "prior", tables, options, overrides, folder.version)
+    if (
+        status := _from_models(request, out) if True in kinds else _from_tables(request, out, folder)
+    ) == 0 and out.exists():
+        say(f"Prior: {out}. Use it with: jgprior fit TABLE --target COL --out DIR --prior {out}")
+    return status

@@ -69,3 +69,13 @@ def fold_weights(data: Dataset, labels: np.ndarray, num_folds: int, seed: int) -
     found = np.empty(dealt.shape)
     found[order] = dealt
     return found
+
+
+def copy_labels(data: Dataset) -> np.ndarray | None:
+    """A label for each row that only its copies share; None if there are none."""
+    parts, keys = _parts(data), np.ones(len(data), np.uint64)
+    for part in [*parts, as_array(data.target)]:
+        keys = _mixed(keys + _hashes(part))
+    kinds = np.unique(keys, return_inverse=True)[1]
+    copies = _are_copies(parts, kinds, np.ones(len(data)))
+    return np.where(copies, kinds, len(data) + np.arange(len(data))) if copies.any() else None

@@ -79,7 +79,7 @@ class Dataset:
         return dataclasses.replace(self, **{name: pick(getattr(self, name)) for name in by_row})
 
     @functools.cached_property
-    def _row_hashes(self) -> np.ndarray:
+    def row_hashes(self) -> np.ndarray:
         columns = [self.features[name] for name in sorted(self.features.columns)] if self.is_table else [self.features]
         hashes = np.zeros(len(self), np.uint64)
         for part in (*columns, self.target, self.groups, self.column, self.weights):
@@ -91,12 +91,12 @@ class Dataset:
     @property
     def checksum(self) -> str:
         """Of the values, so that neither the file's format nor the order of rows or columns changes it."""
-        return hashlib.sha256(np.sort(self._row_hashes).tobytes()).hexdigest()
+        return hashlib.sha256(np.sort(self.row_hashes).tobytes()).hexdigest()
 
     @property
     def ordered_checksum(self) -> str:
         """This one changes with the order of the rows, as every split does."""
-        return hashlib.sha256(self._row_hashes.tobytes()).hexdigest()
+        return hashlib.sha256(self.row_hashes.tobytes()).hexdigest()
 
 
 def columns_of(frame: pd.DataFrame) -> dict[str, Any]:

@@ -62,10 +62,12 @@ def check_finite(features: pd.DataFrame) -> None:
             )
 
 
-def usable(frame: pd.DataFrame, declared: set[str]) -> tuple[pd.DataFrame, pd.DataFrame, list[str]]:
+def usable(frame: pd.DataFrame, declared: set[str], judges: Any) -> tuple[pd.DataFrame, pd.DataFrame, list[str]]:
     """The features, the identifiers, and a note on each of those."""
     arrays = columns_of(frame)
-    reasons = {name: meanings.why_useless(name, values) for name, values in arrays.items() if name not in declared}
+    reasons = {
+        name: meanings.why_useless(name, values[judges]) for name, values in arrays.items() if name not in declared
+    }
     useless = [name for name, reason in reasons.items() if reason]
     notes = [f"Column {name!r} is ignored, because {reasons[name]}." for name in useless]
     return (frame.drop(columns=useless), frame[useless], notes) if useless else (frame, frame.iloc[:, :0], notes)

@@ -156,35 +156,41 @@ class _BFGSState(NamedTuple):
     inverse: Matrix
     step_size: Scalar
     steps_left: Array
+    extras: Any
 
     @property
     def decrement(self) -> Scalar:
         return self.gradient @ self.inverse @ self.gradient / 2
 
 
-def bfgs(slope: Any, z: Vector, inverse: Matrix, max_steps: int, tolerance: float) -> tuple[Vector, Array]:
-    """A minimum, and whether it was reached. `slope(z)` gives the value and the gradient.
+def bfgs(slope: Any, z: Vector, inverse: Matrix, max_steps: Any, tolerance: float) -> tuple[Any, ...]:
+    """A minimum, and whether it was reached. `slope(z)` gives the value, the gradient, and any extras.
 
-    From a good guess of the inverse Hessian it takes a few steps.
+    From a good guess of the inverse Hessian it takes a few steps. The extras at the minimum come back too.
     """
 
     def step(state: _BFGSState) -> _BFGSState:
         move = -state.step_size * state.inverse @ state.gradient
-        value, gradient = slope(state.z + move)
+        value, gradient, *extras = slope(state.z + move)
         change = gradient - state.gradient
         bend, image = move @ change, state.inverse @ change
         cross = jnp.outer(move, (1 + change @ image / bend) / 2 * move - image) / bend
         updated = state.inverse + jnp.where(bend > 0, cross + cross.T, 0)
         # Once the energy cannot resolve what is left, rounding may keep the decrement above the tolerance.
         left = jnp.where(state.decrement < resolution(value), jnp.minimum(state.steps_left, 10), state.steps_left) - 1
-        taken = _BFGSState(state.z + move, value, gradient, updated, jnp.ones_like(value), left)
+        taken = _BFGSState(state.z + move, value, gradient, updated, jnp.ones_like(value), left, extras)
         shortened = state._replace(step_size=state.step_size / 3, steps_left=state.steps_left - 1)
         return choose(value <= state.value + 1e-4 * move @ state.gradient + resolution(state.value), taken, shortened)
 
     unfinished = lambda state: (state.steps_left > 0) & (state.decrement > tolerance) & (state.step_size > 1e-9)
-    first = _BFGSState(z, *slope(z), inverse, jnp.ones((), z.dtype), jnp.asarray(max_steps))
+    value, gradient, *extras = slope(z)
+    first = _BFGSState(z, value, gradient, inverse, jnp.ones((), z.dtype), jnp.asarray(max_steps), extras)
     last = jax.lax.while_loop(unfinished, step, first)
-    return last.z, jnp.isfinite(last.value) & (jnp.abs(last.decrement) <= tolerance + resolution(last.value))
+    return (
+        last.z,
+        jnp.isfinite(last.value) & (jnp.abs(last.decrement) <= tolerance + resolution(last.value)),
+        *last.extras,
+    )
 
 
 def conjugate_gradients(

@@ -1,11 +1,13 @@
 """The generalized posterior."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import ArrayLike
 
+from jgprior import priors
 from jgprior._core.batches import Rows
 from jgprior._core.checks import checked_scalar
 from jgprior._core.trees import as_pytree
@@ -80,6 +82,21 @@ class Posterior(eqx.Module):
         gap = gap_under(reference, loss_fn, lam)
         n = Rows(data).count
         return cls(loss_fn, Tilted(base, gap, n if strength is None else strength, spare=spare), data, lam)
+
+    @classmethod
+    def from_prior_file(
+        cls, loss_fn: LossFn, path: Any, data: Batch, lam: Number | None = None, *, like: Any = None
+    ) -> "Posterior":
+        """The posterior that a prior file stands for, with its own tilt weight, and its own λ unless one is given."""
+        header, prior = priors.describe(path), priors.load(path, like=like, base_only=True)
+        if header["tilts"]:
+            raise InputError(f"{path} has a tilt under a reference of its own. Use priors.load with that reference.")
+        lam, strength = header["lam"] if lam is None else lam, header["tilt_weight"] * Rows(data).count
+        return (
+            cls.with_jensen_gap(loss_fn, prior, data, data, lam, strength=strength)
+            if strength
+            else cls(loss_fn, prior, data, lam)
+        )
 
     @property
     def data(self) -> Batch:

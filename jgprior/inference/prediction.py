@@ -113,7 +113,8 @@ class Evaluation(NamedTuple):
 
 
 @eqx.filter_jit
-def _prediction_totals(model: Model, thetas: Thetas, batch: Batch) -> dict[str, Any]:
+def _prediction_totals(model: Model, thetas: Thetas, rows: Rows) -> dict[str, Any]:
+    batch, weights = rows.batch, jnp.ones(rows.count) if rows.weights is None else rows.weights
     if not isinstance(batch, tuple | list) or len(batch) != 2:
         return {}
     x, y = batch
@@ -124,35 +125,35 @@ def _prediction_totals(model: Model, thetas: Thetas, batch: Batch) -> dict[str, 
     if found.probabilities is not None:
         confidence, right = found.probabilities.max(1), found.probabilities.argmax(1) == y
         bins = jnp.minimum((confidence * _NUM_BINS).astype(int), _NUM_BINS - 1)
-        table = jnp.stack([confidence, right, jnp.ones_like(confidence)]) @ jax.nn.one_hot(bins, _NUM_BINS)
-        return {"error": jnp.sum(~right + 0 * confidence), "table": table}
+        table = jnp.stack([confidence, right, jnp.ones_like(confidence)]) * weights @ jax.nn.one_hot(bins, _NUM_BINS)
+        return {"error": weights @ (~right + 0 * confidence), "table": table}
     if getattr(getattr(model, "likelihood", None), "is_censored", False):  # such a time is no outcome to compare with
         return {}
-    totals = {"squares": jnp.sum((found.mean - y) ** 2)}
+    totals = {"squares": jnp.sum(weights * ((found.mean - y) ** 2).T)}
     if not first.is_discrete and type(first).cdf is not distributions().Distribution.cdf:
         ranks = _average(lambda theta: (jnp.zeros(()), model.predict(theta, x).cdf(y)), thetas, len(y))[1]
         levels = jnp.arange(1, _NUM_BINS) / _NUM_BINS
-        below = (ranks.reshape(-1, 1) <= levels).mean(0) * len(y)
-        totals["table"] = jnp.stack([levels * len(y), below, jnp.full_like(levels, len(y))])
+        below = weights @ (ranks.reshape(len(y), -1, 1) <= levels).mean(1)
+        totals["table"] = jnp.stack([levels * weights.sum(), below, jnp.full_like(levels, weights.sum())])
     return totals
 
 
-def evaluate(model: Model, thetas: Thetas, data: Batch) -> Evaluation:
+def evaluate(model: Model, thetas: Thetas, data: Batch, *, weights: ArrayLike | None = None) -> Evaluation:
     """Losses, error or RMSE, and calibration of the model average on `(x, y)`, or on a stream of them."""
     check_model(model, "loss", "predict")
-    rows = Rows.checked("data", model.loss, data)
+    rows = Rows.checked("data", model.loss, data, weights)
     totals: dict[str, Any] = {}
     for part in rows.parts():
         new = {
             "losses": _loss_totals(as_pytree(model.loss), thetas, part),
-            **_prediction_totals(model, thetas, part.batch),
+            **_prediction_totals(model, thetas, part),
         }
         totals = jax.tree.map(jnp.add, totals, new) if totals else new
-    result = Evaluation(*(totals["losses"] / rows.count))
+    result = Evaluation(*(totals["losses"] / rows.total_weight))
     if "error" in totals:
-        result = result._replace(error=totals["error"] / rows.count)
+        result = result._replace(error=totals["error"] / rows.total_weight)
     if "squares" in totals:
-        result = result._replace(rmse=jnp.sqrt(totals["squares"] / rows.count))
+        result = result._replace(rmse=jnp.sqrt(totals["squares"] / rows.total_weight))
     if "table" in totals:
         stated, observed, counts = totals["table"]
         reliability = jnp.stack(

@@ -14,7 +14,7 @@ from jgprior._core.types import Scalar, Vector
 from jgprior.learning.implicit import inverse_and_log_determinant, laplace_energy, log_determinant
 from jgprior.models.likelihoods import Likelihood
 from jgprior.models.likelihoods.base import log_rising
-from jgprior.priors.features import FeaturePrior, O
+from jgprior.priors.features import FeaturePrior
 
 _STEP_SIZES = np.float32([1, 0.4, 0.1, 0.01, 0])
 _MAX_NEWTON_STEPS = 25
@@ -74,13 +74,24 @@ class _Effects(NamedTuple):
         """Less any negative curvature of a row, which a heavy tail or a tilt can bring."""
         outputs, weights = self.mean + self.features @ effects, self.rows.weights
         slope = jax.grad(lambda outputs: self.losses(outputs).sum())
-        units = jnp.broadcast_to(jnp.eye(outputs.shape[1], dtype=outputs.dtype)[:, None], (outputs.shape[1], *outputs.shape))
+        units = jnp.broadcast_to(
+            jnp.eye(outputs.shape[1], dtype=outputs.dtype)[:, None], (outputs.shape[1], *outputs.shape)
+        )
         bends = jax.vmap(lambda unit: jax.jvp(slope, (outputs,), (unit,))[1], out_axes=1)(units)
-        bends, found = jnp.maximum(bends, 0) if outputs.shape[1] == 1 else bends, jnp.eye(len(effects), dtype=effects.dtype)
+        bends, found = (
+            jnp.maximum(bends, 0) if outputs.shape[1] == 1 else bends,
+            jnp.eye(len(effects), dtype=effects.dtype),
+        )
         if self.tilt is not None:
-            shares, gradients = self._softmax(self.losses(outputs))[1], jnp.einsum("nk,nke->ne", slope(outputs), self.features)
+            shares, gradients = (
+                self._softmax(self.losses(outputs))[1],
+                jnp.einsum("nk,nke->ne", slope(outputs), self.features),
+            )
             centred = gradients - shares @ gradients / jnp.maximum(weights.sum(), 1e-9)
-            found, weights = found + self.tilt * centred.T * shares @ centred, jnp.maximum(weights + self.tilt * (weights - shares), 0)
+            found, weights = (
+                found + self.tilt * centred.T * shares @ centred,
+                jnp.maximum(weights + self.tilt * (weights - shares), 0),
+            )
         bent = jnp.sum((bends * weights[:, None, None])[..., None] * self.features[:, None], axis=2)
         return found + jnp.tensordot(self.features, bent, ((0, 1), (0, 1)))
 
@@ -121,10 +132,16 @@ def _normal_energy(prior: FeaturePrior, effects: _Effects) -> Scalar:
     inverse, logarithm = inverse_and_log_determinant(hessian)
     mode = stop_gradient(inverse @ (residual @ features))
     squares = jnp.sum((residual - features @ mode) ** 2) + mode @ mode
-    value = rows.weights @ log_scale + (log_determinant(hessian, inverse, logarithm) + count * math.log(2 * math.pi)) / 2
+    value = (
+        rows.weights @ log_scale + (log_determinant(hessian, inverse, logarithm) + count * math.log(2 * math.pi)) / 2
+    )
     if "log_scale" not in effects.own:
         return value + squares / 2
-    return value + (prior.freedom + count) / 2 * jnp.log1p(squares / prior.freedom) - log_rising(count / 2, prior.freedom / 2)
+    return (
+        value
+        + (prior.freedom + count) / 2 * jnp.log1p(squares / prior.freedom)
+        - log_rising(count / 2, prior.freedom / 2)
+    )
 
 
 def free_energy(prior: FeaturePrior, rows: Episode) -> Scalar:
@@ -167,7 +184,9 @@ def forecast(prior: FeaturePrior, seen: Episode, scored: Episode, tilt: Any = No
     levels = nodes * jnp.exp(prior.log_level)
     if prior.likelihood.is_normal and "log_scale" in prior.own:
         levels = nodes * jax.lax.rsqrt(2 * prior.freedom - 2) * 1.2
-        log_weights = jax.nn.log_softmax(log_weights + nodes**2 / 2 - prior.freedom * (levels + jnp.exp(-2 * levels) / 2))
+        log_weights = jax.nn.log_softmax(
+            log_weights + nodes**2 / 2 - prior.freedom * (levels + jnp.exp(-2 * levels) / 2)
+        )
 
     def at_level(level: Scalar) -> Forecast:
         before, after = old.at_level(level), new.at_level(level)

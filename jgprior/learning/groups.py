@@ -62,4 +62,8 @@ class Groups(NamedTuple):
         chosen = np.resize(own, _MAX_SCORED_GROUPS if many else _MIN_SCORED_GROUPS)
         whole = self._windows(chosen, rng)
         count = np.int32(np.where(whole.size > n, n, whole.size // 2))
-        return whole._replace(count=count), whole._replace(offset=whole.offset + count, count=whole.size - count), chosen
+        return (
+            whole._replace(count=count),
+            whole._replace(offset=whole.offset + count, count=whole.size - count),
+            chosen,
+        )

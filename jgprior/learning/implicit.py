@@ -10,14 +10,15 @@ from jax.lax import stop_gradient
 
 from jgprior._core.types import Scalar, Vector
 
-
 _MAX_SWEPT = 48
 
 
 @sequential_vmap
 def _by_lapack(matrix: Any) -> tuple[Any, Scalar]:
     root = jnp.linalg.cholesky(matrix)
-    return jax.scipy.linalg.cho_solve((root, True), jnp.eye(len(root), dtype=root.dtype)), 2 * jnp.log(jnp.diag(root)).sum()
+    return jax.scipy.linalg.cho_solve((root, True), jnp.eye(len(root), dtype=root.dtype)), 2 * jnp.log(
+        jnp.diag(root)
+    ).sum()
 
 
 def inverse_and_log_determinant(matrix: Any) -> tuple[Any, Scalar]:
@@ -53,4 +54,6 @@ def laplace_energy(energy: Callable[[Vector], Scalar], hessian: Callable[[Vector
     mode = stop_gradient(mode)
     inverse, logarithm = inverse_and_log_determinant(hessian(mode))
     value, gradient = jax.value_and_grad(energy)(mode)
-    return value + log_determinant(hessian(mode - inverse @ (gradient - stop_gradient(gradient))), inverse, logarithm) / 2
+    return (
+        value + log_determinant(hessian(mode - inverse @ (gradient - stop_gradient(gradient))), inverse, logarithm) / 2
+    )

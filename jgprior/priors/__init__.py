@@ -9,7 +9,9 @@ from jgprior.priors.families import (
     LowRankGaussian,
     gaussian_mixture,
 )
+from jgprior.priors.features import FeatureNetwork, FeaturePrior, FlexiblePrior
 from jgprior.priors.files import describe, load, save
+from jgprior.priors.gaussians import Gaussians
 from jgprior.priors.independent import Laplace, Normal
 from jgprior.priors.mixture import Discrete, Mixture
 from jgprior.priors.multivariate import MultivariateNormal
@@ -19,8 +21,12 @@ __all__ = [
     "L1",
     "DiagonalGaussian",
     "Discrete",
+    "FeatureNetwork",
+    "FeaturePrior",
     "Flat",
+    "FlexiblePrior",
     "FullGaussian",
+    "Gaussians",
     "Laplace",
     "LayerwiseGaussian",
     "LowRankGaussian",

@@ -9,14 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jgprior._core.types import Scalar
+from jgprior._core.types import Scalar, Theta
 from jgprior.errors import InputError
 from jgprior.models.likelihoods import Likelihood
+from jgprior.priors.gaussians import Gaussians, lower_root
 
 WIDTH = 32
 NUM_FEATURES = 4
 RANK = 4
-_MAX_INPUT = 5.0
+_OWN_SPREAD = 0.1
+"""Of a likelihood's other parameters, which groups share, so that a large new group can still move them."""
 
 
 class FeatureNetwork(eqx.Module):
@@ -28,15 +30,18 @@ class FeatureNetwork(eqx.Module):
 
     def __init__(self, num_inputs: int, *, seed: Any = 0, width: int = WIDTH) -> None:
         rng = np.random.default_rng(seed)
-        self.first = np.float32(rng.normal(0, O.get("first",1) * max(num_inputs, 1) ** -0.5, (num_inputs, width)))
-        self.second = np.float32(rng.normal(0, O.get("second",1) * width**-0.5, (width, width)))
-        self.biases = np.float32(rng.normal(0, O.get("bias",0.5), (2, width)))
+        self.first = rng.normal(0, 0.3 * max(num_inputs, 1) ** -0.5, (num_inputs, width)).astype(np.float32)
+        self.second = rng.normal(0, width**-0.5, (width, width)).astype(np.float32)
+        self.biases = rng.normal(0, 0.5, (2, width)).astype(np.float32)
 
     def __call__(self, x: Float[Array, "inputs"]) -> Float[Array, "width"]:
-        hidden = jnp.tanh(x @ self.first + self.biases[0])
-        return hidden + jnp.tanh(O.get("gain",1) * (hidden @ self.second + self.biases[1]))
+        hidden = jnp.tanh(3 * (x @ self.first + self.biases[0]))  # the factor lets thresholds sharpen in few steps
+        return hidden + jnp.tanh(hidden @ self.second + self.biases[1])
 
-O = {}
+    def penalty(self, moved: "FeatureNetwork") -> Scalar:
+        """−2·ln of its hyperprior, given how far it has `moved`. Heavy tails let a unit read a few inputs sharply."""
+        return jnp.log1p(100 * self.first**2).sum() + 0.3 * sum(jnp.sum(leaf**2) for leaf in jax.tree.leaves(moved))
+
 
 class Warped(NamedTuple):
     inputs: Float[Any, "n inputs"]
@@ -76,7 +81,9 @@ class FeaturePrior(eqx.Module):
     warp: Warp | None
 
     @classmethod
-    def start(cls, likelihood: Likelihood, num_inputs: int, network: Any = None, *, intercept: float = 0, seed: Any = 0) -> "FeaturePrior":
+    def start(
+        cls, likelihood: Likelihood, num_inputs: int, network: Any = None, *, intercept: float = 0, seed: Any = 0
+    ) -> "FeaturePrior":
         rng, outputs, warp = np.random.default_rng(seed), math.prod(likelihood.output_shape), None
         if network is not None:
             try:
@@ -98,7 +105,9 @@ class FeaturePrior(eqx.Module):
         """Of the inverse-gamma factor on a normal group's noise variance and on its effects' covariance."""
         return 2 + math.e ** (-2 * self.log_level) / 2
 
-    def __call__(self, x: Float[Array, "n inputs"]) -> tuple[Float[Array, "n outputs"], Float[Array, "n outputs effects"], dict[str, Any]]:
+    def __call__(
+        self, x: Float[Array, "n inputs"]
+    ) -> tuple[Float[Array, "n outputs"], Float[Array, "n outputs effects"], dict[str, Any]]:
         """m(x), φ(x), and the likelihood's parameters at each row."""
         inputs, offset, log_noise = (x, 0.0, jnp.zeros(len(x), x.dtype)) if self.warp is None else self.warp(x)
         design, outputs = jnp.column_stack([jnp.ones(len(x), x.dtype), inputs]), self.mean.shape[1]
@@ -106,3 +115,44 @@ class FeaturePrior(eqx.Module):
         features = jnp.concatenate([own.reshape(len(x), outputs, -1), jnp.tensordot(design, self.factor, 1)], -1)
         noise = {"log_scale": self.own["log_scale"] + log_noise} if "log_scale" in self.own else {}
         return design @ self.mean + offset, features, self.own | noise
+
+    def member(self, like: Theta) -> "Member":
+        """The same prior, as Gaussians over the θ of a linear model of the warped inputs."""
+        arrays = (np.asarray(each, float) for each in (self.mean, self.log_spread, self.factor))
+        (mean, log_spread, factor), outputs = arrays, self.mean.shape[1]
+        own = [np.ravel(self.own[name]).astype(float) for name in sorted(self.own)]
+        centre = np.concatenate([mean[0], *own, mean[1:].ravel()])
+        count = len(centre) - mean.size
+        spreads = np.insert(
+            np.hstack([np.diag(np.exp(log_spread.ravel())), factor.reshape(mean.size, -1)]),
+            [outputs] * count,
+            0,
+            axis=0,
+        )
+        own_spreads = _OWN_SPREAD * np.eye(len(centre), count, -outputs)
+        levels, log_weights = np.zeros(1), np.zeros(1)
+        if "log_scale" in self.own and self.likelihood.is_normal:
+            # Narrow normals in ln σ, each with the effects scaled to match, stand for the inverse gamma.
+            freedom = float(self.freedom)
+            levels = np.arange(-3, 8) * (step := (2 * freedom - 2) ** -0.5)
+            log_weights, own_spreads[outputs, 0] = -freedom * (levels + np.exp(-2 * levels) / 2), step / 2
+        elif "log_scale" in self.own:
+            own_spreads[outputs, 0] = math.exp(self.log_level)
+        roots = np.stack([lower_root(np.hstack([spreads * math.exp(level), own_spreads])) for level in levels])
+        means = centre + levels[:, None] * (np.arange(len(centre)) == outputs)
+        return Member(Gaussians(log_weights, means, roots, like).weighted(1), self.warp)
+
+
+class Member(eqx.Module):
+    """One part of a prior or a posterior: Gaussians over the coefficients of [1, x, any learned inputs]."""
+
+    gaussians: Gaussians
+    warp: Warp | None = None
+    projection: Float[Any, "coefficients learned"] | None = None
+    """The least-squares fit, on the old rows, of the learned inputs and the learned mean by [1, x]."""
+
+
+class FlexiblePrior(eqx.Module):
+    """A mixture of members, each with a network of its own or none. They share no θ, so it has no `log_prob`."""
+
+    members: tuple[Member, ...]

@@ -2,6 +2,7 @@
 
 import json
 import os
+import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jgprior._core.batches import checksum
+from jgprior._core.batches import checksum, count_rows
 from jgprior._core.trees import (
     flatten,
     flatten_samples,
@@ -24,17 +25,22 @@ from jgprior._core.trees import (
 )
 from jgprior._core.types import Batch, LossFn, Penalty, Theta
 from jgprior._files import read_arrays, write_arrays
-from jgprior.errors import InputError
+from jgprior.errors import FitWarning, InputError
 from jgprior.models.simulators import SimulatedGap, gap_under
+from jgprior.priors import members
 from jgprior.priors.base import Flat, Prior
 from jgprior.priors.families import DiagonalGaussian, FullGaussian, LayerwiseGaussian, LowRankGaussian
+from jgprior.priors.features import FlexiblePrior
+from jgprior.priors.gaussians import Gaussians
 from jgprior.priors.independent import Laplace, Normal
 from jgprior.priors.mixture import Discrete, Mixture
 from jgprior.priors.multivariate import MultivariateNormal
 from jgprior.priors.tilted import L1, Tilted, tilts, untilted
 from jgprior.regularizers import JensenGap, LossVariance
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_READABLE = (1, 2)
+_PRIVACY = "It holds no rows, but a flexible prior that was fitted to few rows may reveal something about them."
 _MAX_DEPTH = 20
 PathLike = str | os.PathLike[str]
 
@@ -68,6 +74,11 @@ def _encode(prior: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     for name, (family, _, fields) in _FAMILIES.items():
         if kind is family:
             return {"kind": name}, {"loc": flatten(prior.loc), **{field: getattr(prior, field) for field in fields}}
+    if kind is Gaussians:
+        return {"kind": "gaussians"}, members.gaussian_arrays(prior)
+    if kind is FlexiblePrior:
+        described, arrays = members.pack(prior.members)
+        return {"kind": "flexible", "members": described, "privacy": _PRIVACY}, arrays
     if kind is Flat:
         return {"kind": "flat"}, {}
     if kind is Discrete:
@@ -88,12 +99,17 @@ def _encode(prior: Any) -> tuple[dict[str, Any], dict[str, Any]]:
 
 def _decode(description: Mapping[str, Any], arrays: Mapping[str, Any], theta: Theta, like: Any, depth: int = 0) -> Any:
     kind = description["kind"]
-    under = lambda prefix: {name.removeprefix(prefix): a for name, a in arrays.items() if name.startswith(prefix)}
+    under = lambda prefix: members.under(arrays, prefix)
     with_logits = lambda prior: eqx.tree_at(lambda each: each.logits, prior, arrays["logits"])
     if depth > _MAX_DEPTH:
         raise InputError(f"The prior nests deeper than the limit of {_MAX_DEPTH} levels.")
     if kind == "flat":
         return Flat()
+    if kind == "flexible":
+        return FlexiblePrior(members.unpack(description["members"], arrays, like))
+    if kind == "gaussians" and theta is not None:
+        return members.gaussians_from(arrays, theta)
+    arrays = {name: jnp.asarray(array) for name, array in arrays.items()}
     if kind == "custom":
         if not isinstance(like, Prior):
             raise InputError(f"The file holds a {description['name']}, which is your own family. Pass one as `like=`.")
@@ -139,23 +155,28 @@ def _zeros(skeleton: Mapping[str, Any], dtype: Any) -> Theta:
     if kind == "dict":
         return {key: _zeros(value, dtype) for key, value in content.items()}
     return (
-        jnp.zeros(content, dtype)
+        np.broadcast_to(np.zeros((), dtype), content)
         if kind == "shape"
         else {"list": list, "tuple": tuple}[kind](_zeros(each, dtype) for each in content)
     )
 
 
 def _theta_of(prior: Any) -> Theta:
+    if isinstance(prior, Gaussians):
+        return prior.like
     return take_sample(prior.sample(jax.random.key(0), 1), 0) if hasattr(prior, "sample") else None
 
 
 def save(
     path: PathLike,
-    prior: Prior,
+    prior: Any,
     *,
     data: Iterable[Batch] = (),
     encoding: Any = None,
     source: Mapping[str, Any] | None = None,
+    checksums: Iterable[str] = (),
+    lam: float = 1.0,
+    tilt_weight: float = 0.0,
 ) -> None:
     """Write a prior to one file, whole or not at all.
 
@@ -163,6 +184,8 @@ def save(
         data: The batches that it was learned from. Only checksums are stored; `certify` refuses those rows.
         encoding: Any JSON that says how features are to be encoded.
         source: Any JSON that says where it came from.
+        checksums: Of more such rows, already worked out.
+        lam, tilt_weight: The λ of a posterior under it, and the w of a tilt exp(−w·n·J) under that posterior's rows.
     """
     description, arrays = _encode(untilted(prior))
     theta = _theta_of(untilted(prior))
@@ -185,7 +208,9 @@ def save(
             }
             for tilt in reversed(tilts(prior))
         ],
-        "checksums": [checksum(batch) for batch in data],
+        "checksums": [*map(checksum, data), *checksums],
+        "lam": float(lam),
+        "tilt_weight": float(tilt_weight),
         "encoding": encoding,
         "source": source or {},
     }
@@ -199,18 +224,25 @@ def _read(path: PathLike) -> tuple[dict[str, Any], dict[str, Any]]:
     arrays = read_arrays(Path(path))
     try:
         header = json.loads(arrays.pop("header").tobytes())
-        version = header["format_version"]
-    except (KeyError, TypeError, ValueError, RecursionError):
+        if (version := header["format_version"]) == 1:  # `learn-prior` kept these among its notes
+            source = header.get("source") or {}
+            learned = source if "tilt_weight" in source else {}
+            header |= {"lam": learned.get("lam", 1.0), "tilt_weight": learned.get("tilt_weight", 0.0)}
+    except (KeyError, TypeError, ValueError, AttributeError, RecursionError):
         raise InputError(f"{path} is not a prior file. Make one with priors.save or `jgprior learn-prior`.") from None
-    if version != FORMAT_VERSION:
+    if version not in _READABLE:
         raise InputError(
-            f"{path} has format version {version}, but this release reads {FORMAT_VERSION}. Upgrade jgprior."
+            f"{path} has format version {version}, but this release reads up to {FORMAT_VERSION}. Upgrade jgprior."
         )
+    if missing := [
+        key for key in ("base", "theta", "tilts", "checksums", "encoding", "source", "lam") if key not in header
+    ]:
+        raise InputError(f"{path} is damaged: its header has no {missing[0]!r}. Save or learn the prior again.")
     return header, {name.removeprefix("base/"): array for name, array in arrays.items()}
 
 
 def describe(path: PathLike) -> dict[str, Any]:
-    """A prior file's header: `tilts`, `shapes`, `checksums`, `encoding` and `source`."""
+    """A prior file's header: `lam`, `tilt_weight`, `tilts`, `shapes`, `checksums`, `encoding` and `source`."""
     return _read(path)[0]
 
 
@@ -225,23 +257,26 @@ def load(
 ) -> Any:
     """The prior that `save` wrote.
 
+    A file from `learn-prior` may also hold a λ and a tilt weight. What cannot be applied here is named in a
+    warning; `Posterior.from_prior_file` and the estimators apply both.
+
     Args:
-        like: A θ, if it holds a module; or an instance of the family, if that is your own.
+        like: A θ, if it holds a module; or an instance of the family or the feature network, if that is
+            your own.
         loss_fn: With `reference`, rebuilds a Jensen-gap or variance tilt.
         regularizer: Rebuilds any other tilt.
-        base_only: Leave the tilts out.
+        base_only: Leave the tilts out, and say nothing of λ.
     """
     header, stored = _read(path)
     try:
-        arrays = {name: jnp.asarray(array) for name, array in stored.items()}
         theta = _theta_of(like) if isinstance(like, Prior) else like
         if theta is None and header["theta"] is not None:
-            theta = _zeros(header["theta"], jnp.result_type(*arrays.values()))
+            theta = _zeros(header["theta"], jnp.result_type(*stored.values()))
         elif theta is not None and header["shapes"] is not None:
             from_named({name: np.broadcast_to(0, shape) for name, shape in header["shapes"].items()}, theta)
         if any(np.isnan(array).any() for array in stored.values()):
             raise ValueError("it holds NaN")
-        prior = _decode(header["base"], arrays, theta, like)
+        prior = _decode(header["base"], stored, theta, like)
         for tilt in [] if base_only else header["tilts"]:
             prior = Tilted(
                 prior, _regularizer(tilt, loss_fn, reference, regularizer), tilt["strength"], spare=tilt["spare"]
@@ -250,6 +285,16 @@ def load(
         raise
     except (KeyError, TypeError, ValueError, IndexError, RecursionError) as error:
         raise InputError(f"{path} is damaged ({error!r}). Save or learn the prior again.") from None
+    lam, weight = header["lam"], header["tilt_weight"]
+    if weight and not base_only and loss_fn is not None and reference is not None and isinstance(prior, Prior):
+        prior, weight = Tilted(prior, gap_under(reference, loss_fn, lam), weight * count_rows(reference)), 0
+    if (weight or lam != 1) and not base_only:
+        warnings.warn(
+            f"{path} was learned for λ = {lam:g} and a tilt of weight {header['tilt_weight']:g}, and this prior alone "
+            "does not give that posterior. Use Posterior.from_prior_file, or pass base_only=True.",
+            FitWarning,
+            stacklevel=2,
+        )
     return prior
 
 

@@ -16,18 +16,18 @@ from jgprior.priors.independent import check_like
 from jgprior.priors.multivariate import MultivariateNormal
 
 
-def matrix_root(covariance: Any) -> np.ndarray:
-    """The lower Cholesky factor. The jitter is relative, so it only mends rounding."""
-    diagonal = np.einsum("...ii->...i", covariance)[..., None] * np.eye(covariance.shape[-1])
-    return np.linalg.cholesky(covariance + 1e-11 * diagonal)
+def lower_root(spreads: Any) -> np.ndarray:
+    """The Cholesky factor of spreads·spreadsᵀ. By QR, which keeps narrow directions beside wide ones."""
+    lower = np.linalg.qr(np.swapaxes(spreads, -1, -2), mode="r").mT
+    return lower * np.where(np.einsum("...ii->...i", lower) < 0, -1, 1)[..., None, :]
 
 
 class Gaussians(eqx.Module):
     """Σₖ weightₖ·N(meanₖ, rootₖ·rootₖᵀ) over the flattened θ, which is shaped as `like`.
 
     >>> both = Gaussians(np.log([0.5, 0.5]), np.array([[-1.0], [1.0]]), np.ones((2, 1, 1)), np.zeros(1))
-    >>> both.moments()[1].round(6).tolist()
-    [[2.0]]
+    >>> (both.merged().roots ** 2).round(6).tolist()
+    [[[2.0]]]
     """
 
     log_weights: Float[Any, "components"]
@@ -35,25 +35,67 @@ class Gaussians(eqx.Module):
     roots: Float[Any, "components d d"]
     like: Theta
 
+    @classmethod
+    def of(cls, prior: Any, like: Theta) -> "Gaussians | None":
+        """Any Gaussian prior, or listed mixture of them, in this form."""
+        if isinstance(prior, Gaussians):
+            return prior
+        if hasattr(prior, "flat_gaussian"):
+            found = prior.flat_gaussian(like)
+            root = np.asarray(found.root, float)
+            return cls(
+                np.zeros(1),
+                np.asarray(found.centre, float)[None],
+                (root if root.ndim == 2 else np.diag(root))[None],
+                like,
+            )
+        parts = (
+            [cls.of(each, like) for each in prior.components]
+            if isinstance(getattr(prior, "components", None), tuple)
+            else [None]
+        )
+        if any(part is None for part in parts):
+            return None
+        return cls.joined(
+            [part.weighted(w) for part, w in zip(parts, jax.nn.softmax(prior.logits), strict=True) if part]
+        )
+
+    @classmethod
+    def independent(cls, mean: np.ndarray, scales: np.ndarray, like: Theta, log_weights: Any = (0.0,)) -> "Gaussians":
+        """With a row of `scales` for each component."""
+        roots = np.atleast_2d(scales)[..., None] * np.eye(len(mean))
+        return cls(np.asarray(log_weights, float), np.tile(mean, (len(roots), 1)), roots, like)
+
+    def weighted(self, total: Any) -> "Gaussians":
+        """With weights that sum to `total`."""
+        return Gaussians(np.log(float(total) * self.weights + 1e-300), self.means, self.roots, self.like)
+
     @property
     def weights(self) -> np.ndarray:
         weights = np.exp(self.log_weights - np.max(self.log_weights))
         return weights / weights.sum()
 
-    def moments(self) -> tuple[np.ndarray, np.ndarray]:
-        """The mean and the covariance."""
-        weights, means, roots = self.weights, np.asarray(self.means, float), np.asarray(self.roots, float)
-        spreads = np.concatenate([roots, (means - weights @ means)[..., None]], -1) * weights[:, None, None] ** 0.5
-        return weights @ means, np.tensordot(spreads, spreads, ((0, 2), (0, 2)))
+    @property
+    def mean(self) -> np.ndarray:
+        return self.weights @ np.asarray(self.means, float)
+
+    @property
+    def spreads(self) -> np.ndarray:
+        """A root of the whole mixture's covariance, with many columns."""
+        parts = np.concatenate([self.roots, (self.means - self.mean)[..., None]], -1)
+        return np.hstack(parts * self.weights[:, None, None] ** 0.5)
+
+    def merged(self) -> "Gaussians":
+        """The one Gaussian with the same moments."""
+        return Gaussians(np.zeros(1), self.mean[None], lower_root(self.spreads)[None], self.like)
 
     @property
     def loc(self) -> Theta:
         return ravel(self.like)[1](jax.nn.softmax(self.log_weights) @ self.means)
 
     def flat_gaussian(self, like: Theta | None = None) -> Gaussian:
-        """The one Gaussian with the same moments. Any prior is valid in a certificate, so this can back one."""
-        mean, covariance = self.moments()
-        return Gaussian(jnp.asarray(mean), jnp.asarray(matrix_root(covariance)))
+        """Merged. Any prior is valid in a certificate, so this can back one."""
+        return Gaussian(jnp.asarray(self.mean), jnp.asarray(lower_root(self.spreads)))
 
     def as_gaussian(self) -> MultivariateNormal:
         return MultivariateNormal.from_scale(self.loc, self.flat_gaussian().root)
@@ -70,6 +112,18 @@ class Gaussians(eqx.Module):
         noise = jax.random.normal(noise_key, (num_samples, self.means.shape[1]))
         spreads = jnp.einsum("kij,sj->ksi", self.roots, noise)[chosen, jnp.arange(num_samples)]
         return unflatten_samples(jnp.asarray(self.means)[chosen] + spreads, self.like)
+
+    def draws(self, count: int, seed: Any = 0) -> np.ndarray:
+        """Flattened θ, drawn on the host."""
+        rng = np.random.default_rng(seed)
+        chosen, noise = (
+            rng.choice(len(self.means), count, p=self.weights),
+            rng.normal(size=(count, self.roots.shape[2])),
+        )
+        found = np.array(self.means[chosen], float)
+        for index in np.unique(chosen):
+            found[chosen == index] += noise[chosen == index] @ self.roots[index].T
+        return found
 
     def quantiles(self, directions: np.ndarray, levels: Any) -> np.ndarray:
         """Of each row of `directions` times θ, as [levels, directions]."""

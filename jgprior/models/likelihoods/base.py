@@ -35,6 +35,7 @@ class Likelihood(eqx.Module):
     ratio: ClassVar[str | None] = None
     """What exp(coefficient) is called."""
     has_classes: ClassVar[bool] = False
+    is_ordered: ClassVar[bool] = False
     is_discrete: ClassVar[bool] = False
     is_convex: ClassVar[bool] = False
     """In the outputs and its own parameters together."""

@@ -29,6 +29,7 @@ class Ordinal(Likelihood):
     name: ClassVar[str] = "ordinal"
     ratio: ClassVar[str | None] = "odds_ratio"
     has_classes: ClassVar[bool] = True
+    is_ordered: ClassVar[bool] = True
     is_discrete: ClassVar[bool] = True
 
     def __check_init__(self) -> None:

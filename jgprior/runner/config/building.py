@@ -18,8 +18,11 @@ from jgprior.errors import InputError, suggest
 from jgprior.runner.config import yaml_text
 from jgprior.runner.config.overrides import flattened, grid_point, normalised_grids, overridden
 from jgprior.runner.config.schema import Settings, Study
+from jgprior.store.folder import FORMAT_VERSION
 
 MAX_TRIALS = 100_000
+_WHOLE = ("grid", "arms", "prior_files")
+"""Mappings whose own keys may hold dots."""
 _Section = TypeVar("_Section", bound=pydantic.BaseModel)
 
 
@@ -69,48 +72,78 @@ def _validated(schema: type[_Section], given: Any, context: str = "") -> _Sectio
         raise InputError(f"Bad config{context}: " + "\n".join(lines)) from None
 
 
-def build(document: Mapping[str, Any]) -> Config:
-    """Check a config whose paths are absolute, and list its trials."""
+def _with_files_own(given: dict[str, Any], known: dict[str, tuple[float, float]]) -> dict[str, Any]:
+    """With the λ and the tilt weight of the prior file, wherever the config sets none. `known` keeps them."""
+    prior = given.get("prior") or {}
+    if not isinstance(path := prior.get("file"), str) or given.get("task", "fit") not in ("fit", "bounds"):
+        return given
+    if path not in known:
+        from jgprior.priors import describe
+
+        header = describe(path)
+        known[path] = header["lam"], header["tilt_weight"]
+    lam, weight = known[path] if prior.get("name", "none") in ("none", "auto") else (1.0, 0.0)
+    return {
+        "lam": lam,
+        **given,
+        "prior": prior | {"tilt_weight": weight if prior.get("tilt_weight") is None else prior["tilt_weight"]},
+    }
+
+
+def build(document: Mapping[str, Any], version: int = FORMAT_VERSION) -> Config:
+    """Check a config whose paths are absolute, and list its trials as a run folder of this version names them."""
     known = [*Study.model_fields, *Settings.model_fields]
     for key in document:
         if key.split(".")[0] not in known:
             raise InputError(f"Bad config: there is no key {key!r}. {suggest(key, known)}")
     outer = overridden(
-        {}, {k: v for k, v in document.items() if k.split(".")[0] in Study.model_fields and k not in ("arms", "grid")}
+        {}, {k: v for k, v in document.items() if k.split(".")[0] in Study.model_fields and k not in _WHOLE}
     )
     study = _validated(
-        Study, {**outer, "arms": document.get("arms") or {}, "grid": normalised_grids(document.get("grid"))}
+        Study,
+        {
+            **outer,
+            "arms": document.get("arms") or {},
+            "grid": normalised_grids(document.get("grid")),
+            "prior_files": document.get("prior_files") or {},
+        },
     )
     base = overridden({}, {key: value for key, value in document.items() if key.split(".")[0] in Settings.model_fields})
     arms, grids = study.arms or {"": {}}, study.grid or [{}]
     if (count := len(arms) * sum(math.prod(map(len, grid.values())) for grid in grids)) > MAX_TRIALS:
         raise InputError(f"The grid has {count:,} trials; the limit is {MAX_TRIALS:,}. Split the study.")
-    trials = {}
+    trials, files = {}, dict(study.prior_files)
     for grid in grids:
         for (arm, changes), values in itertools.product(arms.items(), itertools.product(*grid.values())):
             point = grid_point(dict(zip(grid, values, strict=True)))
             if clash := sorted(point.keys() & flattened(changes).keys()):
                 raise InputError(f"Bad config: {clash[0]} is set by both the grid and the arm {arm!r}. Keep one.")
-            settings = _validated(
-                Settings, overridden(base, {**flattened(changes), **point}), f" in arm {arm!r}" if arm else ""
-            )
+            given = overridden(base, {**flattened(changes), **point})
+            given = given if version == 1 else _with_files_own(given, files)
+            settings = _validated(Settings, given, f" in arm {arm!r}" if arm else "")
             checked = flattened(settings.model_dump(mode="json"))
             # A section given whole is known by its name, unless another on its axis has that name too.
             shown = [key for key in point if key in grid or _needs_detail(grid, key)]
             trial = Trial(arm, {key: checked.get(key, point[key]) for key in shown}, settings)
             trials[trial.id] = trial
-    trials = {trial.id: trial for trial in _paying_for_the_grid(list(trials.values()))}
+    trials = {trial.id: trial for trial in _paying_for_the_grid(list(trials.values()), version)}
+    study = study.model_copy(update={"prior_files": files})
     if study.plot.x and study.plot.x not in (axes := {key for trial in trials.values() for key in trial.point}):
         raise InputError(f"Bad config: plot.x must be a key of the grid. {suggest(study.plot.x, axes)}")
     return Config(study, _with_defaults(base, list(trials.values())), tuple(trials.values()))
 
 
-def _paying_for_the_grid(trials: list[Trial]) -> Iterator[Trial]:
+def _paying_for_the_grid(trials: list[Trial], version: int) -> Iterator[Trial]:
     """Bounds on the same rows hold together, so that the best of them may be quoted."""
 
     def rows(settings: Settings) -> Any:
         is_quoted = settings.task in ("bounds", "certify") and not settings.repeats
-        return (settings.task, settings.seed, settings.data.model_dump_json()) if is_quoted else None
+        data = settings.data
+        if not is_quoted or version == 1:
+            return (settings.task, settings.seed, data.model_dump_json()) if is_quoted else None
+        # With rows held out, or drawn afresh, each seed repeats the study. Without, it is another try at the same rows.
+        seed = settings.seed if data.test or data.name in catalog.SIMULATORS else None
+        return settings.task, seed, data.model_dump_json(include={"name", "files", "args"})
 
     rivals = Counter(rows(trial.settings) for trial in trials)
     for trial in trials:
@@ -132,7 +165,14 @@ def _with_defaults(base: dict[str, Any], trials: list[Trial]) -> dict[str, Any]:
     given = flattened(base)
     if given.get("inference.name", "map") != shared.get("inference.name"):  # each method has keys of its own
         shared = {key: value for key, value in shared.items() if not key.startswith("inference.")}
-    shared = {key: value for key, value in shared.items() if value != {} and ".args." not in key and key != "choices"}
+    shared = {
+        key: value
+        for key, value in shared.items()
+        if value != {}
+        and (key != "lam" or len({dump["prior.file"] for dump in dumps}) == 1)
+        and ".args." not in key
+        and key != "choices"
+    }
     return overridden({}, {**shared, **given})
 
 
@@ -188,7 +228,7 @@ def _apply(document: dict[str, Any], override: str) -> dict[str, Any]:
         raise InputError(f"{override!r} is not of the form KEY=VALUE, as in lam=0.5.")
     value = _anchored(yaml_text.parse(text, override), Path.cwd(), key)
     grids, arms = normalised_grids(document.get("grid")), document.get("arms") or {}
-    rest = {k: v for k, v in document.items() if k not in ("grid", "arms")}
+    rest = {k: v for k, v in document.items() if k not in _WHOLE}
     if key in ("grid", "arms"):
         return {**document, key: value}
     if key.startswith("grid."):
@@ -208,10 +248,17 @@ def _apply(document: dict[str, Any], override: str) -> dict[str, Any]:
         grids = [{**grid, name: [each]} if name in grid else grid for grid in grids]
         if arms and all(name in flattened(arm or {}) for arm in arms.values()):
             raise InputError(f"Every arm sets {name}, so {override} would change nothing. Use arms.LABEL.{override}.")
-    return {**overridden(overridden({}, rest), changes), "grid": grids, "arms": arms}
+    return {
+        **overridden(overridden({}, rest), changes),
+        "grid": grids,
+        "arms": arms,
+        "prior_files": document.get("prior_files"),
+    }
 
 
-def assemble(document: Mapping[str, Any], overrides: Iterable[str], folder: Path) -> Config:
+def assemble(
+    document: Mapping[str, Any], overrides: Iterable[str], folder: Path, version: int = FORMAT_VERSION
+) -> Config:
     """A config from a mapping whose paths are relative to `folder`, and from `KEY=VALUE` overrides."""
     document, overrides = _anchored(dict(document), folder), list(overrides)
     keys = [override.partition("=")[0] for override in overrides]
@@ -225,11 +272,12 @@ def assemble(document: Mapping[str, Any], overrides: Iterable[str], folder: Path
     return build(
         functools.reduce(
             _apply, sorted(overrides, key=lambda o: "." in o.partition("=")[0].removesuffix(".name")), document
-        )
+        ),
+        version,
     )
 
 
-def load(name: str, overrides: Iterable[str] = ()) -> Config:
+def load(name: str, overrides: Iterable[str] = (), version: int = FORMAT_VERSION) -> Config:
     """A config file, or a shipped config by name."""
     path = find(name)
     document = yaml_text.read(path)
@@ -237,4 +285,4 @@ def load(name: str, overrides: Iterable[str] = ()) -> Config:
         raise InputError(
             f"{path} is empty, or is not a mapping of keys to values. Start from `jgprior init quickstart`."
         )
-    return assemble({"name": path.stem, **document}, overrides, path.resolve().parent)
+    return assemble({"name": path.stem, **document}, overrides, path.resolve().parent, version)

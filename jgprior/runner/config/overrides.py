@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from jgprior.errors import InputError
+from jgprior.runner.config.yaml_text import MAX_DEPTH
 
 _NAMED_SECTIONS = ("data", "model", "prior", "inference")
 _MAX_RANGE = 100_000
@@ -46,6 +47,8 @@ def overridden(settings: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[
 
 
 def _split(key: str) -> list[str]:
+    if key.count(".") >= MAX_DEPTH and not key.startswith("data.types."):
+        raise InputError(f"The key {key[:40]}… is past the limit of {MAX_DEPTH} levels.")
     # A column's name may itself hold dots.
     return key.split(".", 2) if key.startswith("data.types.") else key.split(".")
 

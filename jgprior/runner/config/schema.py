@@ -1,5 +1,6 @@
 """The keys of a config. This module loads neither JAX nor pandas."""
 
+from collections.abc import Iterable
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import pydantic
@@ -11,6 +12,7 @@ from jgprior.data.sources import NAMES
 from jgprior.errors import suggest
 
 Share = Annotated[float, Field(gt=0, lt=1)]
+TABLE_PRIORS = ("auto", "wide")
 Objective = Literal["bayes", "pac2", "pac2_tight"]
 
 
@@ -67,6 +69,8 @@ class Read(Section):
     """Of an Excel workbook."""
     missing: list[str] | None = None
     """The texts that mean a missing value, beside an empty cell."""
+    quotes: Literal["enclose", "text"] | None = None
+    """`text`: a quotation mark is an ordinary character. `enclose`: quotes hold one cell, whatever is in them."""
 
 
 class Data(Code):
@@ -83,6 +87,18 @@ class Data(Code):
     """The column that says which task a row belongs to. No group is split between training and testing."""
     types: dict[str, Literal["number", "category", "ignore"]] = {}
     """How to read a column, where the guess is wrong."""
+    exposure: str | None = None
+    """The column of each count's exposure."""
+    trials: str | None = None
+    """The column of the binomial's trials."""
+    event: str | None = None
+    """The column that is 1 where a time's event was seen, and 0 where it is censored."""
+    stderr: str | None = None
+    """The column of each estimate's known standard error."""
+    weight: str | None = None
+    """The column that says how many times each row counts."""
+    levels: list[str] = []
+    """The target's classes, from the lowest: for `ordinal`, or for a certificate."""
     read: Read = Read()
     n: PositiveInt | None = None
     """Training rows. The default is all that are left."""
@@ -94,6 +110,11 @@ class Data(Code):
     """Add the pool to the training rows: the baseline that reads the same labels as a prior built on it."""
 
     @property
+    def roles(self) -> dict[str, str]:
+        found = {role: getattr(self, role) for role in ("exposure", "trials", "event", "stderr", "weight")}
+        return {role: name for role, name in found.items() if name is not None}
+
+    @property
     def is_table(self) -> bool:
         return not catalog.is_import_path(self.name) and any(mark in self.name for mark in "./\\")
 
@@ -102,7 +123,7 @@ class Data(Code):
 
 
 class Model(Code):
-    """The likelihood."""
+    """The function from inputs to outputs."""
 
     built_in = ("auto", *catalog.MODELS)
     name: str = "auto"
@@ -112,9 +133,9 @@ class Model(Code):
 class Prior(Code):
     """The prior, which sits on a normal base."""
 
-    built_in = tuple(catalog.PRIORS)
+    built_in = (*catalog.PRIORS, *TABLE_PRIORS)
     name: str = "none"
-    """A built-in name or an import path. `none` is the base alone."""
+    """A built-in name or an import path. `none` is the base alone. `auto` and `wide` are the estimators' priors."""
     strength: NonNegativeFloat = 1.0
     """In the prior's own unit; for the priors that the theory sizes, 1 is the theory's value."""
     reference: Literal["simulator", "pool", "held_out", "unlabelled", "teacher", "perturbed", "train"] = "train"
@@ -129,6 +150,10 @@ class Prior(Code):
     """`informative` (π_I) and `learned` (by the `learn` section) come from the simulator or the pool."""
     file: str | None = None
     """A prior file to use as the base. It brings its encoding, and with `none` its learned λ and tilt weight."""
+    tilt_weight: NonNegativeFloat | None = None
+    """The weight of J under the training rows, with a `file`. The default is the file's own."""
+    vague: float = Field(default=0.0, ge=0, lt=1)
+    """The weight of a vague component to add to a `file`, so that a fit can leave a prior that conflicts."""
     base_scale: PositiveFloat = 10.0
     """The standard deviation of the normal base."""
     spare: list[str] = []
@@ -140,7 +165,7 @@ class MAP(Section):
 
     name: Literal["map"] = "map"
     optimizer: str | None = None
-    """The name of an Optax optimizer, such as `adamw`. The default is L-BFGS, or Adam with `batch_size`."""
+    """The name of an Optax optimizer, such as `adamw`. The default is Newton or L-BFGS, or Adam with `batch_size`."""
     learning_rate: PositiveFloat = 0.01
     """For `optimizer`; it decays to zero."""
     max_steps: PositiveInt = defaults.MAP.max_steps
@@ -157,6 +182,20 @@ class Ensemble(MAP):
     """Fits from different starts."""
     objective: Objective = "bayes"
     """`pac2` and `pac2_tight` train the members together, and reward their diversity."""
+
+
+class Auto(Section):
+    """The estimators' fast solvers, for a linear model of a table under the prior `auto`, `wide` or a file."""
+
+    name: Literal["auto"]
+
+
+class Newton(Section):
+    """The mode by Newton's method, which `map` also takes for a small linear model."""
+
+    name: Literal["newton"]
+    max_steps: PositiveInt = defaults.MAP.max_steps
+    """It stops sooner once it has converged."""
 
 
 class Laplace(Section):
@@ -219,8 +258,13 @@ class SGMCMC(Section):
     """In posterior standard deviations."""
 
 
-Inference = MAP | Ensemble | Laplace | VI | NUTS | SGMCMC
+Inference = MAP | NUTS | VI | SGMCMC | Ensemble | Laplace | Newton | Auto
 METHODS = {name: method for method in Inference.__args__ for name in method.model_fields["name"].annotation.__args__}
+
+
+def method_for(keys: Iterable[str]) -> str:
+    """The first method that has all these keys, or failing that the most of them."""
+    return max(METHODS, key=lambda name: len(METHODS[name].model_fields.keys() & set(keys)))
 
 
 class Select(Section):
@@ -260,6 +304,12 @@ class Annealing(Section):
 class Certify(Section):
     """For `task: certify`."""
 
+    method: Literal["pac_bayes", "hold_out"] = "pac_bayes"
+    """`pac_bayes` trains a randomised predictor on its bound; `hold_out` tests an ordinary fit on rows set aside."""
+    test_fraction: Share = defaults.Certify.test_fraction
+    """For `hold_out`: the share of the rows that are set aside."""
+    independent: bool = False
+    """Vouch that rows are independent, although a column that repeats looks like an identifier."""
     loss: str = "error"
     """`error`, `log_loss`, or the import path of a loss in [0, 1]."""
     prior_fraction: Share = defaults.Certify.prior_fraction
@@ -290,9 +340,22 @@ class Family(Code):
     """diagonal, low_rank, full, layerwise, mixture, or an import path that takes `loc`."""
 
 
+FAMILY_KEYS = ("family", "inner", "num_tasks", "validation", "learning_rate", "learn_noise", "learn_lam")
+"""Of `learn`: those that only the method `family` has."""
+
+
 class Learn(Section):
     """For `task: learn` and `prior.base: learned`."""
 
+    method: Literal["family", "auto", "descent"] = "family"
+    """`family` trains the family below, for any model. For a table, `auto` is `estimators.learn_prior`, which
+    integrates over the settings of few groups, and `descent` keeps it from that."""
+    flexible: bool = False
+    """Learn a mean, features and noise with a small network too."""
+    center_scale: PositiveFloat | None = None
+    """Of the hyperprior on the groups' mean. Giving it selects integration."""
+    spread_scale: PositiveFloat | None = None
+    """Of the hyperprior on the groups' spread. Giving it selects integration."""
     family: Family = Family()
     """`auto` is full for a linear model of up to 40 parameters, diagonal past that, and layerwise otherwise."""
     task_rows: PositiveInt | None = None
@@ -316,6 +379,10 @@ class Learn(Section):
     vague: float = Field(default=0.0, ge=0, lt=1)
     """The weight of a vague component, which protects a task that conflicts with the prior."""
 
+    @property
+    def uses_estimators(self) -> bool:
+        return self.method != "family" or self.flexible or bool(self.center_scale or self.spread_scale)
+
 
 class Slurm(Section):
     """Submit the trials as a job array, through submitit."""
@@ -333,7 +400,7 @@ class Slurm(Section):
     minutes: PositiveInt = 60
     """The time limit of each job."""
     setup: list[str] = []
-    """Shell lines that run first, such as `module load cuda`."""
+    """Shell lines that run first, such as `source .venv/bin/activate`."""
     trials_per_job: PositiveInt = 16
     """Sets the length of the array."""
     max_requeues: NonNegativeInt = 20
@@ -383,13 +450,17 @@ class Settings(Section):
     """Chooses the split and every random key."""
     data: Data
     model: Model = Model()
+    likelihood: Literal[
+        "auto", "classes", "ordinal", "normal", "student_t", "poisson", "negative_binomial", "binomial", "weibull"
+    ] = "auto"
+    """`auto` is the prior file's; else the first that takes a column named under `data`; else by the target."""
     prior: Prior = Prior()
     lam: NonNegativeFloat = 1.0
-    """λ, the power of the likelihood, and the λ of the Jensen gap."""
+    """λ, the power of the likelihood, and the λ of the Jensen gap. With a `prior.file`, the default is the file's."""
     temperature: PositiveFloat = 1.0
     """Below 1, a cold posterior: prior and likelihood are sharpened together."""
     inference: Inference = MAP()
-    """One of map, ensemble, laplace, laplace_diagonal, vi, vi_full_rank, nuts and sgmcmc."""
+    """A method by name. Without one, a key such as `num_samples` selects the method that it belongs to."""
     select: Select = Select()
     draws: PositiveInt = defaults.NUM_AVERAGED
     """The most draws of θ that are averaged over and stored."""
@@ -407,10 +478,29 @@ class Settings(Section):
     metrics: list[Code] = []
     """Your own: functions of any of `model`, `thetas`, `test` and `train`."""
 
+    @property
+    def uses_estimators(self) -> bool:
+        return self.task == "fit" and (self.inference.name == "auto" or self.prior.name in TABLE_PRIORS)
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _fast_by_default(cls, given: Any) -> Any:
+        prior = given.get("prior") if isinstance(given, dict) else None
+        is_fast = isinstance(prior, dict) and prior.get("name") in TABLE_PRIORS
+        return {"inference": "auto", **given} if is_fast else given
+
+    def _refuse_if_set(self, keys: Iterable[str], where: str) -> None:
+        for key in keys:
+            *path, last = key.split(".")
+            section = getattr(self, path[0]) if path else self
+            if getattr(section, last) != type(section).model_fields[last].default:
+                raise ValueError(f"{key} has no effect {where}. Remove it.")
+
     @pydantic.field_validator("inference", mode="before")
     @classmethod
     def _pick_method(cls, given: Any) -> Any:
-        name = given.get("name", "map") if isinstance(given, dict) else getattr(given, "name", given)
+        given = {"name": method_for(given), **given} if isinstance(given, dict) else given
+        name = given["name"] if isinstance(given, dict) else getattr(given, "name", given)
         if not isinstance(name, str) or name not in METHODS:
             raise ValueError(f"there is no method {name!r}. {suggest(str(name), METHODS)}")
         return METHODS[name].model_validate(given)
@@ -427,8 +517,10 @@ class Settings(Section):
             raise ValueError(f"the prior {prior.name} reads labels. Use prior.reference: teacher to make some.")
         if data.is_table and data.target is None:
             raise ValueError("a table needs data.target, the column to predict.")
-        if not data.is_table and (data.target or data.group or data.types or data.files):
-            raise ValueError(f"data.target, group, types and files are for a table's file, which {data.name} is not.")
+        if not data.is_table and (data.target or data.group or data.types or data.files or data.roles):
+            raise ValueError(
+                f"data.target, group, types, files and the other columns are for a table's file, which {data.name} is not."
+            )
         if data.train_on_pool and not data.pool:
             raise ValueError("data.train_on_pool needs a data.pool.")
         if data.name in catalog.SIMULATORS and data.n is None:
@@ -437,11 +529,21 @@ class Settings(Section):
             unused = ["inference", "select", "temperature", "log_marginal"]
             unused += ["prior.name", "prior.base", "data.train_on_pool"] if self.task != "bounds" else []
             unused += {"certify": ["lam"], "learn": ["prior.file"]}.get(self.task, [])
-            for key in unused:
-                *path, last = key.split(".")
-                section = getattr(self, path[0]) if path else self
-                if getattr(section, last) != type(section).model_fields[last].default:
-                    raise ValueError(f"{key} has no effect on the task {self.task}. Remove it.")
+            self._refuse_if_set(unused, f"on the task {self.task}")
+        if self.uses_estimators:
+            if prior.name not in TABLE_PRIORS and not (prior.name == "none" and prior.file):
+                raise ValueError("inference: auto needs the prior auto or wide, or a prior.file.")
+            unused = ["model", "select", "temperature", "log_marginal", "metrics", "data.pool", "prior.strength"]
+            self._refuse_if_set(
+                [*unused, "prior.base", "prior.base_scale", "prior.spare"], "under the estimators' priors"
+            )
+        if self.task == "learn" and self.learn.uses_estimators:
+            unused = [f"learn.{key}" for key in FAMILY_KEYS]
+            self._refuse_if_set([*unused, "model", "lam"], "unless learn.method is family")
+        if self.task == "bounds" and (data.weight or prior.name in TABLE_PRIORS):
+            raise ValueError("bounds need independent rows, with no weights, and a prior other than auto or wide.")
+        if len(data.roles.keys() - {"weight"}) > 1:
+            raise ValueError("a likelihood takes one of data.exposure, trials, event and stderr.")
         select = self.select
         if select.average and not (
             self.inference.name == "map" and select.by == "cross_validation" and (select.strength or select.lam)
@@ -468,3 +570,5 @@ class Study(Section):
     slurm: Slurm | None = None
     callbacks: list[Code] = []
     """Functions that are called with each finished trial's record."""
+    prior_files: dict[str, tuple[float, float]] = {}
+    """Filled in for you: the λ and the tilt weight that each `prior.file` held."""

@@ -1,90 +1,54 @@
-"""The run folder. Each trial's own files are the record; everything else is derived from them."""
+"""A run folder together with the study that it holds."""
 
-import contextlib
 import importlib.metadata
 import json
-import math
-import os
 import platform
-from collections.abc import Iterator, Mapping
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any
 
-import filelock
-
 import jgprior
-from jgprior._files import write_arrays, write_whole
+from jgprior._files import write_whole
 from jgprior.errors import InputError
 from jgprior.runner.config import building as configs
 from jgprior.runner.config import yaml_text
 from jgprior.runner.config.building import Config
 from jgprior.runner.config.overrides import flattened
+from jgprior.store.folder import FORMAT_VERSION, Folder, to_json
 
-FORMAT_VERSION = 1
-Record = dict[str, Any]
 _NUMERICAL_RUN_KEYS = ("x64", "matmul_precision")
 
 
-def to_json(value: Any, indent: int | None = None) -> str:
-    """Strict JSON: NaN and the infinities become the strings "nan", "inf" and "-inf"."""
-
-    def plain(item: Any) -> Any:
-        item = item.tolist() if hasattr(item, "tolist") else item
-        if isinstance(item, dict):
-            return {key: plain(each) for key, each in item.items()}
-        if isinstance(item, list | tuple):
-            return [plain(each) for each in item]
-        return str(item) if isinstance(item, float) and not math.isfinite(item) else item
-
-    return json.dumps(plain(value), indent=indent, allow_nan=False) + "\n"
-
-
-def _read_json(path: Path) -> Any:
-    try:
-        return json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is damaged ({error}). Restore it, or delete it and run again.") from None
-
-
-class RunFolder:
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path)
+class RunFolder(Folder):
+    def _earlier(self) -> dict[str, Any] | None:
+        """The manifest; or, if it is lost, what results.json and config.yaml keep of it."""
+        if (self.path / "run.json").exists():
+            return self.manifest
+        if not self.is_headless:
+            return None
+        try:
+            kept = json.loads((self.path / "results.json").read_bytes())
+            kept = {"format_version": kept["format_version"], "data_checksums": kept["data_checksums"]}
+        except (OSError, ValueError, KeyError, TypeError):
+            kept = {"format_version": FORMAT_VERSION, "data_checksums": {}}
+        return kept | {"config": yaml_text.read(self.path / "config.yaml")}
 
     @property
-    def manifest(self) -> dict[str, Any]:
-        if not (self.path / "run.json").is_file():
-            raise InputError(f"{self.path} is not a run folder: it has no run.json. Give the --out of a run.")
-        manifest = _read_json(self.path / "run.json")
-        if not isinstance(manifest, dict) or manifest.get("format_version") != FORMAT_VERSION:
-            raise InputError(f"{self.path} is in a format that jgprior {jgprior.__version__} does not know. Upgrade.")
-        return manifest
+    def version(self) -> int:
+        """A folder keeps its version, and with it the defaults that named its trials."""
+        return (self._earlier() or {"format_version": FORMAT_VERSION})["format_version"]
 
     @property
     def config(self) -> Config:
-        return configs.build(self.manifest["config"])
-
-    def lock(self, name: str = "folder") -> filelock.BaseFileLock:
-        """Held by the operating system, so a killed process leaves no stale lock."""
-        (self.path / ".locks").mkdir(parents=True, exist_ok=True)
-        return filelock.FileLock(self.path / ".locks" / name)
-
-    @contextlib.contextmanager
-    def claimed(self, shard: str) -> Iterator[None]:
-        try:
-            held = self.lock(shard).acquire(timeout=0)
-        except filelock.Timeout:
-            raise InputError(f"Another jgprior is running in {self.path}. Wait for it, or use another --out.") from None
-        with held:
-            yield
+        return configs.build(self.manifest["config"], self.version)
 
     def check(self, config: Config) -> None:
         """Refuse a folder that holds anything but this study, or a smaller grid of it."""
-        if not (self.path / "run.json").exists():
+        if (earlier := self._earlier()) is None:
             visible = self.path.is_dir() and [path for path in self.path.iterdir() if not path.name.startswith(".")]
-            if self.path.is_file() or (visible and not (self.path / "run.json").exists()):
+            if self.path.is_file() or (visible and self._earlier() is None):
                 raise InputError(f"{self.path} already holds other files. Give --out a new or empty folder.")
             return
-        stored = self.config
+        stored = configs.build(earlier["config"], self.version)
         changes = [
             f"run.{key} was {old!r} and is now {new!r}"
             for key in _NUMERICAL_RUN_KEYS
@@ -103,7 +67,7 @@ class RunFolder:
         self.check(config)
         with self.lock():
             self.check(config)
-            known = self.manifest["data_checksums"] if (self.path / "run.json").exists() else {}
+            known = (self._earlier() or {}).get("data_checksums", {})
             for name, checksum in checksums.items():
                 if known.get(name, checksum) != checksum:
                     raise InputError(f"The data {name} has changed since {self.path} was started. Use another --out.")
@@ -111,7 +75,7 @@ class RunFolder:
                 name: importlib.metadata.version(name) for name in ("jax", "numpyro", "optax", "equinox", "numpy")
             }
             manifest = {
-                "format_version": FORMAT_VERSION,
+                "format_version": self.version,
                 "versions": {"jgprior": jgprior.__version__, "python": platform.python_version(), **versions},
                 "device": device,
                 "data_checksums": {**known, **checksums},
@@ -119,46 +83,6 @@ class RunFolder:
             }
             write_whole(self.path / "run.json", to_json(manifest, indent=2))
             write_whole(self.path / "config.yaml", yaml_text.dump(config.resolved()))
-
-    def arrays_path(self, trial_id: str) -> Path:
-        return self.path / "trials" / f"{trial_id}.npz"
-
-    def prior_path(self, trial_id: str) -> Path:
-        return self.path / "trials" / f"{trial_id}.prior.npz"
-
-    def checkpoint_path(self, name: str) -> Path:
-        return self.path / "checkpoints" / f"{name}.npz"
-
-    def record(self, trial_id: str) -> Record | None:
-        path = self.path / "trials" / f"{trial_id}.json"
-        if not path.is_file():
-            return None
-        record = _read_json(path)
-        record["metrics"] = {k: float(v) if v in ("nan", "inf", "-inf") else v for k, v in record["metrics"].items()}
-        return record
-
-    def is_done(self, trial_id: str) -> bool:
-        return (self.record(trial_id) or {}).get("status") == "done"
-
-    def save(self, record: Record, arrays: Mapping[str, Any]) -> None:
-        """The record is written after its arrays, so a trial that is marked done is whole."""
-        with self.lock():
-            if self.is_done(record["id"]):  # an overlapping shard got there first
-                return
-            if arrays:
-                write_arrays(self.arrays_path(record["id"]), arrays)
-            write_whole(self.path / "trials" / f"{record['id']}.json", to_json(record))
-            self._append(to_json({key: value for key, value in record.items() if key != "details"}))
-
-    def _append(self, line: str) -> None:
-        with (self.path / "metrics.jsonl").open("ab", buffering=0) as log:
-            size = log.tell()
-            try:
-                if log.write(line.encode()) != len(line.encode()):
-                    raise OSError("No space left on device")
-            except OSError:
-                log.truncate(size)
-                raise
 
 
 def _differences(lost: configs.Trial, config: Config) -> list[str]:

@@ -1,5 +1,6 @@
 """Long computations that report progress, save checkpoints and stop when they are told to."""
 
+import functools
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -14,6 +15,7 @@ from jgprior._core.types import Progress
 from jgprior._files import read_arrays, write_arrays
 from jgprior.errors import InputError
 from jgprior.runner.execution.stopping import Stop
+from jgprior.store.folder import FORMAT_VERSION
 
 _SEGMENT_SECONDS = 1.0
 
@@ -26,6 +28,10 @@ class Job:
     def __init__(self, checkpoint: Path, interval: float, stop: Stop, progress: Progress) -> None:
         self.checkpoint, self.interval, self.stop, self.progress = checkpoint, interval, stop, progress
         self.resumed_at: int | None = None
+
+    @functools.cached_property
+    def resumes_version_1(self) -> bool:
+        return self.checkpoint.is_file() and "format_version" not in read_arrays(self.checkpoint)
 
     def iterate(self, start: Callable[[], Any], advance: Callable[[Any, Any, Any], Any], total: int) -> Any:
         """The state after `total` steps of `advance(state, begin, end)`, continued from any checkpoint."""
@@ -46,12 +52,18 @@ class Job:
     def _save(self, state: Any, done: int) -> None:
         leaves = jax.tree.leaves(eqx.filter(state, eqx.is_array))
         arrays = {str(i): jax.random.key_data(leaf) if _is_key(leaf) else leaf for i, leaf in enumerate(leaves)}
-        write_arrays(self.checkpoint, {**arrays, "done": done})
+        write_arrays(
+            self.checkpoint,
+            {**arrays, "done": done, **({} if self.resumes_version_1 else {"format_version": FORMAT_VERSION})},
+        )
 
     def _restore(self, start: Callable[[], Any]) -> tuple[Any, int] | None:
         if not self.checkpoint.is_file():
             return None
         stored = read_arrays(self.checkpoint)
+        stored.pop("format_version", None)
+        if "done" not in stored:
+            raise InputError(f"{self.checkpoint} is damaged. Delete it to start that part again.")
         done = self.resumed_at = int(stored.pop("done"))
         shapes, rest = eqx.partition(eqx.filter_eval_shape(start), lambda leaf: isinstance(leaf, jax.ShapeDtypeStruct))
         wanted, structure = jax.tree.flatten(shapes)

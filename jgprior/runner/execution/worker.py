@@ -23,7 +23,27 @@ _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 
 
 def _task(trial: Trial) -> Any:
-    return importlib.import_module(catalog.TASKS[trial.settings.task])
+    settings = trial.settings
+    name = (
+        "table"
+        if settings.uses_estimators
+        else "learn_table"
+        if settings.task == "learn" and settings.learn.uses_estimators
+        else settings.task
+    )
+    return importlib.import_module(f"jgprior.runner.tasks.{name}")
+
+
+def _runs_own_code(trial: Trial) -> bool:
+    settings = trial.settings
+    names = (
+        settings.data.name,
+        settings.model.name,
+        settings.prior.name,
+        settings.learn.family.name,
+        settings.certify.loss,
+    )
+    return any(map(catalog.is_import_path, names))
 
 
 def shard_trials(config: Config, shard: tuple[int, int]) -> list[Trial]:
@@ -59,10 +79,11 @@ def prepare(
                 widths = planning.widths(
                     config.study.run, sizes[0], sizes[1], jax.default_backend(), jax.local_device_count()
                 )
-        except InputError:
-            raise
-        except Exception:  # a fault in the user's own code: each trial will meet it again, and record it
-            pass
+        except Exception as error:
+            if isinstance(error, InputError) or not _runs_own_code(family[0]):
+                raise
+            # It may be one trial's fault alone, so each meets it again, and records it.
+            say(f"Warning: checking {family[0].label} raised {error!r}. Its trials will run one at a time.", "yellow")
         plan += planning.chunks(family, widths, jax.local_device_count())
     folder.open(config, checksums, device)
     return plan

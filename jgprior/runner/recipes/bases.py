@@ -14,8 +14,8 @@ from jgprior.learning.descent import make_learner
 from jgprior.learning.informative import informative_prior
 from jgprior.learning.learner import Learner
 from jgprior.models import Model
-from jgprior.models.linear import Linear
-from jgprior.runner.config.schema import Settings
+from jgprior.models.base import trait
+from jgprior.runner.config.schema import FAMILY_KEYS, Settings
 from jgprior.runner.recipes import prior_files
 from jgprior.runner.recipes.keys import trial_key
 
@@ -26,7 +26,7 @@ def make_learner_from(settings: Settings, model: Model, source: Any, n: int) -> 
     options, init = settings.learn, model.init(trial_key(settings, "init"))
     family_key, key = jax.random.split(trial_key(settings, "learn"))
     name = options.family.name
-    if name == "auto" and isinstance(model, Linear):
+    if name == "auto" and trait(model, "is_linear"):
         name = "full" if count_parameters(init) <= _MAX_FOR_FULL else "diagonal"
     elif name == "auto":
         name = "layerwise"
@@ -41,7 +41,7 @@ def make_learner_from(settings: Settings, model: Model, source: Any, n: int) -> 
         n,
         settings.lam,
         own_rows=own_rows,
-        **options.model_dump(exclude={"family", "task_rows", "vague"}),
+        **options.model_dump(include={*FAMILY_KEYS[1:], "tilt_weight", "num_steps"}),
     )
 
 

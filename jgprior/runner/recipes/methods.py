@@ -6,10 +6,11 @@ from typing import Any
 import equinox as eqx
 import optax
 
+from jgprior import _catalog as catalog
 from jgprior.errors import InputError, suggest
 from jgprior.inference.ensemble import Ensemble
 from jgprior.inference.laplace import Laplace
-from jgprior.inference.map import MAP
+from jgprior.inference.map import MAP, Newton
 from jgprior.inference.method import Method
 from jgprior.inference.nuts import NUTS
 from jgprior.inference.sgmcmc import SGMCMC
@@ -43,14 +44,16 @@ def _map(optimizer: str | None, learning_rate: float, max_steps: int, batch_size
     return MAP(getattr(optax, optimizer)(optax.cosine_decay_schedule(learning_rate, max_steps)), max_steps, batch_size)
 
 
-def make_method(inference: schema.Inference, model: Model) -> Method:
+def make_method(inference: schema.Inference, model: Model | None) -> Method:
     options: dict[str, Any] = inference.model_dump(exclude={"name"})
     match inference:
         case schema.Ensemble():
             num_members, objective = options.pop("num_members"), options.pop("objective")
-            return Ensemble(_map(**options), num_members, eqx.Partial(_draw_init, model), objective)
+            return Ensemble(_map(**options), num_members, model and eqx.Partial(_draw_init, model), objective)
         case schema.MAP():
             return _map(**options)
+        case schema.Newton():
+            return Newton(**options)
         case schema.Laplace():
             return Laplace(inference.name == "laplace_diagonal", **options)
         case schema.VI():
@@ -62,3 +65,31 @@ def make_method(inference: schema.Inference, model: Model) -> Method:
 
 def _draw_init(model: Model, key: Any) -> Any:
     return model.init(key)
+
+
+def make_plan(settings: schema.Settings) -> Any:
+    from jgprior.certificates.certifier import Certifier
+    from jgprior.estimators.certifying import Plan
+
+    options = settings.certify
+    training = options.model_dump(include={"shape", "base_scale", "num_steps", "learning_rate", "num_draws"})
+    certifier = Certifier(
+        settings.delta,
+        scales=tuple(options.scales) or None,
+        choices=settings.choices,
+        num_averaged=settings.draws,
+        **training,
+    )
+    rest = options.model_dump(
+        include={"method", "prior_fraction", "test_fraction", "floor", "reuse_rows", "independent"}
+    )
+    loss = catalog.resolve(options.loss) if catalog.is_import_path(options.loss) else options.loss
+    return Plan(
+        certifier,
+        seed=settings.seed,
+        has_prior=bool(settings.prior.file),
+        loss=loss,
+        n=settings.data.n,
+        test=settings.data.test,
+        **rest,
+    )

@@ -1,63 +1,71 @@
-"""What a prior file brings to a config: the base, and the encoding, model and λ that it was learned with."""
+"""What a prior file brings to a config: the base, and the encoding and model that it was learned with."""
 
+import dataclasses
 from typing import Any
 
-from jgprior import _catalog as catalog
 from jgprior import priors
 from jgprior._core.types import Theta
+from jgprior.data.dataset import Dataset
 from jgprior.data.encoding import Encoding
 from jgprior.errors import InputError
+from jgprior.estimators.carried import CarriedPrior
+from jgprior.estimators.setting import fit_encoding
 from jgprior.runner.config.schema import Model, Settings
 
 
-def _header(settings: Settings) -> dict[str, Any]:
-    return (
-        priors.describe(settings.prior.file) if settings.prior.file else {"encoding": None, "source": {}, "tilts": []}
-    )
+def header(settings: Settings) -> CarriedPrior:
+    """The file's prior without its base. With no file, one that says nothing."""
+    return CarriedPrior.unloaded(settings.prior.file) if settings.prior.file else CarriedPrior(None, None)
 
 
 def stored_encoding(settings: Settings) -> Encoding | None:
-    try:
-        return Encoding.from_json(stored) if (stored := _header(settings)["encoding"]) else None
-    except (KeyError, TypeError):
-        raise InputError(
-            f"The encoding in {settings.prior.file} was not written by `jgprior learn-prior`, so it cannot be applied."
-        ) from None
+    return header(settings).encoding
 
 
 def stored_model(settings: Settings) -> Model:
-    """The file's model, unless the config names one. A file can name only a built-in."""
-    source = _header(settings)["source"]
-    stored = source.get("model") or {}
-    if settings.model != Model() or stored.get("name") not in ("auto", *catalog.MODELS):
-        return settings.model
-    noise = {} if source.get("noise_scale") is None else {"noise_scale": source["noise_scale"]}
-    return Model(name=stored["name"], args={**stored.get("args", {}), **noise})
+    """The file's model, unless the config names one."""
+    return settings.model if settings.model != Model() else Model(**header(settings).described)
 
 
-def has_vague_component(settings: Settings) -> bool:
-    return bool(_header(settings)["source"].get("vague"))
+def likelihood_name(settings: Settings) -> str:
+    return settings.likelihood if settings.likelihood != "auto" else header(settings).likelihood_name
 
 
-def stored_tilt(settings: Settings) -> tuple[float, float] | None:
-    """The λ and the weight of J that learning chose. They apply while the config leaves the tilt alone."""
-    header = _header(settings)
-    if settings.prior.name != "none" or not settings.prior.file:
+def lam_and_tilt(settings: Settings) -> tuple[float, float]:
+    """The config has them filled in from the file, but for a folder of version 1, where λ = 1 meant unset."""
+    if settings.prior.file and settings.prior.name == "none" and priors.describe(settings.prior.file)["tilts"]:
+        CarriedPrior.load(settings.prior.file)  # refuses it
+    if settings.prior.tilt_weight is not None or settings.prior.name != "none":
+        return settings.lam, settings.prior.tilt_weight or 0.0
+    found = header(settings)
+    return found.lam if settings.lam == 1 else settings.lam, found.tilt_weight
+
+
+def carried(settings: Settings, data: Dataset) -> CarriedPrior | None:
+    """For a table under the file's own model."""
+    if not settings.prior.file:
         return None
-    if header["tilts"]:
-        raise InputError(
-            f"{settings.prior.file} has a tilt, which needs a reference. Name it in the config, as in "
-            "prior=jensen_gap prior.reference=pool; prior.strength=0 with that leaves the base alone."
-        )
-    source = header["source"]
-    return (
-        (source["lam"] if settings.lam == 1 else settings.lam, source["tilt_weight"])
-        if "tilt_weight" in source
-        else None
+    encoding = stored_encoding(settings) or fit_encoding(data, settings.likelihood)
+    found, (lam, tilt) = CarriedPrior.load(settings.prior.file, encoding=encoding), lam_and_tilt(settings)
+    if stored_encoding(settings) is None:
+        found = dataclasses.replace(found, source=found.source | {"likelihood": settings.likelihood})
+    return dataclasses.replace(found, lam=lam, tilt_weight=tilt).with_vague_component(settings.prior.vague)
+
+
+def can_be_carried(settings: Settings) -> bool:
+    """Are the file's encoding and model the ones in use, with no tilt of its own that needs a reference?"""
+    is_own = (
+        settings.prior.tilt_weight is not None and settings.model == Model() and stored_encoding(settings) is not None
     )
+    return is_own and not priors.describe(settings.prior.file or "")["tilts"]
 
 
 def load_base(settings: Settings, init: Theta) -> Any:
+    if priors.describe(settings.prior.file or "")["base"]["kind"] == "flexible":
+        raise InputError(
+            f"{settings.prior.file} is a flexible prior, which has a solver of its own. Leave out the keys of model, "
+            "prior and inference, or learn a linear prior."
+        )
     try:
         return priors.load(settings.prior.file or "", like=init, base_only=True)
     except InputError as error:

@@ -2,16 +2,15 @@
 
 from typing import Any
 
-import equinox as eqx
 import jax.numpy as jnp
 
 from jgprior import priors
-from jgprior._core.trees import flatten, ravel
-from jgprior._core.types import Batch, Scalar, Theta
+from jgprior._core.types import Batch, Scalar
 from jgprior.errors import InputError
+from jgprior.estimators.general import ridge
+from jgprior.estimators.general import shared_scale as shared_scale
 from jgprior.models import Model, Simulator
 from jgprior.models.simulators import gap_under
-from jgprior.priors.tilted import spared_entries
 from jgprior.regularizers import InputGradient, LossVariance
 
 Spare = tuple[str, ...]
@@ -29,24 +28,12 @@ def _normal(base: Any, name: str) -> priors.Normal:
 
 def l2(base: Any, strength: Scalar, spare: Spare) -> priors.Prior:
     """Adds `strength` to the precision of every parameter."""
-    scale = _normal(base, "l2").flat_parameters()[1]
-    precision = scale**-2 + strength * ~spared_entries(base.loc, spare)
-    return priors.Normal(base.loc, ravel(base.loc)[1](precision**-0.5))
+    return ridge(_normal(base, "l2"), strength, spare)
 
 
 def l1(base: priors.Prior, strength: Scalar, spare: Spare) -> priors.Prior:
     """The penalty strength·Σ|θ|."""
     return priors.Tilted(base, priors.L1(), strength, spare=spare)
-
-
-def shared_scale(base: priors.Prior, init: Theta, strength: Scalar, spare: Spare) -> priors.Prior:
-    """Normal weights with one unknown scale, integrated out: a Student t of 2 degrees and scale 0.2/√strength."""
-    count = int((~spared_entries(init, spare)).sum())
-    return priors.Tilted(base, eqx.Partial(_log_radius, strength / (2 * 0.2**2)), (2 + count) / 2, spare=spare)
-
-
-def _log_radius(precision: Scalar, theta: Theta) -> Scalar:
-    return jnp.log1p(precision * jnp.sum(flatten(theta) ** 2))
 
 
 def multivariate_normal(base: Any, strength: Scalar, precision: list[list[float]]) -> priors.Prior:

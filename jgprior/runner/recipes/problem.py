@@ -18,9 +18,12 @@ from jgprior._core.types import Batch, Scalar, Theta
 from jgprior.data.dataset import Dataset, split_rows
 from jgprior.data.encoding import Encoding
 from jgprior.errors import InputError
+from jgprior.estimators import setting
+from jgprior.estimators.carried import CarriedPrior
 from jgprior.inference import Posterior, fit_map
-from jgprior.models import Model, Simulator
-from jgprior.models.references import TAUGHT, origin, perturbed_reference, teacher_reference
+from jgprior.inference.selection import check_not_taught
+from jgprior.models import Model, Simulator, likelihoods
+from jgprior.models.references import origin, perturbed_reference, teacher_reference
 from jgprior.runner.config import schema
 from jgprior.runner.config.schema import Settings
 from jgprior.runner.recipes import prior_files
@@ -45,6 +48,11 @@ class Batches:
     groups: np.ndarray | None = None
     """Of the training rows."""
     simulator: Simulator | None = None
+    training: Dataset | None = None
+    weights: tuple[Any, Any] = (None, None)
+    """Of the training rows, and of the test rows."""
+    carried: CarriedPrior | None = None
+    """A prior file's, as it applies to the training rows."""
 
 
 def count_classes(labels: Any) -> int | None:
@@ -63,8 +71,13 @@ def fit_encoding(settings: Settings, data: Dataset, inputs: Any = None) -> Encod
     if data.is_table and (stored := prior_files.stored_encoding(settings)):
         return stored
     # A user's own model, a Poisson one for example, gets the target as it is.
-    own_model = catalog.is_import_path(settings.model.name)
-    return Encoding.fit(data, inputs=inputs, scale_target=not own_model) if data.is_table else None
+    if not data.is_table or catalog.is_import_path(settings.model.name):
+        return Encoding.fit(data, inputs=inputs, scale_target=False) if data.is_table else None
+    name = setting.likelihood_name(settings.likelihood, data.role, data.target.dtype.kind != "f")
+    is_ordered = settings.data.levels or likelihoods.family_named(name).is_ordered
+    return setting.fit_encoding(
+        setting.with_ordered_classes(data, name, settings.data.levels) if is_ordered else data, name, inputs
+    )
 
 
 def classes_of(source: Dataset, encoding: Encoding | None) -> int | None:
@@ -86,42 +99,61 @@ def make_batches(settings: Settings) -> Batches:
     split = split_rows(len(source), settings.seed, n=data.n, pool=data.pool, test=data.test, groups=source.groups)
     training = source.take(split.train)
     inputs = source.take(np.r_[split.train, split.pool]).features if data.pool else None
-    encoding = fit_encoding(settings, training, inputs)
+    encoding, carried = fit_encoding(settings, training, inputs), None
+    if source.is_table and settings.prior.file and prior_files.can_be_carried(settings):
+        carried = (prior_files.carried(settings, training) or prior_files.header(settings)).for_table(training)
+        encoding = carried.encoding
+    if encoding and (likelihood := asked_likelihood(settings, classes_of(source, encoding), encoding.role)):
+        setting.check_rows(source, likelihood)
+    setting.check_weights(source)
+    if source.weights is not None and (data.pool or settings.prior.reference == "held_out"):
+        raise InputError(
+            "Row weights cannot be combined with a pool or a held-out reference. Use prior.reference=train."
+        )
     pool, test = (as_batch(source.take(rows), encoding) for rows in split[1:])
-    return Batches(as_batch(training, encoding), pool, test, classes_of(source, encoding), encoding, training.groups)
+    parts = as_batch(training, encoding), pool, test, classes_of(source, encoding), encoding, training.groups
+    return Batches(
+        *parts, training=training, weights=(training.weights, source.take(split.test).weights), carried=carried
+    )
+
+
+def asked_likelihood(settings: Settings, num_classes: int | None, role: str | None) -> Any:
+    """None where the model's own will do."""
+    name = prior_files.likelihood_name(settings)
+    if role is None and (name == "auto" or (settings.likelihood == "auto" and name in ("classes", "normal"))):
+        return None
+    return likelihoods.named(setting.likelihood_name(name, role, bool(num_classes)), num_classes, role)
+
+
+def _role(settings: Settings) -> str | None:
+    return getattr(load_source(settings), "role", None)
 
 
 def describe_model(settings: Settings, batch: Batch, num_classes: int | None) -> schema.Model:
     """The model's name and arguments, with `auto` and any prior file's choice settled."""
     chosen = prior_files.stored_model(settings)
-    if chosen.name != "auto":
+    if chosen.name != "auto" or asked_likelihood(settings, num_classes, _role(settings)):
         return chosen
     supervised = "linear" if num_classes is None else "logistic" if num_classes == 2 else "softmax"
     return schema.Model(name=supervised if len(batch) > 1 else "gaussian_mixture", args=chosen.args)
 
 
-def build_model(described: schema.Model, num_features: int, num_classes: int | None) -> Model:
-    if described.name in ("logistic", "softmax") and num_classes is None:
-        raise InputError(f"The model {described.name} is a classifier, but the target is a number. Use linear or mlp.")
-    model = catalog.call(
-        catalog.resolve(described.name, catalog.MODELS),
-        described.args,
-        num_features=num_features,
-        num_classes=num_classes,
-    )
-    if not isinstance(model, Model):
-        raise InputError(f"{described.name} must return an object with the methods init, loss and predict.")
-    return model
-
-
 def make_model(settings: Settings, batch: Batch, num_classes: int | None) -> Model:
     described = describe_model(settings, batch, num_classes)
-    if described.name == "linear" and num_classes and getattr(load_source(settings), "is_table", False):
+    if (
+        described.name == "linear"
+        and settings.likelihood == "auto"
+        and num_classes
+        and getattr(load_source(settings), "is_table", False)
+    ):
         raise InputError(
             "The model linear needs a numeric target, but this one is classes. Use logistic or softmax, or set "
             "data.types."
         )
-    return build_model(described, (*np.shape(batch[0]), 1)[1], num_classes)
+    likelihood = asked_likelihood(settings, num_classes, role := _role(settings))
+    return setting.build_model(
+        described.model_dump(), (*np.shape(batch[0]), 1)[1] - bool(role), num_classes, likelihood
+    )
 
 
 class Problem(eqx.Module):
@@ -138,15 +170,21 @@ class Problem(eqx.Module):
     temperature: Scalar
     recipe: Any = eqx.field(static=True)
     """The prior's name, its arguments as JSON, and the names that it spares."""
+    weights: Any = None
 
-    def prior(self, lam: Any, strength: Any, weights: Any = None) -> priors.Prior:
-        """`weights` is over the training rows, for cross-validation."""
-        name, args, spare = self.recipe
+    def _weights(self, kept: Any) -> Any:
+        return kept if self.weights is None else self.weights if kept is None else self.weights * kept
+
+    def prior(self, lam: Any, strength: Any, kept: Any = None) -> priors.Prior:
+        """`kept` marks the training rows outside a validation fold, whose prior takes their share of the strength."""
+        (name, args, spare), weights = self.recipe, self._weights(kept)
         function = catalog.resolve(name, catalog.PRIORS)
         reference = self.train if self.reference is None else self.reference
         reads_train = (self.reference is None or origin(reference)) and "reference" in catalog.parameters(function)
-        if reads_train and weights is not None and origin(reference) == TAUGHT:
-            raise InputError("The teacher is fitted to the validation rows too. Remove `select`, and use a grid.")
+        if reads_train and kept is not None:
+            check_not_taught(reference)
+        if kept is not None and "n" not in catalog.parameters(function):  # the others take their share through n
+            strength = strength * jnp.average(kept, weights=self.weights).astype(self.strength.dtype)
         if reads_train and weights is not None and "weights" not in catalog.parameters(function):
             raise InputError(f"{name} must take `weights`, so that validation rows stay out of its reference.")
         offered = {
@@ -159,8 +197,8 @@ class Problem(eqx.Module):
         }
         return catalog.call(function, json.loads(args), **offered, lam=lam, strength=strength, spare=spare)
 
-    def posterior(self, lam: Any, strength: Any, weights: Any = None) -> Posterior:
-        prior = self.prior(lam, strength, weights)
+    def posterior(self, lam: Any, strength: Any, kept: Any = None) -> Posterior:
+        prior, weights = self.prior(lam, strength, kept), self._weights(kept)
         return Posterior(self.model.loss, prior, self.train, lam, temperature=self.temperature, weights=weights)
 
 
@@ -193,7 +231,10 @@ def _reference(settings: Settings, batches: Batches, model: Model, init: Theta) 
     train = join_rows(train, batches.pool) if settings.data.train_on_pool else train
     if reads and choice == "perturbed":
         key = trial_key(settings, "reference")
-        reference = perturbed_reference(key, train, settings.prior.noise, copies=settings.prior.copies)
+        noise = (
+            settings.prior.noise * np.r_[np.ones(train[0].shape[1] - 1), 0] if _role(settings) else settings.prior.noise
+        )
+        reference = perturbed_reference(key, train, noise, copies=settings.prior.copies)
     return train, reference
 
 
@@ -201,11 +242,22 @@ def make_problem(settings: Settings, batches: Batches) -> Problem:
     model = make_model(settings, batches.train, batches.num_classes)
     init = model.init(trial_key(settings, "init"))
     train, reference = _reference(settings, batches, model, init)
-    base = make_base(settings, model, init, batches.simulator or batches.pool, count_rows(train))
-    name, lam, strength = settings.prior.name, settings.lam, settings.prior.strength
-    if stored := prior_files.stored_tilt(settings):
-        name, (lam, strength) = "jensen_gap" if stored[1] else name, stored
+    if batches.carried and hasattr(batches.carried.base, "log_prob"):
+        base = batches.carried.base
+    else:
+        base = make_base(settings, model, init, batches.simulator or batches.pool, count_rows(train))
+    name, strength, (lam, tilt) = settings.prior.name, settings.prior.strength, prior_files.lam_and_tilt(settings)
+    name, strength = ("jensen_gap", tilt) if tilt and name == "none" else (name, strength)
     recipe = name, json.dumps(settings.prior.args), tuple(settings.prior.spare)
     return Problem(
-        model, init, base, train, reference, as_float(lam), as_float(strength), as_float(settings.temperature), recipe
+        model,
+        init,
+        base,
+        train,
+        reference,
+        as_float(lam),
+        as_float(strength),
+        as_float(settings.temperature),
+        recipe,
+        batches.weights[0],
     )

@@ -1,5 +1,6 @@
 """What `data:` names: a data set or a simulator."""
 
+import dataclasses
 import functools
 import hashlib
 from pathlib import Path
@@ -9,13 +10,13 @@ import numpy as np
 import pandas as pd
 
 from jgprior import _catalog as catalog
-from jgprior.data import named
+from jgprior.data import frames, named
 from jgprior.data.cells import Layout
 from jgprior.data.dataset import Dataset
 from jgprior.data.encoding import Encoding
 from jgprior.data.tables import read_table
 from jgprior.errors import InputError
-from jgprior.models import Simulator
+from jgprior.models import Simulator, likelihoods
 from jgprior.runner.config.building import digest
 from jgprior.runner.config.schema import Data, Settings
 from jgprior.runner.recipes import prior_files
@@ -26,7 +27,38 @@ _SPLIT_KEYS = {"n", "test", "pool", "train_on_pool"}
 
 def load_source(settings: Settings) -> Source:
     encoding = prior_files.stored_encoding(settings) if settings.data.is_table else None
-    return _load(settings.data.model_dump_json(exclude=_SPLIT_KEYS), encoding)
+    is_judged = settings.task == "certify" and settings.data.is_table
+    return _load(
+        settings.data.model_dump_json(exclude=_SPLIT_KEYS),
+        encoding,
+        settings.likelihood,
+        _Judges(settings) if is_judged else None,
+    )
+
+
+class _Judges:
+    """The rows that a certificate does not cover. Equal for equal settings, so that a table is read once."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+
+    def __call__(self, count: int, groups: Any) -> np.ndarray:
+        from jgprior.runner.recipes.methods import make_plan
+
+        return make_plan(self.settings).judges(count, groups)
+
+    def __hash__(self) -> int:
+        return self.settings.seed
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Judges) and self.settings == other.settings
+
+
+def _target_type(data: Data, likelihood: str) -> dict[str, str]:
+    if likelihood == "auto" and not data.levels and not data.roles.keys() - {"weight"}:
+        return {}
+    has_classes = bool(data.levels) if likelihood == "auto" else likelihoods.family_named(likelihood).has_classes
+    return {data.target or "": "category" if has_classes else "number"}
 
 
 def checksums(settings: Settings) -> dict[str, str]:
@@ -46,22 +78,37 @@ def notes(settings: Settings) -> tuple[str, ...]:
 
 
 @functools.lru_cache(maxsize=8)
-def _load(described: str, encoding: Encoding | None) -> Source:
+def _load(described: str, encoding: Encoding | None, likelihood: str, judges: Any) -> Source:
     data = Data.model_validate_json(described)
     if data.is_table:
         layout = Layout(**data.read.model_dump())
+        stored = {encoding.role: encoding.extra.name} if encoding and encoding.role and encoding.extra else {}
         return read_table(
             [data.name, *data.files],
             data.target or "",
             group=data.group,
-            types=data.types,
+            types=_target_type(data, likelihood) | data.types,
             layout=layout,
             encoding=encoding,
+            roles=stored | data.roles if stored.keys() >= data.roles.keys() - {"weight"} else data.roles,
+            judges=judges,
         )
     if data.name not in catalog.SIMULATORS and not catalog.is_import_path(data.name):
-        return catalog.call(named.load, data.args, name=data.name)
+        return _as_asked(catalog.call(named.load, data.args, name=data.name), likelihood)
     made = catalog.call(catalog.resolve(data.name, catalog.SIMULATORS), data.args)
-    return made if isinstance(made, Dataset | Simulator) else _from_arrays(data.name, made)
+    if isinstance(made, Simulator):
+        return made
+    return _as_asked(made if isinstance(made, Dataset) else _from_arrays(data.name, made), likelihood)
+
+
+def _as_asked(data: Dataset, likelihood: str) -> Dataset:
+    """With a target of whole numbers as the kind that the likelihood takes."""
+    if likelihood == "auto" or not data.is_table:
+        return data
+    if likelihoods.family_named(likelihood).has_classes:
+        return dataclasses.replace(data, target=frames.as_categories(data.target))
+    numbers = pd.to_numeric(data.target.astype(object), errors="coerce")
+    return data if numbers.isna().any() else dataclasses.replace(data, target=numbers.astype(float))
 
 
 def _from_arrays(name: str, made: Any) -> Dataset:
@@ -72,5 +119,5 @@ def _from_arrays(name: str, made: Any) -> Dataset:
     groups = None if groups is None else np.asarray(groups)
     if isinstance(x, pd.DataFrame) and y is not None:
         target = pd.Series(np.asarray(y), name="y")
-        return Dataset(named.typed(x), target if target.dtype.kind == "f" else named.as_categories(target), groups)
+        return Dataset(frames.typed(x), target if target.dtype.kind == "f" else frames.as_categories(target), groups)
     return Dataset(np.asarray(x), None if y is None else np.asarray(y), groups)

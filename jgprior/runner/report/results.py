@@ -10,8 +10,9 @@ import pandas as pd
 from jgprior._files import read_arrays, write_whole
 from jgprior.errors import InputError, suggest
 from jgprior.runner.config.building import Config
-from jgprior.runner.execution.folder import Record, RunFolder, to_json
+from jgprior.runner.execution.folder import RunFolder
 from jgprior.runner.report.escaping import for_spreadsheet
+from jgprior.store.folder import Record, to_json
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,8 +10,17 @@ from jgprior.runner.report.escaping import for_latex, for_markdown
 from jgprior.runner.report.results import Run
 
 _HEADLINE = (
-    *("test_loss", "test_error", "test_rmse", "risk_bound", "holdout_bound", "majority_error", "true_risk"),
-    *("no_pooling_loss", "complete_pooling_loss", "tilt_weight"),
+    *(
+        "test_loss",
+        "test_error",
+        "test_rmse",
+        "risk_bound",
+        "plain_bound",
+        "holdout_bound",
+        "majority_error",
+        "true_risk",
+    ),
+    *("no_pooling_loss", "complete_pooling_loss", "tilt_weight", "worth"),
     *("neg_log_marginal", "overfitting_term", "expectation_bound", "bound_stderr", "true_loss", "failure_rate", "kind"),
     *("log_marginal", "log_marginal_elbo", "log_marginal_laplace", "validation_loss", "validation_error"),
 )
@@ -98,6 +107,11 @@ def notices(run: Run, limit: int = 10) -> list[str]:
         if len(chosen) > limit:
             lines.append(f"{title}: {len(chosen) - limit} more; see results.csv.")
     return lines
+
+
+def advice(run: Run) -> list[str]:
+    lines = (line for record in run.records.values() for line in record["details"].get("about", {}).get("advice", ()))
+    return [f"Note: {line}" for line in dict.fromkeys(lines)][:10]
 
 
 def statements(run: Run) -> list[str]:

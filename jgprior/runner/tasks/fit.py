@@ -1,32 +1,41 @@
 """The task `fit`: choose a strength if asked, fit the posterior, and score it."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jgprior import _catalog as catalog
 from jgprior._core.batches import count_rows
 from jgprior._core.checks import as_float
-from jgprior._core.trees import count_parameters, count_samples, flatten, take_sample, unflatten_samples
+from jgprior._core.trees import (
+    count_parameters,
+    named_parameters,
+    ravel,
+)
 from jgprior._core.types import Key, Scalar, Theta, Thetas
+from jgprior.data.copies import copy_labels
 from jgprior.errors import InputError
+from jgprior.estimators import assessment
+from jgprior.estimators.fitted import Fitted
+from jgprior.estimators.fitting import check_against_prior, described
+from jgprior.estimators.general import thinned, with_thetas
+from jgprior.estimators.members import update
+from jgprior.estimators.setting import in_float64, linear_rows
 from jgprior.inference import Annealing, Posterior, log_marginal
-from jgprior.inference.curvature import Spectrum, quadratic_model
 from jgprior.inference.energy import Energy
-from jgprior.inference.geometry import MAX_DENSE
-from jgprior.inference.map import MAP, check_proper
+from jgprior.inference.map import MAP, Newton, check_proper, suited
 from jgprior.inference.marginal import select_by_marginal
 from jgprior.inference.method import Method
 from jgprior.inference.selection import assign_folds, score_candidates
 from jgprior.learning import check_conflict
 from jgprior.models.base import Conditional
-from jgprior.models.linear import Linear, Logistic, Softmax
-from jgprior.priors import Normal, cov_yx_matrix
+from jgprior.models.references import origin
+from jgprior.priors import Gaussians, Mixture, cov_yx_matrix
 from jgprior.runner.config.schema import Settings
 from jgprior.runner.execution.job import Job
 from jgprior.runner.execution.lanes import Lanes, shape_of
@@ -34,8 +43,8 @@ from jgprior.runner.recipes import prior_files
 from jgprior.runner.recipes.keys import trial_key
 from jgprior.runner.recipes.methods import make_method
 from jgprior.runner.recipes.problem import Batches, Problem, make_batches, make_problem
-from jgprior.runner.tasks import Outcome
-from jgprior.runner.tasks.scoring import score, score_out_of_fold, thinned
+from jgprior.runner.tasks import Outcome, table
+from jgprior.runner.tasks.scoring import score
 
 
 class _Inputs(eqx.Module):
@@ -57,15 +66,22 @@ class _Choice(NamedTuple):
     validation: Any = None
 
 
+def _folds(key: Key, settings: Settings, batches: Batches, n: int) -> Any:
+    groups, data = batches.groups, batches.training
+    if groups is not None and len(groups) < n:
+        raise InputError("Grouped cross-validation cannot be combined with data.train_on_pool.")
+    if groups is None and settings.data.is_table and data is not None and len(data) == n:
+        groups = copy_labels(data)
+    return assign_folds(key, n, settings.select.folds, None if groups is None else groups[:n])
+
+
 def _prepare(settings: Settings, batches: Batches) -> _Inputs:
     problem, select = make_problem(settings, batches), settings.select
     key, fold_key = jax.random.split(trial_key(settings, "fit"))
     strengths = np.union1d([0.0], select.strength) if select.strength else np.array([problem.strength])
     folds, n = None, count_rows(problem.train)
     if select.by == "cross_validation" and (select.strength or select.lam):
-        if batches.groups is not None and len(batches.groups) < n:
-            raise InputError("Grouped cross-validation cannot be combined with data.train_on_pool.")
-        folds = assign_folds(fold_key, n, select.folds, None if batches.groups is None else batches.groups[:n])
+        folds = _folds(fold_key, settings, batches, n)
     lams = np.array(select.lam or [float(problem.lam)])
     return _Inputs(
         problem,
@@ -100,11 +116,6 @@ def _fold_posterior(inputs: _Inputs, fold: Any, lam: Scalar, strength: Scalar) -
     return inputs.problem.posterior(lam, strength, inputs.folds != fold)
 
 
-def _has_one_mode(problem: Problem) -> bool:
-    convex_loss = isinstance(problem.model, Logistic | Softmax)
-    return convex_loss and isinstance(problem.base, Normal) and problem.recipe[0] in ("none", "l2", "cov_yx", "g_prior")
-
-
 @eqx.filter_jit
 def _choose(inputs: _Inputs) -> _Choice:
     problem = inputs.problem
@@ -113,7 +124,7 @@ def _choose(inputs: _Inputs) -> _Choice:
     method = inputs.method if isinstance(inputs.method, MAP) else MAP()
     candidates = eqx.Partial(_fold_posterior, inputs)
     search = inputs.folds, inputs.num_folds, inputs.lams, inputs.strengths
-    found = score_candidates(candidates, problem.init, *search, method, inputs.average, _has_one_mode(problem))
+    found = score_candidates(candidates, problem.init, *search, method, inputs.average)
     return _Choice(found.lam, found.strength, found)
 
 
@@ -143,22 +154,37 @@ def _finish(inputs: _Inputs, state: tuple[_Choice, Any]) -> tuple[_Choice, Any]:
     return state[0], None if inputs.average else inputs.method.finish(_energy(inputs, state[0]), state[1])
 
 
-def _before_fitting(settings: Settings, inputs: _Inputs) -> _Inputs:
+def _before_fitting(settings: Settings, batches: Batches, job: Job) -> _Inputs:
     """The steps that need concrete numbers."""
-    problem = inputs.problem
+    problem = (inputs := _prepare(settings, batches)).problem
     if settings.select.by == "marginal" and settings.select.strength:
         make = lambda strength: _posterior(problem, problem.lam, as_float(strength))
         chosen = select_by_marginal(
             inputs.key, make, inputs.strengths, effort=Annealing(**settings.annealing.model_dump())
         ).strength
         inputs = eqx.tree_at(lambda inputs: inputs.problem.strength, inputs, chosen)
-    if prior_files.has_vague_component(settings):
-        conflict = check_conflict(_posterior(problem, problem.lam, problem.strength), problem.init)
-        inputs = eqx.tree_at(lambda inputs: inputs.problem.init, inputs, conflict.init)
-    may_be_improper = settings.prior.name == "flat" or catalog.is_import_path(settings.prior.name)
-    if may_be_improper and inputs.method.needs_proper_posterior:
-        check_proper(_energy(inputs, _Choice(problem.lam, problem.strength)))
-    return inputs
+    posterior = _posterior(problem, problem.lam, problem.strength)
+    if isinstance(problem.base, Gaussians) and batches.carried and batches.training and batches.encoding:
+        # A mixture may have several modes, so the search starts where its posterior is.
+        with in_float64():
+            found = update(
+                batches.carried.template.likelihood,
+                batches.carried.members,
+                linear_rows(batches.training, batches.encoding),
+            )
+        inputs = eqx.tree_at(
+            lambda inputs: inputs.problem.init, inputs, ravel(problem.init)[1](found.members[0].gaussians.mean)
+        )
+    elif prior_files.header(settings).source.get("vague") and isinstance(problem.base, Mixture):
+        inputs = eqx.tree_at(lambda inputs: inputs.problem.init, inputs, check_conflict(posterior, problem.init).init)
+    if inputs.method.needs_proper_posterior:
+        check_proper(inputs.method.energy(posterior, problem.init))
+    # A checkpoint of version 1 holds L-BFGS's state.
+    return (
+        inputs
+        if job.resumes_version_1
+        else dataclasses.replace(inputs, method=suited(inputs.method, posterior, problem.init))
+    )
 
 
 def run(settings: Settings, job: Job) -> Outcome:
@@ -178,7 +204,7 @@ def _chain_devices(method: Method) -> list[Any] | None:
 def run_together(trials: Sequence[Settings], job: Job, *, same_rows: bool) -> list[Outcome]:
     """Trials that differ only in seed, λ, temperature or strength, in one vmap."""
     by_seed = {seed: make_batches(settings) for seed, settings in {each.seed: each for each in trials}.items()}
-    inputs = [_before_fitting(settings, _prepare(settings, by_seed[settings.seed])) for settings in trials]
+    inputs = [_before_fitting(settings, by_seed[settings.seed], job) for settings in trials]
     if any(shape_of(each) != shape_of(inputs[0]) for each in inputs[1:]):
         raise ShapesDiffer
     rows = lambda inputs: jax.tree.leaves((inputs.problem.train, inputs.problem.reference))
@@ -198,18 +224,61 @@ def _averaged(validation: Any, init: Theta, per_fold: bool) -> Thetas:
     return validation.average(init, per_fold=per_fold)
 
 
-@eqx.filter_jit
-def _spread_at_mode(inputs: _Inputs, choice: _Choice, theta: Theta) -> Theta | None:
-    """Laplace's standard deviations, so that a point fit's coefficients have intervals too."""
-    flat = flatten(theta)
-    if len(flat) > MAX_DENSE:
-        return None
-    energy = Energy(inputs.problem.posterior(choice.lam, choice.strength), theta)
-    root = Spectrum.of(quadratic_model(lambda z: energy(z), flat)[2]).inverse_root()
-    columns = unflatten_samples(root.T, theta)["weight"]
-    if columns.ndim == 3:  # only differences between classes are identified
-        columns -= columns.mean(-1, keepdims=True)
-    return {"weight": jnp.sqrt(jnp.sum(columns**2, axis=0))}
+def _by_fold(inputs: _Inputs, choice: _Choice, blank: Fitted, rows: Any) -> list[assessment.Part]:
+    """Each fold's rows, with the averaged modes that did not see them."""
+    thetas, folds = (
+        jax.device_get(named_parameters(_averaged(choice.validation, inputs.problem.init, True))),
+        np.asarray(inputs.folds),
+    )
+    parts = []
+    for fold in range(inputs.num_folds):
+        fitted = dataclasses.replace(blank, thetas={name: leaf[:, fold] for name, leaf in thetas.items()})
+        parts += assessment.held_out(fitted, rows.take(folds != fold), rows.take(folds == fold))
+    return parts
+
+
+def _as_table_fit(
+    outcome: Outcome, settings: Settings, batches: Batches, inputs: _Inputs, choice: _Choice, thetas: Thetas
+) -> Outcome:
+    """What makes a fit to a user's table a model like the estimators' own."""
+    data, encoding, model = batches.training, batches.encoding, inputs.problem.model
+    if data is None or encoding is None or not isinstance(model, Conditional):
+        return outcome
+    blank = Fitted(encoding, outcome.details.get("likelihood", "auto"), described=outcome.details["model"])
+    rows, is_mode = linear_rows(data, encoding), isinstance(inputs.method, MAP | Newton)
+    with in_float64():
+        at_mode = _posterior(inputs.problem, choice.lam, choice.strength) if is_mode else None
+        fitted = with_thetas(dataclasses.replace(blank, about={"lam": float(choice.lam)}), thetas, rows, at_mode)
+        prior = batches.carried and prior_files.carried(settings, data)
+        outcome.warnings += check_against_prior(data, rows, prior, batches.carried) if prior and batches.carried else []
+    words = f"the prior {settings.prior.name}" + (f", on {prior.description}" if prior else "")
+    fitted, is_whole = (
+        described(fitted, data, words, settings.inference.name),
+        count_rows(inputs.problem.train) == len(data),
+    )
+    if batches.test is not None:
+        parts, source = (
+            assessment.held_out(fitted, rows, linear_rows(table.split_table(settings)[1], encoding)),
+            "the test rows",
+        )
+    elif fitted.has_draws and is_whole:
+        parts, source = assessment.held_out(fitted, rows, rows, has_seen=True), "each row by leave-one-out"
+    elif is_whole and (
+        inputs.average or (is_mode and fitted.is_linear and not origin(inputs.problem.reference) and len(data) >= 10)
+    ):
+        if not inputs.average:
+            folds = _folds(inputs.key, settings, batches, len(data)) if inputs.folds is None else inputs.folds
+            inputs = dataclasses.replace(
+                inputs, folds=folds, lams=choice.lam[None], strengths=choice.strength[None], average=True
+            )
+            choice = _choose(inputs)
+        parts, source = _by_fold(inputs, choice, blank, rows), "rows left out in cross-validation"
+    else:
+        parts, source = (
+            assessment.held_out(fitted, rows, rows),
+            "the training rows, which flatters it (data.test=0.2 holds some out)",
+        )
+    return table.record(outcome, settings, fitted, data, parts, source, prior)
 
 
 def _outcome(settings: Settings, batches: Batches, inputs: _Inputs, choice: _Choice, fit: Any) -> Outcome:
@@ -218,19 +287,8 @@ def _outcome(settings: Settings, batches: Batches, inputs: _Inputs, choice: _Cho
         return Outcome(error=failures[0])
     problem, (draw_key, marginal_key) = inputs.problem, jax.random.split(jax.random.fold_in(inputs.key, 1))
     thetas = _averaged(choice.validation, problem.init, False) if fit is None else fit.draws(draw_key, settings.draws)
-    spread = None
-    if (
-        settings.data.is_table
-        and settings.inference.name == "map"
-        and settings.prior.name != "l1"
-        and isinstance(problem.model, Linear)
-    ):
-        spread = _spread_at_mode(inputs, choice, take_sample(thetas, count_samples(thetas) // 2))
-    outcome = score(settings, problem.model, thinned(thetas, settings.draws), batches, spread)
-    if fit is None and batches.test is None and batches.num_classes and isinstance(problem.model, Conditional):
-        score_out_of_fold(
-            outcome, problem.model, _averaged(choice.validation, problem.init, True), problem.train, inputs.folds
-        )
+    thetas = thinned(thetas, settings.draws)
+    outcome = score(settings, problem.model, thetas, batches)
     outcome.warnings = [line for result in checked for line in result.problems()]
     if outcome.warnings and (outcome.error or not np.isfinite(getattr(fit, "log_density", 0))):
         outcome.error = outcome.warnings[-1]
@@ -254,4 +312,5 @@ def _outcome(settings: Settings, batches: Batches, inputs: _Inputs, choice: _Cho
         outcome.metrics |= {name: np.asarray(value).item() for name, value in zip(names, values, strict=True)}
     if settings.prior.name == "cov_yx" and batches.simulator is None:
         outcome.arrays["cov_yx"] = np.float32(cov_yx_matrix(problem.reference or problem.train))
-    return outcome
+    is_own_table = settings.data.is_table and not outcome.error and not catalog.is_import_path(settings.model.name)
+    return _as_table_fit(outcome, settings, batches, inputs, choice, thetas) if is_own_table else outcome

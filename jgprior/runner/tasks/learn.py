@@ -1,17 +1,17 @@
-"""The task `learn`: a prior file from a pool, a simulator or related tasks."""
+"""The task `learn`: a prior file for any model and family, from a pool, a simulator or related tasks."""
 
-import dataclasses
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 import jgprior
 from jgprior import _catalog as catalog
-from jgprior import priors
+from jgprior import _defaults as defaults
 from jgprior.data.dataset import Dataset, split_rows
 from jgprior.data.encoding import Encoding
 from jgprior.errors import InputError
+from jgprior.estimators.carried import CarriedPrior
+from jgprior.estimators.learning import checksums
 from jgprior.learning import Tasks, with_vague_component
 from jgprior.learning.learner import Learner
 from jgprior.learning.tasks import HeldOut
@@ -29,8 +29,10 @@ _TEST_TASKS = 32
 
 def prepare(settings: Settings) -> tuple[Learner, HeldOut | None, Encoding | None]:
     source, key = load_source(settings), trial_key(settings, "split")
+    if getattr(source, "weights", None) is not None:
+        raise InputError("Row weights need learn.method: auto.")
     grouped = isinstance(source, Dataset) and source.groups is not None
-    n = settings.learn.task_rows or (10 if grouped else 50)
+    n = settings.learn.task_rows or (defaults.Learn.task_rows if grouped else 50)
     if isinstance(source, Simulator):
         batches = make_batches(settings)
         model = make_model(settings, batches.train, batches.num_classes)
@@ -59,18 +61,6 @@ def check(settings: Settings) -> None:
     prepare(settings)
 
 
-def _checksums(source: Any) -> list[str]:
-    """Of the whole, and of each task's rows as a table of their own."""
-    if isinstance(source, Simulator):
-        return []
-    parts = (
-        []
-        if source.groups is None
-        else [source.take(source.groups == group) for group in np.unique(source.groups)[:1000]]
-    )
-    return [dataclasses.replace(part, groups=None).checksum for part in (source, *parts)]
-
-
 def run(settings: Settings, job: Job) -> Outcome:
     learner, test, encoding = prepare(settings)
     state = job.iterate(learner.start, learner.advance, learner.total_steps)
@@ -87,14 +77,15 @@ def run(settings: Settings, job: Job) -> Outcome:
     source = {
         "jgprior": jgprior.__version__,
         "data": [Path(name).name for name in settings.data.files or [settings.data.name]],
-        "checksums": _checksums(load_source(settings)),
         "model": settings.model.model_dump(mode="json") if settings.model.name in ("auto", *catalog.MODELS) else None,
         "noise_scale": None if noise is None else float(noise),
-        "lam": float(learned.lam),
-        "tilt_weight": float(learned.tilt_weight),
+        "likelihood": settings.likelihood,
         "vague": settings.learn.vague,
         "held_out": outcome.metrics,
     }
     base = with_vague_component(learned.base, settings.learn.vague) if settings.learn.vague else learned.base
-    outcome.save_prior = lambda path: priors.save(path, base, encoding=encoding and encoding.to_json(), source=source)
+    known = () if isinstance(data := load_source(settings), Simulator) else tuple(checksums(data, encoding))
+    outcome.save_prior = CarriedPrior(
+        base, encoding, float(learned.lam), float(learned.tilt_weight), source, known
+    ).save
     return outcome

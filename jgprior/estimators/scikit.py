@@ -1,0 +1,334 @@
+"""The scikit-learn estimators. They only turn X and y into a table, and hand it to the code that the commands use."""
+
+import dataclasses
+import os
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.utils.multiclass import type_of_target
+from sklearn.utils.validation import check_is_fitted
+
+from jgprior import _defaults
+from jgprior.data.dataset import Dataset
+from jgprior.data.frames import to_pandas
+from jgprior.errors import InputError
+from jgprior.estimators import advice, assessment
+from jgprior.estimators.carried import CarriedPrior
+from jgprior.estimators.fitted import Fitted
+from jgprior.estimators.fitting import fit_table
+from jgprior.estimators.frames import announce, labels_of, new_data, seed_of, training_data
+from jgprior.estimators.setting import ROLES, check_rows, fit_encoding, in_float64, likelihood_name
+from jgprior.estimators.terms import Terms, readable_parameters
+from jgprior.inference import predictive
+from jgprior.inference.linear import LinearRows
+from jgprior.models import likelihoods
+from jgprior.store.models import read_model, write_model
+
+PathLike = str | os.PathLike[str]
+
+
+class _Estimator(BaseEstimator):
+    prior: Any
+    likelihood: str
+    random_state: Any
+    lam: float | None
+    vague: float
+    method: Any
+    fitted_: Fitted
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        return tags
+
+    def _table(self, X: Any, y: Any, has_classes: bool, **keywords: Any) -> tuple[Dataset, dict[str, Any], str, Any]:
+        """The rows, what is noted about them, the likelihood, and the prior."""
+        prior, roles = self.prior, {role: getattr(self, role, None) for role in ROLES}
+        is_file = isinstance(prior, str | os.PathLike) and prior != "wide"
+        if not (is_file or prior is None or isinstance(prior, CarriedPrior | str)):
+            raise InputError(
+                f"`prior` must be None, 'wide', what learn_prior returns, or a prior file's path, not a {type(prior).__name__}."
+            )
+        carried = CarriedPrior.unloaded(prior) if is_file else prior if isinstance(prior, CarriedPrior) else None
+        known, role = (
+            carried and carried.encoding,
+            next((role for role, name in roles.items() if name is not None), None),
+        )
+        name = self.likelihood if known else likelihood_name(self.likelihood, role, has_classes)
+        if has_classes != (known.classes is not None if known else likelihoods.family_named(name).has_classes):
+            raise InputError(
+                f"That {'prior' if known else 'likelihood'} is for a {'Regressor' if has_classes else 'Classifier'}. Use one."
+            )
+        names = (
+            carried.source.get("input_names", list(known.by_name) * (len(known.by_name) == 1))
+            if carried and known
+            else None
+        )
+        data, about = training_data(X, y, name, roles, known=known, names=names, **keywords)
+        if is_file:
+            prior = CarriedPrior.load(prior, encoding=known or fit_encoding(data, name))
+        if carried and "classes" in about:
+            about["classes"] = carried.source.get("classes", {}) | about["classes"]
+        return data, about | {"from_frame": to_pandas(X) is not None}, name, prior
+
+    def _fit(self, data: Dataset, about: dict[str, Any], name: str, prior: Any) -> Self:
+        found = fit_table(
+            data, name, prior, lam=self.lam, vague=self.vague, method=self.method, seed=seed_of(self.random_state)
+        )
+        notes = list(data.notes)
+        if found.prior is None:
+            notes += advice.on_target(data) if self.likelihood == "auto" and not data.role else ()
+            notes += (
+                assessment.notes_on_residuals(assessment.cross_validated(found))
+                if len(data) >= advice.LEAST_ROWS
+                else []
+            )
+        return self._adopt(
+            dataclasses.replace(found.fitted, about=found.fitted.about | about | {"advice": notes}), speak=True
+        )
+
+    def _adopt(self, fitted: Fitted, *, speak: bool = False) -> Self:
+        self.fitted_, self.warnings_, self.notes_ = fitted, list(fitted.warnings), list(fitted.about.get("advice", ()))
+        self.n_features_in_ = len(names := self._names or list(fitted.encoding.by_name))
+        vars(self).pop("feature_names_in_", None)
+        if fitted.about.get("from_frame", True):
+            self.feature_names_in_ = np.array(names, object)
+        if speak:
+            announce(self.warnings_, self.notes_)
+        return self
+
+    @property
+    def _names(self) -> list[str]:
+        return self.fitted_.about.get("input_names", [])
+
+    def _rows(self, X: Any, y: Any = None) -> Dataset:
+        check_is_fitted(self)
+        data = new_data(X, self.fitted_.encoding, self._names, type(self).__name__, y)
+        surprises, far = self.fitted_.cautions(data)
+        announce([*(f"The fit was flagged: {line}" for line in self.fitted_.warnings), *far], surprises)
+        return data
+
+    def losses(self, X: Any, y: Any) -> np.ndarray:
+        """−ln of each row's predictive density or probability, in the target's own units."""
+        data = self._rows(X, y)
+        if self.fitted_.encoding.classes is None:
+            check_rows(data, self.fitted_.likelihood)
+        return self.fitted_.losses(data)
+
+    def summary(self, mass: float = _defaults.MASS) -> pd.DataFrame:
+        """The coefficients in the columns' own units, on the link scale, with central intervals and any ratios."""
+        check_is_fitted(self)
+        return self.fitted_.summary(mass)
+
+    @property
+    def likelihood_parameters_(self) -> dict[str, float]:
+        """The noise, dispersion or shape, at the posterior's centre."""
+        check_is_fitted(self)
+        return readable_parameters(self.fitted_.encoding, self.fitted_.likelihood, self.fitted_.coefficients().mean)
+
+    def save(self, path: PathLike) -> None:
+        """As one file of plain arrays, which `load` and `jgprior predict` open."""
+        check_is_fitted(self)
+        write_model(path, self.fitted_.stored())
+
+    def to_arviz(self, X: Any = None, y: Any = None, num_draws: int = _defaults.NUM_AVERAGED) -> Any:
+        """Draws of the terms of `summary`, as two chains. Give the training rows for the log-likelihood that `loo` needs."""
+        from jgprior.interop.arviz_export import from_groups
+
+        check_is_fitted(self)
+        fitted, draws = self.fitted_, self.fitted_.draws(num_draws)
+        by_chain = lambda values: np.asarray(values)[: len(draws) // 2 * 2].reshape(
+            2, len(draws) // 2, *np.shape(values)[1:]
+        )
+        terms = Terms.of(fitted.encoding, fitted.likelihood).values(draws)
+        groups = {"posterior": {str(name): by_chain(values) for name, values in terms.items()}}
+        if y is not None:
+            if any(member.warp for member in fitted.members):
+                raise InputError(
+                    "A flexible prior's draws are average slopes, which have no log-likelihood. Leave out X and y."
+                )
+            data, encoding = self._rows(X, y), fitted.encoding
+            rows = LinearRows.of(encoding.inputs(data.features), encoding.labels(data.target), encoding.extras(data))
+            atoms = [(None, predictive.Atoms(np.zeros(len(draws)), draws, np.zeros((len(draws), 1))))]
+            with in_float64():
+                losses = fitted.predictive(rows, atoms=atoms).ask(predictive.atom_losses, rows.y)[:, : len(draws)]
+            groups["log_likelihood"] = {"y": by_chain(-losses.T - np.log(encoding.target.scale))}
+        return from_groups(groups)
+
+
+class Classifier(ClassifierMixin, _Estimator):
+    """Logistic, softmax or ordinal regression on a table, with a prior that can come from earlier groups.
+
+    X is a pandas or Polars frame, with text, categories and missing values, or an array. After `fit`,
+    `.warnings_` and `.notes_` list what was also raised as `FitWarning` and `FitNote`.
+
+    Args:
+        prior: None for the default, `"wide"`, what `learn_prior` returns, or the path of a prior file.
+        likelihood: `"auto"` or `"ordinal"`. Ordinal levels follow an ordered categorical, or else numeric order.
+        lam: λ, the power of the likelihood. The default is the prior's own, or 1.
+        vague: The weight of a wide component to add to a carried prior.
+        method: Any `Method`, such as `jg.inference.NUTS()`, in place of the fast solver.
+        certify: `"pac_bayes"` or `"hold_out"`: train for a certificate of the error rate, kept as `.certificate_`.
+        delta: The chance that the certificate may fail.
+
+    >>> from sklearn.datasets import load_breast_cancer
+    >>> X, y = load_breast_cancer(return_X_y=True)
+    >>> Classifier().fit(X[:400], y[:400]).score(X[400:], y[400:]) > 0.95
+    True
+    """
+
+    def __init__(
+        self,
+        prior: Any = None,
+        likelihood: str = "auto",
+        random_state: Any = 0,
+        *,
+        lam: float | None = None,
+        vague: float = 0.0,
+        method: Any = None,
+        certify: str | None = None,
+        delta: float = _defaults.DELTA,
+    ) -> None:
+        self.prior, self.likelihood, self.random_state = prior, likelihood, random_state
+        self.lam, self.vague, self.method, self.certify, self.delta = lam, vague, method, certify, delta
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, *, groups: Any = None) -> Self:
+        """`groups`, labels or a column's name, keeps a subject's rows in one fold and makes it a certificate's unit."""
+        found, plan = to_pandas(y), None
+        values = np.asarray(y if found is None else found)
+        if (
+            values.dtype.kind in "fc"
+            and values.size
+            and np.isfinite(values).all()
+            and type_of_target(values).startswith("continuous")
+        ):
+            raise InputError(
+                "Unknown label type: continuous. For numbers use Regressor; for classes, make y categorical or text."
+            )
+        if self.certify:
+            from jgprior.estimators.certifying import Plan, certify_table
+
+            method = "pac_bayes" if self.certify is True else self.certify
+            plan = Plan.of(
+                method, seed_of(self.random_state), delta=self.delta, has_prior=self.prior not in (None, "wide")
+            )
+        data, about, name, prior = self._table(
+            X, y, True, weights=sample_weight, groups=groups, judges=plan and plan.judges
+        )
+        vars(self).pop("certificate_", None)
+        if plan is None:
+            return self._fit(data, about, name, prior)
+        fitted, self.certificate_, _ = certify_table(data, plan, name, prior)
+        return self._adopt(dataclasses.replace(fitted, about=fitted.about | about | {"advice": data.notes}), speak=True)
+
+    def _adopt(self, fitted: Fitted, *, speak: bool = False) -> Self:
+        labels = labels_of(fitted.encoding.classes or (), fitted.about.get("classes", {}))
+        is_ordered = fitted.likelihood_name != "auto" and fitted.likelihood.is_ordered
+        self._order = np.arange(len(labels)) if is_ordered else np.argsort(labels)
+        self.classes_ = labels[self._order]
+        return super()._adopt(fitted, speak=speak)
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """With a column for each of `classes_`."""
+        data = self._rows(X)
+        return self.fitted_.probabilities(data)[:, self._order]
+
+    def predict(self, X: Any) -> np.ndarray:
+        chosen = self.predict_proba(X).argmax(1)
+        return self.classes_[chosen]
+
+    def predict_randomised(self, X: Any, random_state: int | None = None) -> np.ndarray:
+        """The predictor that a PAC-Bayes certificate covers: fresh parameters for every row."""
+        data = self._rows(X)
+        return self.classes_[self.fitted_.randomised_probabilities(data, random_state)[:, self._order].argmax(1)]
+
+    def predict_interval(self, X: Any, mass: float = _defaults.MASS) -> np.ndarray:
+        """For ordered classes: the lowest and highest level of a central interval, as [n, 2]."""
+        data = self._rows(X)
+        return self.classes_[self.fitted_.interval(data, mass)]
+
+
+class Regressor(RegressorMixin, _Estimator):
+    """A generalized linear model of a table, with a prior that can come from earlier groups.
+
+    The other arguments are those of `Classifier`. The last four each name a column of X that is no input.
+
+    Args:
+        likelihood: normal, student_t, poisson, negative_binomial, binomial or weibull. `"auto"` is the prior's,
+            else the first that takes the column that is named, else normal.
+        exposure: For counts.
+        trials: For the binomial, whose target is the count of events.
+        event: For the Weibull: 1 or True if the event was seen, else the time is censored.
+        stderr: For normal estimates with known errors.
+
+    >>> import pandas as pd
+    >>> wards = pd.DataFrame({"years": [100.0, 300.0] * 5, "falls": [20, 60] * 5})
+    >>> model = Regressor(exposure="years", prior="wide").fit(wards[["years"]], wards.falls)
+    >>> model.predict(pd.DataFrame({"years": [50.0]})).round().tolist()
+    [10.0]
+    """
+
+    def __init__(
+        self,
+        prior: Any = None,
+        likelihood: str = "auto",
+        random_state: Any = 0,
+        exposure: Any = None,
+        trials: Any = None,
+        event: Any = None,
+        stderr: Any = None,
+        *,
+        lam: float | None = None,
+        vague: float = 0.0,
+        method: Any = None,
+    ) -> None:
+        self.prior, self.likelihood, self.random_state = prior, likelihood, random_state
+        self.exposure, self.trials, self.event, self.stderr = exposure, trials, event, stderr
+        self.lam, self.vague, self.method = lam, vague, method
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, *, groups: Any = None) -> Self:
+        """A row of weight k counts as k rows. With a carried prior, X may have no rows."""
+        return self._fit(*self._table(X, y, False, weights=sample_weight, groups=groups))
+
+    def predict(self, X: Any, return_std: bool = False) -> Any:
+        """The predictive mean; with `return_std`, its standard deviation too, noise included."""
+        data = self._rows(X)
+        found = self.fitted_.mean_and_sd(data)
+        return found if return_std else found[0]
+
+    def predict_interval(self, X: Any, mass: float = _defaults.MASS) -> np.ndarray:
+        """A central interval from the predictive distribution's own quantiles, as [n, 2]."""
+        data = self._rows(X)
+        return self.fitted_.interval(data, mass)
+
+    def predict_survival(self, X: Any, time: Any) -> np.ndarray:
+        """For the Weibull: the probability of surviving beyond `time`, which is one number or one for each row."""
+        data = self._rows(X)
+        return self.fitted_.survival(data, time)
+
+
+def fitted_of(given: Any) -> Fitted:
+    found = load(given) if isinstance(given, str | os.PathLike) else given
+    if not hasattr(found, "fitted_"):
+        raise InputError(f"With no y, X must list fitted estimators or their paths, not a {type(found).__name__}.")
+    return found.fitted_
+
+
+def load(path: PathLike, *, like: Any = None, trial: str | None = None, allow_code: bool = False) -> Any:
+    """The estimator in a saved model or a `jgprior fit` folder, or the prior in a prior file.
+
+    Args:
+        like: A network like the one that a flexible prior was learned with, if that was your own.
+        trial: Which one, if the folder has several.
+        allow_code: Import the folder's own model, if it has one. Nothing else ever runs code.
+    """
+    if (stored := read_model(path, trial)) is None:
+        return CarriedPrior.load(path, like)
+    fitted = Fitted.from_stored(stored, path, allow_code=allow_code, like=like)
+    encoding, name = fitted.encoding, fitted.likelihood_name
+    if encoding.classes is not None:
+        return Classifier(likelihood="auto" if name == "classes" else name)._adopt(fitted)
+    column = {encoding.role: encoding.extra.name} if encoding.role and encoding.extra else {}
+    return Regressor(likelihood=name, **column)._adopt(fitted)

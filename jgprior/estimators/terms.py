@@ -1,0 +1,126 @@
+"""Coefficients in the columns' own units: the intercept, slopes, and contrasts with a first level."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from jgprior._core.checks import check_range
+from jgprior.data.encoding import Column, Encoding
+from jgprior.inference.linear import coefficient_places, count_own, own_parameters
+from jgprior.models.likelihoods import Likelihood
+from jgprior.priors.gaussians import Gaussians
+
+
+def encoded(encoding: Encoding, name: str, values: Any) -> np.ndarray:
+    """The features that these values of one column give; those of other columns are zero."""
+    found = np.zeros((len(values), encoding.num_features))
+    for column, span in encoding.spans():
+        if column.name == name:
+            column.fill(values, found[:, span])
+    return found
+
+
+def _contrasts(encoding: Encoding, column: Column) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    """The features at the column's zero or first level, and the change that each of its terms stands for."""
+    if column.levels is None:
+        step = column.scale or 1.0
+        zero, middle, above, missing = encoded(
+            encoding, column.name, np.array([0, column.mean, column.mean + step, np.nan])
+        )
+        # Nothing is known about a constant column, so its coefficient is not zero but absent.
+        terms, start = {column.name: (above - middle) / step} if column.scale else {}, middle
+    else:
+        first = column.first or next(iter(column.levels), None)
+        *levels, missing = encoded(encoding, column.name, pd.Categorical([*column.levels, None]))
+        zero = start = levels[column.levels.index(first)] if first is not None else missing
+        pairs = zip(column.levels, levels, strict=True)
+        terms = {f"{column.name}[{level}]": each - zero for level, each in pairs if level != first}
+    return zero, terms | ({f"{column.name}[missing]": missing - start} if column.missing_share else {})
+
+
+class Terms(NamedTuple):
+    """Each term is constant + direction·θ; an ordinal cut-point also adds the gaps below it."""
+
+    names: list[str]
+    directions: np.ndarray
+    constants: np.ndarray
+    gaps: np.ndarray
+    """For each term, which entries of θ are the logarithms of gaps to add."""
+    likelihood: Likelihood
+
+    @classmethod
+    def of(cls, encoding: Encoding, likelihood: Likelihood) -> "Terms":
+        rows, intercept = {}, np.zeros(encoding.num_features)
+        for column in encoding.by_name.values():
+            zero, terms = _contrasts(encoding, column)
+            intercept, rows = intercept + zero, rows | {name: np.r_[0, each] for name, each in terms.items()}
+        names, design = ["intercept", *rows], np.array([np.r_[1, intercept], *rows.values()]) * encoding.target.scale
+        (outputs, own), classes = count_own(likelihood), encoding.classes or ()
+        places = coefficient_places(likelihood, size := outputs * design.shape[1] + own)
+        directions = np.zeros((max(outputs - 1, 1), len(design), size))
+        if outputs > 1:  # only differences between classes are identified
+            names, directions[..., places[:, 0]] = (
+                [f"{each}: {name}" for each in classes[1:] for name in names],
+                -design,
+            )
+        for index, block in enumerate(directions):
+            block[:, places[:, index + (outputs > 1)]] = design
+        flat, constants = directions.reshape(-1, size), encoding.target.mean * (np.arange(len(names)) == 0)
+        gaps = np.zeros(flat.shape)
+        if likelihood.is_ordered:
+            names = [f"{low}|{high}" for low, high in zip(classes, classes[1:], strict=False)] + names[1:]
+            flat = np.vstack([np.tile(-flat[0], (own + 1, 1)), flat[1:]])
+            gaps, constants = np.zeros(flat.shape), np.zeros(len(names))
+            gaps[: own + 1, 1 : own + 1] = np.tri(own + 1, own, -1)
+        return cls(names, flat, constants, gaps, likelihood)
+
+    def values(self, thetas: np.ndarray) -> pd.DataFrame:
+        used = self.gaps.any(0)
+        return pd.DataFrame(
+            self.constants + thetas @ self.directions.T + np.exp(thetas[:, used]) @ self.gaps[:, used].T,
+            columns=self.names,
+        )
+
+    def summary(self, found: Gaussians, mass: float, draws: np.ndarray | None = None) -> pd.DataFrame:
+        """Intervals are central: those of `draws` if given, else of the Gaussians, with cut-points linearised."""
+        check_range("mass", mass, 0, 1, open_ends=True)
+        levels, centre = [(1 - mass) / 2, (1 + mass) / 2], found.mean
+        directions = self.directions + self.gaps * np.exp(np.where(self.gaps.any(0), centre, 0))
+        mean, sd = self.values(centre[None]).to_numpy()[0], np.linalg.norm(directions @ found.spreads, axis=1)
+        ends = found.quantiles(directions, levels) + mean - directions @ centre
+        lower, upper = ends if draws is None else np.quantile(self.values(draws), levels, axis=0)
+        table = pd.DataFrame(
+            {"mean": mean, "sd": sd, "lower": lower, "upper": upper}, pd.Index(self.names, name="term")
+        )
+        if ratio := self.likelihood.ratio:
+            is_ratio = [not (name.rpartition(": ")[2] == "intercept") for name in self.names]
+            is_ratio = np.array(is_ratio) & (
+                np.arange(len(mean)) > (count_own(self.likelihood)[1] if self.likelihood.is_ordered else -1)
+            )
+            with np.errstate(over="ignore"):
+                for suffix, values in {"": mean, "_lower": lower, "_upper": upper}.items():
+                    table[ratio + suffix] = np.where(is_ratio, np.exp(values), np.nan)
+        return table
+
+
+def readable_parameters(encoding: Encoding, likelihood: Likelihood, theta: np.ndarray) -> dict[str, float]:
+    """The likelihood's own, such as the noise, in the target's units."""
+    outputs, own = count_own(likelihood)
+    found = own_parameters(likelihood, theta[outputs : outputs + own])
+    found |= {"log_scale": found["log_scale"] + np.log(encoding.target.scale)} if "log_scale" in found else {}
+    return {name: float(value) for name, value in likelihood.readable(found).items()}
+
+
+def doubts(encoding: Encoding, likelihood: Likelihood, found: Gaussians) -> dict[str, float]:
+    """For each column, the variance that not knowing its value adds to a row's output."""
+    places, variances = coefficient_places(likelihood, found.means.shape[1])[1:], {}
+    squares = np.column_stack([found.mean, found.spreads])[places]
+    squares = squares - squares.mean(1, keepdims=True) if places.shape[1] > 1 else squares
+    for column, span in encoding.spans():
+        own = squares[span][: len(column.levels or ()) if column.levels is not None else 1]
+        if column.levels is not None and sum(column.shares):
+            shares = np.array(column.shares)[:, None, None] / sum(column.shares)
+            own = (own - (shares * own).sum(0)) * shares**0.5
+        variances.setdefault(column.name, float(np.sum(own**2) / places.shape[1]))
+    return variances

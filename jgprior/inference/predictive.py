@@ -1,0 +1,215 @@
+"""The predictive distribution of some rows, as a finite mixture of one likelihood."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Float
+
+from jgprior.inference.linear import coefficient_places, count_own, own_parameters
+from jgprior.models.likelihoods import Likelihood
+from jgprior.priors.gaussians import Gaussians, lower_root
+
+_FEW_ROWS, MANY_ROWS = 32, 2048
+"""The two sizes of block that are ever compiled."""
+_ATOMS_AT_ONCE = 128
+
+
+class Predictive(NamedTuple):
+    """Σₛ weightₛ·p(y | outputsₛ, ownₛ). Every array has the axes [atoms, rows]."""
+
+    likelihood: Likelihood
+    log_weights: Float[Any, "atoms rows"]
+    outputs: Float[Any, "atoms rows ..."]
+    own: dict[str, Any]
+    column: Float[Any, "atoms rows"]
+
+    @classmethod
+    def of(
+        cls,
+        likelihood: Likelihood,
+        log_weights: Any,
+        outputs: Any,
+        own: dict[str, Any],
+        column: Any,
+        log_noise: Any = 0.0,
+    ) -> "Predictive":
+        """From each atom's parameters, and each row's column and addition to `log_scale`."""
+        shape = outputs.shape[:2]
+        own = {name: np.broadcast_to(value[:, None], (*shape, *value.shape[1:])) for name, value in own.items()}
+        own |= {"log_scale": own["log_scale"] + log_noise} if "log_scale" in own else {}
+        return cls(
+            likelihood, np.broadcast_to(log_weights[:, None], shape), outputs, own, np.broadcast_to(column, shape)
+        )
+
+    def widened(self, variance: Any, nodes: Any) -> "Predictive":
+        """With normal doubt about the outputs: exactly for normal noise, else at each atom's standard `nodes`."""
+        if self.likelihood.is_normal:
+            scale = np.exp(self.own["log_scale"]) if self.own else np.asarray(self.likelihood.noise_scale)  # type: ignore[attr-defined]
+            return self._replace(column=np.sqrt(self.column**2 + variance / scale**2))
+        noise = (np.sqrt(variance)[..., None] * nodes[:, None]).reshape(self.outputs.shape)
+        return self._replace(outputs=self.outputs + noise)
+
+    def without_own_rows(self, y: np.ndarray, power: Any) -> "Predictive":
+        """Leave-one-out by truncated importance sampling, for draws that saw each row's likelihood to this power."""
+        count = len(self.log_weights)
+        ratios = power * self.ask(atom_losses, y).T[:count]
+        return self._replace(log_weights=np.minimum(ratios, np.logaddexp.reduce(ratios) - np.log(count) / 2))
+
+    @staticmethod
+    def joined(parts: "list[Predictive]") -> "Predictive":
+        arrays = jax.tree.map(lambda *leaves: np.concatenate(leaves), *(part[1:] for part in parts))
+        return Predictive(parts[0].likelihood, *arrays)
+
+    def ask(self, question: Any, values: Any = None) -> Any:
+        """`question(predictive, values)` over blocks of a fixed shape, so that it compiles once."""
+        count, rows = self.column.shape
+        size, atoms = (
+            _FEW_ROWS if rows < MANY_ROWS else MANY_ROWS,
+            np.arange(-(-count // _ATOMS_AT_ONCE) * _ATOMS_AT_ONCE),
+        )
+
+        def block(start: int) -> Any:
+            places = np.minimum(np.arange(start, start + size), rows - 1)
+            log_weights, *arrays = jax.tree.map(
+                lambda leaf: np.asarray(leaf[:, places][atoms % count], float), self[1:]
+            )
+            log_weights[count:] = -np.inf
+            return question(
+                Predictive(self.likelihood, log_weights, *arrays), None if values is None else values[places]
+            )
+
+        return np.concatenate([block(start) for start in range(0, rows, size)])[:rows]
+
+    def each(self, method: str, *values: Any, with_column: bool = True) -> Any:
+        """A method of the likelihood, at every atom and row."""
+
+        def one(own: Any, outputs: Any, column: Any, *values: Any) -> Any:
+            return getattr(self.likelihood, method)(own, outputs, *values, *[column] * with_column)
+
+        return jax.vmap(jax.vmap(one), (0, 0, 0, *[None] * len(values)))(self.own, self.outputs, self.column, *values)
+
+    def average(self, values: Any) -> Any:
+        return jnp.sum(jax.nn.softmax(self.log_weights, axis=0).T * values.T, axis=-1).T
+
+
+@jax.jit
+def losses(found: Predictive, y: Any) -> Float[Any, "rows"]:
+    return -jax.nn.logsumexp(jax.nn.log_softmax(found.log_weights, axis=0) - found.each("loss", y), axis=0)
+
+
+@jax.jit
+def atom_losses(found: Predictive, y: Any) -> Float[Any, "rows atoms"]:
+    return found.each("loss", y).T
+
+
+@jax.jit
+def probabilities(found: Predictive, _: Any = None) -> Float[Any, "rows classes"]:
+    return found.average(found.each("probabilities", with_column=False))
+
+
+@jax.jit
+def cdf(found: Predictive, y: Any) -> Float[Any, "rows"]:
+    return found.average(found.each("cdf", y))
+
+
+@jax.jit
+def mean_and_sd(found: Predictive, _: Any = None) -> Float[Any, "rows 2"]:
+    means, variances = found.each("moments")
+    mean = found.average(means)
+    return jnp.stack([mean, jnp.sqrt(found.average((means - mean) ** 2 + variances))], -1)
+
+
+@jax.jit
+def quantile(found: Predictive, level: Any) -> Float[Any, "rows"]:
+    """The least y at which each row's cdf reaches its level, by bisection."""
+    mean, sd = mean_and_sd(found).T
+    # Cantelli's inequality brackets it. Halving on the scale of arcsinh copes with a bracket of any size.
+    ends = mean - sd * jnp.sqrt(1 / level) - 1e-12, mean + sd * jnp.sqrt(1 / (1 - level)) + 1e-12
+    low, high = (
+        jnp.clip(jnp.nan_to_num(end, nan=sign * jnp.inf), -1e15, 1e15) for end, sign in zip(ends, (-1, 1), strict=True)
+    )
+    if is_discrete := found.likelihood.is_discrete:
+        low, high = jnp.maximum(jnp.floor(low) - 1, -1), jnp.ceil(high)
+
+    def halve(state: Any) -> Any:
+        count, low, high = state
+        middle = jnp.sinh((jnp.arcsinh(low) + jnp.arcsinh(high)) / 2)
+        middle = jnp.clip(jnp.round(middle), low + 1, high - 1) if is_discrete else middle
+        is_above = cdf(found, middle) >= level
+        return count + 1, jnp.where(is_above, low, middle), jnp.where(is_above, middle, high)
+
+    enough = lambda low, high: 1 if is_discrete else 1e-6 * jnp.fmin(sd, jnp.abs(low) + jnp.abs(high) + 1e-9)
+    unfinished = lambda state: (state[0] < 64) & (state[2] - state[1] > enough(*state[1:])).any()
+    return jax.lax.while_loop(unfinished, halve, (0, low, high))[2]
+
+
+def even_normals(count: int, size: int) -> np.ndarray:
+    """Points whose every column holds the same evenly spread normal quantiles, in pairs of opposite sign."""
+    from scipy.special import ndtri
+
+    half = ndtri((np.arange(count // 2) + 0.5) / count)
+    rng = np.random.default_rng(0)
+    points = rng.permuted(np.tile(half / np.sqrt(np.mean(half**2)), (size, 1)), axis=1).T * rng.choice(
+        [-1, 1], (len(half), size)
+    )
+    return np.concatenate([points, -points])
+
+
+class Atoms(NamedTuple):
+    """Points of a linear model's θ. Where `leftover` is given, each stands for a Gaussian in the coefficients."""
+
+    log_weights: Float[Any, "atoms"]
+    thetas: Float[Any, "atoms d"]
+    nodes: Float[Any, "atoms outputs"]
+    components: Any = None
+    leftover: Float[Any, "components coefficients coefficients"] | None = None
+
+    @classmethod
+    def of_draws(cls, likelihood: Likelihood, thetas: np.ndarray) -> "Atoms":
+        # Twice over, and at least a block of them, so that any doubt about the outputs has nodes enough.
+        thetas = np.tile(thetas, (1 if len(thetas) % 2 == 0 and len(thetas) >= 64 else 2 * -(-32 // len(thetas)), 1))
+        return cls(np.zeros(len(thetas)), thetas, even_normals(len(thetas), count_own(likelihood)[0]))
+
+    @classmethod
+    def of(cls, likelihood: Likelihood, found: Gaussians, count: float, *, whole: bool = False) -> "Atoms":
+        """About `count` atoms. One output needs no draws of its coefficients, unless they are wanted `whole`."""
+        (outputs, own), size = count_own(likelihood), found.means.shape[1]
+        places = coefficient_places(likelihood, size).ravel()
+        drawn, order = size if whole or outputs > 1 else own, np.r_[outputs : outputs + own, places]
+        roots = lower_root(found.roots[:, order])[:, np.argsort(order)]
+        # By the root of the weight, so that a light component still covers its share of the tails.
+        counts = 2 * np.maximum(np.round(count / 2 * found.weights**0.5 / np.sum(found.weights**0.5)), 1).astype(int)
+        components = np.repeat(np.arange(len(counts)), counts)
+        noise = [even_normals(each, drawn + outputs) for each in counts]
+        thetas = [
+            mean + each[:, :drawn] @ root[:, :drawn].T
+            for mean, root, each in zip(found.means, roots, noise, strict=True)
+        ]
+        leftover = None if drawn == size else roots[:, places, drawn:]
+        log_weights = (found.log_weights - np.log(counts))[components]
+        return cls(log_weights, np.concatenate(thetas), np.concatenate(noise)[:, drawn:], components, leftover)
+
+    def predictive(
+        self, likelihood: Likelihood, x: Any, column: Any, offset: Any = 0.0, log_noise: Any = 0.0, doubt: Any = 0.0
+    ) -> Predictive:
+        outputs, own = count_own(likelihood)
+        design = np.column_stack([np.ones(len(x)), x])
+        found = np.tensordot(design, self.thetas[:, coefficient_places(likelihood, self.thetas.shape[1])], (1, 1))
+        found = (found.swapaxes(0, 1) + offset).reshape(len(self.thetas), len(x), *likelihood.output_shape)
+        parameters = own_parameters(likelihood, self.thetas[:, outputs : outputs + own])
+        predictive = Predictive.of(likelihood, self.log_weights, found, parameters, column, log_noise)
+        if self.leftover is None and not np.any(doubt):
+            return predictive
+        variance = 0 if self.leftover is None else np.sum((design @ self.leftover) ** 2, -1)[self.components]
+        return predictive.widened(np.broadcast_to(variance + doubt, found.shape[:2]), self.nodes)
+
+
+def lam_slopes(log_weights: np.ndarray, training: np.ndarray, test: np.ndarray) -> np.ndarray:
+    """The derivative in λ of each test row's loss under the model average: −Cov(p, S)/E p.
+
+    `training` is each draw's total loss, which is −S, and `test` the losses as [rows, draws].
+    """
+    normalised = lambda logs: np.exp(logs - np.logaddexp.reduce(logs, axis=-1, keepdims=True))
+    return np.sum((normalised(log_weights - test) - normalised(log_weights)) * (training - training.mean()), axis=-1)

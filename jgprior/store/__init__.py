@@ -1,0 +1,1 @@
+"""Run folders and saved models on disk, in every format version. Nothing here loads JAX."""
