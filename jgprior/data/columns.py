@@ -129,7 +129,7 @@ class ColumnReader:
 
     def _parsed(self, name: str, known: Format) -> tuple[np.ndarray, Format]:
         if (plain := self._plain(name)) is not None:
-            has_point = not self.cells.is_typed and bool((plain[:1000] % 1 > 0).any())
+            has_point = not self.cells.is_typed and bool((np.modf(plain[:1000])[0] != 0).any())
             return plain, Format("." if has_point else None, None if self.cells.is_typed else "")
         found = self.survey(name)
         mark = self._decimal_mark(name, found, known)

@@ -195,7 +195,7 @@ def learn_from_table(
             "center_scale and spread_scale are for integration, and a flexible prior or num_steps for descent. Keep one."
         )
     data, blank, groups, origin, warnings = planned(data, likelihood, n, has_scales, levels, seed)
-    rows, count = linear_rows(data, blank.encoding), groups.max() + 1
+    rows, count = linear_rows(data, blank.encoding), int(groups.max()) + 1
     size = _count_parameters(blank)
     is_few = "pool" not in origin and (count <= MAX_GROUPS_TO_INTEGRATE or count == len(data))
     with in_float64():
