@@ -11,15 +11,16 @@ from typing import Any
 import numpy as np
 
 TOLERANCES = {
-    "Jensen gap": 1e-4,
-    "its gradient": 1e-4,
+    "Jensen gap": 1e-2,
+    "its gradient": 1e-2,
     "MAP": 1e-3,
     "Laplace covariance": 1e-2,
     "NUTS mean": 0.05,
     "log-marginal": 0.01,
     "kl inverse": 1e-5,
 }
-"""Relative, in norm. The samplers' are Monte Carlo error, because rounding sends their chains apart."""
+"""Relative, in norm. The first two are part of a user's training step, so they run at the device's default precision.
+The samplers' are Monte Carlo error, because rounding sends their chains apart."""
 
 
 def numbers(device: Any) -> dict[str, np.ndarray]:
@@ -28,7 +29,7 @@ def numbers(device: Any) -> dict[str, np.ndarray]:
     import jgprior as jg
 
     data = jg.data.load("breast_cancer")
-    with jax.default_device(device), jax.default_matmul_precision("highest"):
+    with jax.default_device(device):
         rows, model, key = jg.data.Encoding.fit(data).batch(data), jg.models.Logistic(30), jax.random.key(0)
         prior, gap = jg.priors.Normal(model.init(), 1.0), jg.JensenGap(model.loss, rows)
         posterior = jg.Posterior(model.loss, prior, rows)

@@ -30,9 +30,11 @@ from .inference import sample_nuts as sample_nuts
 from .inference import sample_sgmcmc as sample_sgmcmc
 from .inference import select_by_marginal as select_by_marginal
 from .learning.descent import learn_prior as learn_prior
+from .learning.transfer import fine_tune as fine_tune
 from .models import Model as Model
 from .regularizers import InputGradient as InputGradient
 from .regularizers import JensenGap as JensenGap
+from .regularizers import LearnedWeights as LearnedWeights
 from .regularizers import LossVariance as LossVariance
 from .regularizers import RunningGap as RunningGap
 from .regularizers import RunningVariance as RunningVariance

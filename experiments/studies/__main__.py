@@ -9,7 +9,16 @@ import pandas as pd
 
 from jgprior.runner.report.figures import STYLE
 
-NAMES = ("taylor", "input_gradients", "overfitting", "regularizers", "regression", "cold_posterior")
+NAMES = (
+    "taylor",
+    "input_gradients",
+    "overfitting",
+    "regularizers",
+    "regression",
+    "cold_posterior",
+    "transfer",
+    "noisy_labels",
+)
 
 
 def main(argv: list[str] | None = None) -> None:

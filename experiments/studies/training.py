@@ -36,7 +36,7 @@ class Splits(NamedTuple):
 
 
 @functools.cache
-def _images(name: str) -> tuple[np.ndarray, np.ndarray]:
+def images(name: str) -> tuple[np.ndarray, np.ndarray]:
     data = jg.data.load(name)
     x = np.asarray(data.features, np.float32) / (16 if name == "digits" else 1)
     return (x - np.float32(0.3)) / np.float32(0.35), np.asarray(data.target, np.int32)
@@ -47,11 +47,11 @@ def splits(name: str, seed: int, label_noise: float = 0.0) -> Splits:
 
     `label_noise` is the share of training labels that are redrawn at random. Validation labels are clean.
     """
-    (x, y), rng = _images(name), np.random.default_rng(seed)
+    (x, y), rng = images(name), np.random.default_rng(seed)
     n, num_validation = (150, 300) if name == "digits" else (1000, 2000)
     train, validation, rest = np.split(rng.permutation(len(y)), [n, n + num_validation])
     labels = np.where(rng.random(n) < label_noise, rng.integers(10, size=n), y[train]).astype(np.int32)
-    test = (x[rest], y[rest]) if name == "digits" else _images("fashion_mnist_test")
+    test = (x[rest], y[rest]) if name == "digits" else images("fashion_mnist_test")
     return jax.device_put(Splits((x[train], labels), (x[validation], y[validation]), test))
 
 
@@ -62,9 +62,9 @@ def classifier(data: Splits) -> jg.models.MLP:
 def _augmented(key: Any, x: Any) -> Any:
     """The batch shifted by up to a pixel each way, and half of it mirrored."""
     shift_key, mirror_key = jax.random.split(key)
-    images = x.reshape(len(x), *[math.isqrt(x.shape[1])] * 2)
-    images = jnp.where(jax.random.bernoulli(mirror_key, shape=(len(x), 1, 1)), images[..., ::-1], images)
-    return jnp.roll(images, jax.random.randint(shift_key, (2,), -1, 2), (1, 2)).reshape(x.shape)
+    shaped = x.reshape(len(x), *[math.isqrt(x.shape[1])] * 2)
+    shaped = jnp.where(jax.random.bernoulli(mirror_key, shape=(len(x), 1, 1)), shaped[..., ::-1], shaped)
+    return jnp.roll(shaped, jax.random.randint(shift_key, (2,), -1, 2), (1, 2)).reshape(x.shape)
 
 
 def train(key: Any, model: Any, data: Any, recipe: Recipe, num_steps: int) -> Any:

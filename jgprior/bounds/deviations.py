@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from jgprior import _defaults as defaults
 from jgprior._core.checks import check_counts, checked_scalar
+from jgprior._core.precision import precisely
 from jgprior._core.types import Batch, Key, LossFn, Number, Theta
 from jgprior.bounds.kinds import Bound, Kind
 from jgprior.bounds.kl import confidence_cost
@@ -22,6 +23,7 @@ def _kind(is_true: bool, saw_data: bool) -> Kind:
     return "objective" if saw_data else "bound" if is_true else "estimate"
 
 
+@precisely
 def deviation_bound(
     loss_fn: LossFn,
     theta: Theta,
@@ -58,6 +60,7 @@ def deviation_bound(
     return Bound(terms, jnp.zeros(()), kind, delta, ())
 
 
+@precisely
 def prior_deviation_bound(
     key: Key,
     loss_fn: LossFn,

@@ -10,6 +10,7 @@ import optax
 from jaxtyping import Array
 
 from jgprior._core.checks import check_range, is_concrete
+from jgprior._core.precision import precise_jit, precisely
 from jgprior._core.trees import as_pytree, flatten_samples, ravel, take_sample
 from jgprior._core.types import Key, Number, Penalty, Scalar, Theta, Vector
 from jgprior.inference.annealing import Annealing, AnnealingRun, anneal, check_annealable, population_scale
@@ -59,7 +60,7 @@ def _log_factor(prior: Prior, gap: Penalty, n: Scalar, theta: Theta) -> Scalar:
     return jnp.where(n == 0, 0, n * gap(theta)) + log_tilt(prior, theta)
 
 
-@eqx.filter_jit
+@precise_jit
 def _tail_ratio(key: Key, base: Any, log_factor: Penalty) -> Scalar:
     """Annealing cannot see an infinite tail, so search for one: climb the ratio on two far spheres."""
     draw_key, direction_key = jax.random.split(key)
@@ -92,6 +93,7 @@ def _tail_ratio(key: Key, base: Any, log_factor: Penalty) -> Scalar:
     return jax.vmap(farthest)(jax.vmap(climb)(starts, jnp.repeat(radii[jnp.array([0, -1])], _NUM_DIRECTIONS))).max()
 
 
+@precisely
 def estimate_overfitting(key: Key, prior: Prior, gap: Penalty, n: Number, effort: Annealing) -> OverfittingTerm:
     check_range("n", n)
     base, gap, remaining, rest = untilted(prior), as_pytree(gap), jnp.asarray(n, float), prior
@@ -109,6 +111,7 @@ def estimate_overfitting(key: Key, prior: Prior, gap: Penalty, n: Number, effort
     return OverfittingTerm(value, stderr, ratio, (run, normaliser) if normaliser else (run,), exact)
 
 
+@precisely
 def overfitting_term(
     key: Key, prior: Prior, gap: Penalty, n: Number, *, effort: Annealing = DEFAULT_EFFORT
 ) -> OverfittingTerm:

@@ -10,6 +10,7 @@ from jaxtyping import Array, Float
 from jgprior import _defaults as defaults
 from jgprior._core.batches import Rows
 from jgprior._core.checks import check_counts, check_range, checked_scalar, is_concrete, known_equal
+from jgprior._core.precision import precise_jit, precisely
 from jgprior._core.trees import ravel, take_sample
 from jgprior._core.types import Batch, Key, LossFn, Number, Scalar
 from jgprior.bounds.kinds import Bound, Kind, reuses_rows
@@ -75,6 +76,7 @@ def _kind(posterior: Posterior, gap: Any, safe_r: bool, saw_data: bool) -> Kind:
     return "bound" if same_source and safe_r else "estimate"
 
 
+@precisely
 def high_probability_bound(
     key: Key,
     posterior: Posterior,
@@ -133,7 +135,7 @@ class ExpectationBound(Bound):
     """The CE of each data set's posterior, under the source."""
 
 
-@eqx.filter_jit
+@precise_jit
 def _simulate(keys: Key, loss_fn: LossFn, prior: Prior, source: Any, n: int, lam: Scalar, effort: Annealing) -> Any:
     base = untilted(prior)
     unravel = ravel(take_sample(base.sample(keys[0], 1), 0))[1]
@@ -154,6 +156,7 @@ def _simulate(keys: Key, loss_fn: LossFn, prior: Prior, source: Any, n: int, lam
     return jax.lax.map(one, keys)
 
 
+@precisely
 def expectation_bound(
     key: Key,
     loss_fn: LossFn,
@@ -192,6 +195,7 @@ def expectation_bound(
     ).reported()
 
 
+@precisely
 def variational_bound(
     key: Key,
     q: Normal | MultivariateNormal,

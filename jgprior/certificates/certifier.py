@@ -1,12 +1,14 @@
 """Training a Gaussian posterior on its own PAC-Bayes-kl certificate."""
 
 import dataclasses
+import functools
 import math
 from typing import Any, Literal
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.scipy.special import logit
 
@@ -15,6 +17,8 @@ from jgprior import priors
 from jgprior._core.batches import Rows, count_rows, take_rows
 from jgprior._core.checks import check_counts, check_range
 from jgprior._core.gaussian import Gaussian
+from jgprior._core.precision import precise_jit
+from jgprior._core.resuming import resumable
 from jgprior._core.trees import flatten, map_parameters, ravel
 from jgprior._core.types import Batch, Key, Scalar, Theta, Vector
 from jgprior.bounds import catoni, kl_inverse, pac_bayes_kl
@@ -42,6 +46,7 @@ Shape = Literal["isotropic", "cov_yx", "jensen_gap"]
 _DRAW_SHARE = 0.2
 """The part of δ that pays for estimating the empirical risk by draws."""
 _EXPECTED_KL = 1.0
+_NETWORK_TRAINING = MAP(optax.adam(optax.cosine_decay_schedule(3e-3, 3000)), 3000, BATCH_SIZE)
 
 
 class Certifier(eqx.Module):
@@ -66,31 +71,32 @@ class Certifier(eqx.Module):
         if self.shape not in Shape.__args__:  # type: ignore[attr-defined]
             raise InputError(f"`shape` must be isotropic, cov_yx or jensen_gap, but got {self.shape!r}.")
 
+    @precise_jit
     def _base_scale(self, key: Key, model: Any, init: Theta, rows: Batch) -> Any:
         """Chosen inside the prior's rows, which costs the certificate nothing."""
         if self.base_scale or not trait(model, "is_linear") or count_rows(rows) < 20:
-            return self.base_scale or 1.0
+            return jnp.asarray(self.base_scale or 1.0)
         folds, scales = assign_folds(key, count_rows(rows), 3), jnp.array([0.1, 0.3, 1.0, 3.0, 10.0])
         make = lambda fold, lam, scale: Posterior(model.loss, priors.Normal(0.0, scale), rows, weights=folds != fold)
         return score_candidates(make, init, folds, 3, jnp.ones(1), scales, MAP()).strength
 
-    @eqx.filter_jit
     def learn_prior(self, key: Key, model: Any, init: Theta, rows: Batch) -> Gaussian:
         """From the prior's rows alone. Any mean is valid, so an unfinished fit only loosens the certificate."""
         base = priors.Normal(map_parameters(jnp.zeros_like, init), self._base_scale(key, model, init, rows))
-        method = (
-            MAP()
-            if trait(model, "is_linear")
-            else MAP(optax.adam(optax.cosine_decay_schedule(3e-3, 3000)), 3000, BATCH_SIZE)
-        )
+        method = MAP() if trait(model, "is_linear") else _NETWORK_TRAINING
         method = suited(method, posterior := Posterior(model.loss, base, rows), init)
         energy = method.energy(posterior, init)
-        centre = method.position(energy, method.iterate(key, energy))
+        start, advance = lambda: method.start(key, energy), functools.partial(method.advance, energy)
+        state = resumable("prior", (key, energy), start, advance, method.total_steps)
+        return self._shaped(key, model, init, rows, base, method.position(energy, state))
+
+    @precise_jit
+    def _shaped(self, key: Key, model: Any, init: Theta, rows: Batch, base: Any, centre: Vector) -> Gaussian:
         prior = Gaussian(centre, jnp.ones_like(centre))
         if self.shape == "jensen_gap":
             check_dense(init, "shape='isotropic'")
             tilted = Posterior.with_jensen_gap(model.loss, base, rows, rows)
-            geometry = dense_geometry(key, MAP().energy(tilted, energy.theta(centre)))
+            geometry = dense_geometry(key, MAP().energy(tilted, ravel(init)[1](centre)))
             prior = Gaussian(geometry.centre, geometry.root)
         elif self.shape == "cov_yx":
             if not trait(model, "has_linear_margin"):
@@ -105,17 +111,36 @@ class Certifier(eqx.Module):
             size = jnp.sqrt(jnp.sum(prior.root**2) / len(centre))
         return Gaussian(prior.centre, prior.root / jnp.where(size > 0, size, 1))
 
-    def _descend(self, key: Key, objective: Any, like: Vector) -> Move:
-        optimizer = optax.adam(optax.cosine_decay_schedule(self.learning_rate, self.num_steps))
+    def _optimizer(self) -> Any:
+        return optax.adam(optax.cosine_decay_schedule(self.learning_rate, self.num_steps))
 
-        def step(index: Any, state: Any) -> Any:
-            update, following = optimizer.update(
-                jax.grad(objective)(state[0], jax.random.fold_in(key, index)), state[1]
-            )
-            return optax.apply_updates(state[0], update), following
+    @eqx.filter_jit
+    def _start(self, like: Vector, count: int) -> Any:
+        moves = Move(*jnp.zeros((2, count, len(like)), like.dtype))
+        return moves, jax.vmap(self._optimizer().init)(moves)
 
-        start = Move(jnp.zeros_like(like), jnp.zeros_like(like))
-        return jax.lax.fori_loop(0, self.num_steps, step, (start, optimizer.init(start)))[0]
+    def _objective(self, risk: Risk, m: int, num_scales: int) -> Any:
+        delta = self.delta * (1 if has_closed_form(risk) else 1 - _DRAW_SHARE)
+        return lambda empirical, kl: self._bound(empirical, kl, m, delta, num_scales * self.choices)
+
+    @precise_jit
+    def _descend(
+        self, key: Key, risk: Risk, like: Theta, unit_prior: Gaussian, rows: Rows, m: int, scales: Any, *steps: Any
+    ) -> Any:
+        """`steps` are the state, with a move for each scale of the prior, and where to begin and end."""
+        bound, (state, begin, end) = self._objective(risk, m, len(scales)), steps
+
+        def descend(arguments: Any) -> Any:
+            empirical = training_risk(risk, like, Gaussian(unit_prior.centre, arguments[0] * unit_prior.root), rows)
+
+            def step(index: Any, state: Any) -> Any:
+                objective = lambda move: bound(empirical(move, jax.random.fold_in(key, index)), move.kl)
+                update, following = self._optimizer().update(jax.grad(objective)(state[0]), state[1])
+                return optax.apply_updates(state[0], update), following
+
+            return jax.lax.fori_loop(begin, end, step, arguments[1])
+
+        return jax.lax.map(descend, (scales, state))
 
     def _bound(self, empirical: Any, kl: Any, m: int, delta: float, choices: int) -> Scalar:
         if self.expected_risk is None:
@@ -137,30 +162,44 @@ class Certifier(eqx.Module):
         bound = pac_bayes_kl(empirical, kl, m, self.delta * (1 - 2 * _DRAW_SHARE), choices=choices)
         return kl_inverse(bound, math.log(self.choices / (self.delta * _DRAW_SHARE)) / self.num_averaged)
 
-    @eqx.filter_jit
     def train(
         self, key: Key, risk: Risk, like: Theta, unit_prior: Gaussian, rows: Rows, m: int, origin: str
     ) -> Certificate:
         """The rows make up m units. The prior came from a `split`, from `outside`, or from these `same` rows."""
-        linear, unravel = trait(risk.model, "is_linear"), ravel(like)[1]
-        default = (1.0,) if origin == "outside" else (0.05, 0.7) if linear else (0.01, 0.03, 0.1)
-        scales, closed_form = self.scales or default, has_closed_form(risk)
-        delta, choices = self.delta * (1 if closed_form else 1 - _DRAW_SHARE), len(scales) * self.choices
-        bound = lambda empirical, kl: self._bound(empirical, kl, m, delta, choices)
-        train_key, choice_key, draw_key = jax.random.split(key, 3)
+        default = (
+            (1.0,) if origin == "outside" else (0.05, 0.7) if trait(risk.model, "is_linear") else (0.01, 0.03, 0.1)
+        )
+        scales, keys = np.array(self.scales or default, unit_prior.centre.dtype), jax.random.split(key, 3)
+        inputs, start = (risk, like, unit_prior, rows, m, scales), lambda: self._start(unit_prior.centre, len(scales))
+        advance = functools.partial(self._descend, keys[0], *inputs)
+        moves = resumable("certificate", (key, inputs), start, advance, self.num_steps)[0]
+        return self._certificate(keys[1:], *inputs, moves, origin)
 
-        def fit(scale: Scalar) -> tuple[Any, Scalar, Scalar]:
-            prior = Gaussian(unit_prior.centre, scale * unit_prior.root)
-            empirical = training_risk(risk, like, prior, rows)
-            move = self._descend(train_key, lambda move, key: bound(empirical(move, key), move.kl), prior.centre)
+    @precise_jit
+    def _certificate(
+        self,
+        keys: Key,
+        risk: Risk,
+        like: Theta,
+        unit_prior: Gaussian,
+        rows: Rows,
+        m: int,
+        candidates: Any,
+        moves: Move,
+        origin: str,
+    ) -> Certificate:
+        closed_form, unravel, (choice_key, draw_key) = has_closed_form(risk), ravel(like)[1], keys
+        bound, choices = self._objective(risk, m, len(candidates)), len(candidates) * self.choices
+
+        def score(arguments: Any) -> tuple[Any, Scalar, Scalar]:
+            prior, move = Gaussian(unit_prior.centre, arguments[0] * unit_prior.root), arguments[1]
             if closed_form:
-                found = empirical(move, choice_key)
+                found = training_risk(risk, like, prior, rows)(move, choice_key)
             else:
                 found = risk_by_draws(choice_key, risk, like, moved(prior, move), rows, 1)[0]
             return move, found, bound(jnp.minimum(found, 1), move.kl)
 
-        candidates = jnp.array(scales, unit_prior.centre.dtype)
-        fits = jax.lax.map(fit, candidates)
+        fits = jax.lax.map(score, (candidates, moves))
         best = jnp.argmin(jnp.nan_to_num(fits[2], nan=jnp.inf))
         move, empirical, _ = take_rows(fits, best)
         prior = Gaussian(unit_prior.centre, candidates[best] * unit_prior.root)

@@ -9,6 +9,7 @@ import numpy as np
 from jgprior import _defaults as defaults
 from jgprior._core.batches import Rows, count_rows
 from jgprior._core.checks import check_counts, check_range
+from jgprior._core.precision import precisely
 from jgprior._core.types import Batch, LossFn, Theta
 from jgprior.certificates.risks import Risk, majority_error
 from jgprior.certificates.statements import Statement, up
@@ -59,6 +60,7 @@ class HoldOutCertificate(Statement):
         return [first, *self.repeats(), *beside, *self.caveats()]
 
 
+@precisely
 def certify_hold_out(
     model: Model,
     theta: Theta,

@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jgprior._core.batches import Rows, take_rows
 from jgprior._core.gaussian import Gaussian
+from jgprior._core.precision import precise_jit
 from jgprior._core.trees import ravel
 from jgprior._core.types import Key, Scalar, Theta, Vector
 from jgprior.certificates.risks import Risk
@@ -112,7 +112,7 @@ def risk_by_draws(key: Key, risk: Risk, like: Theta, q: Gaussian, rows: Rows, pa
     return values.mean(), ((values >= 0) & (values <= 1)).all()
 
 
-@eqx.filter_jit
+@precise_jit
 def randomised_probabilities(key: Key, model: Any, like: Theta, q: Gaussian, x: Any) -> Float[Array, "n classes"]:
     """Each row's class probabilities under a θ of its own."""
 

@@ -175,7 +175,7 @@ def init(name: Annotated[str, typer.Argument(help="A shipped config, such as qui
 
 @app.command()
 def status(folder: Folder) -> None:
-    """List a run's trials: done, failed or pending."""
+    """List a run's trials: done, failed or pending; under SLURM, also queued, running or stopped."""
     from jgprior.cli import studies as commands
 
     commands.status(commands.RunFolder(folder))

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+from collections import Counter
 from pathlib import Path
 
 from jgprior._files import write_whole
@@ -10,6 +11,7 @@ from jgprior.runner.config import building as configs
 from jgprior.runner.config.building import Config
 from jgprior.runner.config.schema import Slurm
 from jgprior.runner.execution.folder import RunFolder
+from jgprior.runner.execution.queue import job_states
 from jgprior.runner.execution.stopping import Interrupted
 from jgprior.runner.report.console import say, show_table
 from jgprior.runner.report.escaping import printable
@@ -52,11 +54,8 @@ def run(config: Config, folder: RunFolder, shard: tuple[int, int] = (0, 1)) -> i
 def _submit(config: Config, slurm: Slurm, folder: RunFolder) -> int:
     from jgprior.runner.execution.cluster import submit
 
-    jobs = submit(config, slurm, folder)
-    if jobs and slurm.executor == "slurm":
+    if submit(config, slurm, folder):
         return 0
-    for job in jobs:
-        job.wait()
     report(folder, exports=False)
     return 0 if all(folder.is_done(trial.id) for trial in config.trials) else 1
 
@@ -82,14 +81,20 @@ def report(folder: RunFolder, *, exports: bool) -> None:
 
 
 def status(folder: RunFolder) -> None:
-    rows = []
+    rows, jobs = [], job_states(folder)
     for trial in folder.config.trials:
         record = folder.record(trial.id) or {"status": "pending", "error": None, "warnings": []}
         if record["status"] == "done" and (lost := folder.lost_file(record)):
             record |= {"status": "failed", "error": f"{lost} is missing or damaged. Run the same command again."}
+        if record["status"] == "pending" and trial.id in jobs:
+            job, state = jobs[trial.id]
+            stopped = f"Job {job} ended first; its log is in {folder.path / 'slurm'}. Run the same command to continue."
+            record |= {"status": state or "stopped", "error": f"Job {job}." if state else stopped}
         rows.append([trial.id, record["status"], trial.label, record["error"] or " ".join(record["warnings"])])
     show_table(["trial", "status", "settings", "message"], rows)
-    counts = ", ".join(f"{sum(row[1] == state for row in rows)} {state}" for state in ("done", "failed", "pending"))
+    tally = Counter(done=0, failed=0, pending=0)
+    tally.update(row[1] for row in rows)
+    counts = ", ".join(f"{count} {state}" for state, count in tally.items())
     print(f"{counts}; {len(list(folder.checkpoint_path('any').parent.glob('*.npz')))} checkpoint(s)")
 
 

@@ -183,7 +183,7 @@ class CarriedPrior:
         """The coefficients of `num` new groups, with the terms of `summary` as columns."""
         check_counts(num=num)
         found = self.without_rows()
-        return Terms.of(found.encoding, found.likelihood).values(found.coefficients().draws(num, random_state))
+        return found.terms.values(found.coefficients().draws(num, random_state))
 
     @property
     def worth(self) -> float:

@@ -237,7 +237,8 @@ class Fitted:
     def cautions(self, data: Dataset) -> tuple[list[str], list[str]]:
         """On these rows' missing and unseen values, and on those that lie far out."""
         if data.column is not None and not self.likelihood.is_censored:
-            if (row := self.likelihood.first_invalid(np.zeros(len(data)), data.column.to_numpy(float))) is not None:
+            row = self.likelihood.first_invalid(np.zeros(len(data)), data.column.to_numpy(float))
+            if row is not None:
                 raise InputError(
                     f"In {data.place(row)}, the {data.role} {data.column.name!r} is {data.column.iloc[row]:g}. A prediction needs one that is above 0."
                 )
@@ -257,10 +258,14 @@ class Fitted:
     def has_draws(self) -> bool:
         return self.thetas is not None and len(np.unique(flat_draws(self.thetas)[:, -8:], axis=0)) > 20
 
+    @property
+    def terms(self) -> Terms:
+        return Terms.of(self.encoding, self.likelihood)
+
     def summary(self, mass: float) -> pd.DataFrame:
         found = self.coefficients()
         draws = self._flat_thetas if self.has_draws and not self.members else None
-        return Terms.of(self.encoding, self.likelihood).summary(found, mass, draws)
+        return self.terms.summary(found, mass, draws)
 
     def draws(self, count: int, seed: int = 0) -> np.ndarray:
         """Flattened θ of a linear model."""
@@ -327,4 +332,4 @@ class Fitted:
         with in_float64():
             flat = lambda part: np.asarray(flatten(from_named(packing.under(arrays, f"{part}."), self._like)))
             root = np.linalg.inv(arrays["root"]) if "root" in arrays else flat("scale")
-            return dataclasses.replace(self, randomised=Gaussian(flat("loc"), root))
+            return dataclasses.replace(self, randomised=Gaussian(flat("loc"), root))  # type: ignore[arg-type]

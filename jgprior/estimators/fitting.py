@@ -99,7 +99,7 @@ def _averaged_modes(
 
 def _unidentified(found: Fitted) -> list[str]:
     """Under a wide prior: coefficients that the rows leave nearly as uncertain as they were."""
-    terms = Terms.of(found.encoding, found.likelihood)
+    terms = found.terms
     ratios = np.linalg.norm(terms.directions @ found.coefficients().spreads, axis=1) / np.linalg.norm(
         terms.directions, axis=1
     )

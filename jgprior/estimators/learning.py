@@ -78,7 +78,7 @@ def _baselines(found: LearnedFeatures, rows: LinearRows) -> dict[str, float]:
 def _by_descent(
     blank: Fitted, rows: LinearRows, groups: Any, n: int, network: Any, compare: bool, **options: Any
 ) -> tuple[CarriedPrior, list[str]]:
-    likelihood, encoding, notes = blank.likelihood, blank.encoding, []
+    likelihood, encoding, notes = blank.likelihood, blank.encoding, list[str]()
     x = np.column_stack([rows.x, rows.column]) if likelihood.has_column else rows.x
     found = learn_features(likelihood, (x, rows.y), groups, n, network=network, weights=rows.weights, **options)
     some, members = rows.take(slice(None, None, len(x) // _SAMPLED_ROWS + 1)), []

@@ -53,7 +53,7 @@ class _Estimator(BaseEstimator):
             )
         carried = CarriedPrior.unloaded(prior) if is_file else prior if isinstance(prior, CarriedPrior) else None
         known, role = (
-            carried and carried.encoding,
+            carried.encoding if carried else None,
             next((role for role, name in roles.items() if name is not None), None),
         )
         name = self.likelihood if known else likelihood_name(self.likelihood, role, has_classes)
@@ -92,7 +92,7 @@ class _Estimator(BaseEstimator):
     def _adopt(self, fitted: Fitted, *, speak: bool = False) -> Self:
         self.fitted_, self.warnings_, self.notes_ = fitted, list(fitted.warnings), list(fitted.about.get("advice", ()))
         self.n_features_in_ = len(names := self._names or list(fitted.encoding.by_name))
-        vars(self).pop("feature_names_in_", None)
+        self.__dict__.pop("feature_names_in_", None)
         if fitted.about.get("from_frame", True):
             self.feature_names_in_ = np.array(names, object)
         if speak:
@@ -142,7 +142,7 @@ class _Estimator(BaseEstimator):
         by_chain = lambda values: np.asarray(values)[: len(draws) // 2 * 2].reshape(
             2, len(draws) // 2, *np.shape(values)[1:]
         )
-        terms = Terms.of(fitted.encoding, fitted.likelihood).values(draws)
+        terms = fitted.terms.values(draws)
         groups = {"posterior": {str(name): by_chain(values) for name, values in terms.items()}}
         if y is not None:
             if any(member.warp for member in fitted.members):
@@ -217,7 +217,7 @@ class Classifier(ClassifierMixin, _Estimator):
         data, about, name, prior = self._table(
             X, y, True, weights=sample_weight, groups=groups, judges=plan and plan.judges
         )
-        vars(self).pop("certificate_", None)
+        self.__dict__.pop("certificate_", None)
         if plan is None:
             return self._fit(data, about, name, prior)
         fitted, self.certificate_, _ = certify_table(data, plan, name, prior)

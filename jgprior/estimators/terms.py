@@ -1,5 +1,6 @@
 """Coefficients in the columns' own units: the intercept, slopes, and contrasts with a first level."""
 
+import itertools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -51,7 +52,7 @@ class Terms(NamedTuple):
 
     @classmethod
     def of(cls, encoding: Encoding, likelihood: Likelihood) -> "Terms":
-        rows, intercept = {}, np.zeros(encoding.num_features)
+        rows, intercept = dict[str, Any](), np.zeros(encoding.num_features)
         for column in encoding.by_name.values():
             zero, terms = _contrasts(encoding, column)
             intercept, rows = intercept + zero, rows | {name: np.r_[0, each] for name, each in terms.items()}
@@ -69,7 +70,7 @@ class Terms(NamedTuple):
         flat, constants = directions.reshape(-1, size), encoding.target.mean * (np.arange(len(names)) == 0)
         gaps = np.zeros(flat.shape)
         if likelihood.is_ordered:
-            names = [f"{low}|{high}" for low, high in zip(classes, classes[1:], strict=False)] + names[1:]
+            names = [f"{low}|{high}" for low, high in itertools.pairwise(classes)] + names[1:]
             flat = np.vstack([np.tile(-flat[0], (own + 1, 1)), flat[1:]])
             gaps, constants = np.zeros(flat.shape), np.zeros(len(names))
             gaps[: own + 1, 1 : own + 1] = np.tri(own + 1, own, -1)
@@ -81,6 +82,12 @@ class Terms(NamedTuple):
             self.constants + thetas @ self.directions.T + np.exp(thetas[:, used]) @ self.gaps[:, used].T,
             columns=self.names,
         )
+
+    def named(self, theta: Any) -> dict[str, Any]:
+        """The terms of one flattened θ, which may be traced."""
+        xp, used = theta.__array_namespace__(), self.gaps.any(0)
+        values = self.constants + theta @ self.directions.T + xp.exp(theta[used]) @ self.gaps[:, used].T
+        return dict(zip(self.names, values, strict=True))
 
     def summary(self, found: Gaussians, mass: float, draws: np.ndarray | None = None) -> pd.DataFrame:
         """Intervals are central: those of `draws` if given, else of the Gaussians, with cut-points linearised."""
@@ -94,8 +101,7 @@ class Terms(NamedTuple):
             {"mean": mean, "sd": sd, "lower": lower, "upper": upper}, pd.Index(self.names, name="term")
         )
         if ratio := self.likelihood.ratio:
-            is_ratio = [not (name.rpartition(": ")[2] == "intercept") for name in self.names]
-            is_ratio = np.array(is_ratio) & (
+            is_ratio = np.array([name.rpartition(": ")[2] != "intercept" for name in self.names]) & (
                 np.arange(len(mean)) > (count_own(self.likelihood)[1] if self.likelihood.is_ordered else -1)
             )
             with np.errstate(over="ignore"):
@@ -114,12 +120,12 @@ def readable_parameters(encoding: Encoding, likelihood: Likelihood, theta: np.nd
 
 def doubts(encoding: Encoding, likelihood: Likelihood, found: Gaussians) -> dict[str, float]:
     """For each column, the variance that not knowing its value adds to a row's output."""
-    places, variances = coefficient_places(likelihood, found.means.shape[1])[1:], {}
+    places, variances = coefficient_places(likelihood, found.means.shape[1])[1:], dict[str, float]()
     squares = np.column_stack([found.mean, found.spreads])[places]
     squares = squares - squares.mean(1, keepdims=True) if places.shape[1] > 1 else squares
     for column, span in encoding.spans():
         own = squares[span][: len(column.levels or ()) if column.levels is not None else 1]
-        if column.levels is not None and sum(column.shares):
+        if column.levels is not None and any(column.shares):
             shares = np.array(column.shares)[:, None, None] / sum(column.shares)
             own = (own - (shares * own).sum(0)) * shares**0.5
         variances.setdefault(column.name, float(np.sum(own**2) / places.shape[1]))

@@ -15,6 +15,8 @@ from jaxtyping import Array, Float
 
 from jgprior import _defaults as defaults
 from jgprior._core.checks import check_counts
+from jgprior._core.precision import precise_jit
+from jgprior._core.resuming import resumable
 from jgprior._core.trees import choose, flatten_samples, ravel, take_sample
 from jgprior._core.types import Key, Penalty, Scalar
 from jgprior.errors import InputError
@@ -168,17 +170,24 @@ def _move(
     return jax.vmap(choose)(accepted, end, start), chance
 
 
-@eqx.filter_jit
-def anneal(key: Key, base: Any, log_factor: Penalty, settings: Annealing) -> AnnealingRun:
-    if isinstance(base, Discrete):
-        return _enumerate(base, log_factor)
-    runs, size = settings.num_runs + _PILOT_RUNS, settings.num_particles
-    pilot = slice(_PILOT_RUNS * size)
-    sample_key, key = jax.random.split(key)
-    thetas = base.sample(sample_key, runs * size)
-    flat, unravel = ravel(take_sample(thetas, 0))
+def _target(key: Key, base: Any, log_factor: Penalty, settings: Annealing) -> _Target:
+    unravel = ravel(take_sample(base.sample(key, 1), 0))[1]
     of_flat = lambda log_density: lambda z: jnp.asarray(log_density(unravel(z)), z.dtype)
-    target = _Target(of_flat(base.log_prob), of_flat(log_factor), size)
+    return _Target(of_flat(base.log_prob), of_flat(log_factor), settings.num_particles)
+
+
+@precise_jit
+def _start(key: Key, base: Any, log_factor: Penalty, settings: Annealing) -> _State:
+    runs, target = settings.num_runs + _PILOT_RUNS, _target(key, base, log_factor, settings)
+    positions = flatten_samples(base.sample(jax.random.split(key)[0], runs * settings.num_particles))
+    particles, zero = target.at(positions, target.gradients(positions)), jnp.zeros((), positions.dtype)
+    return _State(particles, zero, jnp.zeros(runs, zero.dtype), zero + _MAX_STEP_SIZE, zero, jnp.zeros((), int))
+
+
+@precise_jit
+def _advance(key: Key, base: Any, log_factor: Penalty, settings: Annealing, state: _State, end: Any) -> _State:
+    runs, size = settings.num_runs + _PILOT_RUNS, settings.num_particles
+    pilot, target, key = slice(_PILOT_RUNS * size), _target(key, base, log_factor, settings), jax.random.split(key)[1]
 
     def stage(state: _State) -> _State:
         resample_key, move_key = jax.random.split(jax.random.fold_in(key, state.stage))
@@ -204,11 +213,20 @@ def anneal(key: Key, base: Any, log_factor: Penalty, settings: Annealing) -> Ann
         log_estimates = state.log_estimates + jax.nn.logsumexp(log_weights, axis=1) - math.log(size)
         return _State(particles, beta, log_estimates, step_size, acceptance, state.stage + 1)
 
-    zero = jnp.zeros((), flat.dtype)
-    positions = flatten_samples(thetas)
-    particles = target.at(positions, target.gradients(positions))
-    first = _State(particles, zero, jnp.zeros(runs, flat.dtype), zero + _MAX_STEP_SIZE, zero, jnp.asarray(0))
-    last = jax.lax.while_loop(lambda s: (s.beta < 1) & (s.stage < settings.max_stages), stage, first)
+    return jax.lax.while_loop(lambda s: (s.beta < 1) & (s.stage < end), stage, state)
+
+
+def anneal(key: Key, base: Any, log_factor: Penalty, settings: Annealing) -> AnnealingRun:
+    if isinstance(base, Discrete):
+        return _enumerate(base, log_factor)
+    inputs = key, base, log_factor, settings
+    advance = lambda state, begin, end: _advance(*inputs, state, end)
+    return _finish(resumable("annealing", inputs, lambda: _start(*inputs), advance, settings.max_stages), settings)
+
+
+@eqx.filter_jit
+def _finish(last: _State, settings: Annealing) -> AnnealingRun:
+    size = settings.num_particles
     estimates, finished = last.log_estimates[_PILOT_RUNS:], ~(last.beta < 1)
     value = jax.nn.logsumexp(estimates) - math.log(settings.num_runs)
     stderr = jnp.exp(estimates - value).std(ddof=1) / math.sqrt(settings.num_runs)
@@ -220,11 +238,12 @@ def anneal(key: Key, base: Any, log_factor: Penalty, settings: Annealing) -> Ann
         last.acceptance / last.stage,
         estimates.std(ddof=1),
         finished,
-        last.particles.position[pilot.stop :],
+        last.particles.position[_PILOT_RUNS * size :],
         jnp.repeat(jax.nn.log_softmax(estimates), size) - math.log(size),
     )
 
 
+@precise_jit
 def _enumerate(base: Discrete, log_factor: Penalty) -> AnnealingRun:
     terms = jax.nn.log_softmax(base.logits) + map_samples(lambda t: jnp.asarray(log_factor(t), float), base.atoms)
     value, zero = jax.nn.logsumexp(terms), jnp.zeros((), terms.dtype)

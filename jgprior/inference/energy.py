@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jgprior._core.batches import Rows, count_rows, join_rows, take_rows
+from jgprior._core.precision import precise_jit, precisely
 from jgprior._core.trees import count_parameters, flatten, ravel
 from jgprior._core.types import Key, Scalar, Theta, Vector
 from jgprior.errors import InputError
@@ -136,12 +137,13 @@ class Energy(eqx.Module):
             yield tuple(None if feed is None else next(feed) for feed in feeds) if self.is_stream else None
 
 
-@eqx.filter_jit
+@precise_jit
 def _apply(operator: Callable[..., Any], energy: Any, arguments: Any) -> Any:
     return operator(lambda z: energy(z), *arguments)
 
 
 @jax.jit
+@precisely
 def _add_scaled(total: Any, part: Any, share: Any) -> Any:
     return jax.tree.map(lambda a, b: a + share * b, total, part)
 

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
 from jgprior._core.gaussian import Gaussian
+from jgprior._core.precision import precise_jit
 from jgprior._core.types import Key, Scalar, Vector
 from jgprior.inference import curvature
 from jgprior.inference.energy import Energy
@@ -56,7 +56,7 @@ def dense_geometry(key: Key, energy: Energy, max_steps: int = 2000) -> Geometry:
     return Geometry(centre, root, spectrum.scale, value, jnp.isfinite(value), spectrum.is_positive_definite)
 
 
-@eqx.filter_jit
+@precise_jit
 def _polish(energy: Energy, z: Vector, max_steps: int) -> Geometry:
     found = curvature.newton(lambda z: energy(z), curvature.NewtonState.at(z), max_steps)
     root, scale = found.spectrum.inverse_root(), found.spectrum.scale
@@ -75,7 +75,7 @@ def diagonal_geometry(key: Key, energy: Energy, max_steps: int = 2000) -> Geomet
     return Geometry(z, scale, scale, -fit.log_density, fit.converged, (diagonal > 0).all())
 
 
-@eqx.filter_jit
+@precise_jit
 def _base_curvature(energy: Energy, z: Vector, key: Key) -> Vector:
     base, temperature = untilted(energy.posterior.prior), energy.posterior.temperature
     return curvature.hessian_diagonal(lambda z: -base.log_prob(energy.theta(z)) / temperature, z, key)

@@ -9,6 +9,7 @@ from jaxtyping import Array, Float
 
 from jgprior._core.checks import check_counts
 from jgprior._core.gaussian import Gaussian
+from jgprior._core.precision import precise_jit, precisely
 from jgprior._core.trees import count_parameters, flatten, ravel, unflatten_samples
 from jgprior._core.types import Key, Scalar, Theta, Thetas
 from jgprior.errors import InputError
@@ -106,13 +107,14 @@ class Laplace(Method):
     def advance(self, energy: Energy, state: Any, begin: Any, end: Any, block: Minibatch | None = None) -> Any:
         return state
 
-    @eqx.filter_jit
+    @precise_jit
     def finish(self, energy: Energy, state: Geometry) -> LaplaceFit:
         scale = jnp.where(state.positive_definite, state.root, jnp.nan)
         log_marginal = state.log_volume - state.value
         return LaplaceFit(energy.theta(state.centre), scale, state.converged, log_marginal, state.positive_definite)
 
 
+@precisely
 def fit_laplace(
     posterior: Posterior, init: Theta, *, diagonal: bool = Laplace.diagonal, max_steps: int = Laplace.max_steps
 ) -> LaplaceFit:

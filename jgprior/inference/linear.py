@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
+from jgprior._core.precision import precisely
 from jgprior._core.trees import choose
 from jgprior._core.types import Scalar, Vector
 from jgprior.inference import curvature
@@ -167,6 +168,7 @@ class Design(NamedTuple):
 
 
 @jax.jit
+@precisely
 def _laplace(design: Design, mean: Vector, root: Any, lam: Scalar, tilt: Scalar | None) -> Any:
     weights, total = design.blocks.weights, jnp.maximum(design.blocks.weights.sum(), 1e-30)
 
@@ -224,6 +226,7 @@ def laplace(design: Design, prior: Gaussians, lam: float = 1.0, tilt: float = 0.
 
 
 @jax.jit
+@precisely
 def _curvature(design: Design, z: Vector) -> Any:
     return design.curvature(z, design.blocks.weights)[:2]
 
@@ -244,6 +247,7 @@ class RidgePath(NamedTuple):
 
 
 @jax.jit
+@precisely
 def _ridge_path(design: Design, base: Scalar, precisions: Any, count: Any) -> RidgePath:
     num_folds, size = design.blocks.weights.shape[-1], design.size
     left_out, sizes = jnp.eye(num_folds + 1, num_folds, dtype=precisions.dtype), design.blocks.weights.sum((0, 1))

@@ -10,6 +10,7 @@ from jaxtyping import Array
 
 from jgprior import _defaults as defaults
 from jgprior._core.checks import check_counts, is_concrete
+from jgprior._core.precision import precise_jit
 from jgprior._core.trees import count_parameters, flatten, map_parameters
 from jgprior._core.types import Key, Progress, Scalar, Theta, Thetas, Vector
 from jgprior.errors import FitError
@@ -189,18 +190,18 @@ class Newton(Method):
     def total_steps(self) -> int:
         return self.max_steps
 
-    @eqx.filter_jit
+    @precise_jit
     def start(self, key: Key, energy: Energy) -> curvature.NewtonState:
         return curvature.NewtonState.at(energy.extend(energy.like))
 
-    @eqx.filter_jit
+    @precise_jit
     def advance(self, energy: Energy, state: Any, begin: Any, end: Any, block: Minibatch | None = None) -> Any:
         return curvature.newton(_as_function(energy), state, end)
 
     def position(self, energy: Energy, state: curvature.NewtonState) -> Vector:
         return state.z
 
-    @eqx.filter_jit
+    @precise_jit
     def finish(self, energy: Energy, state: curvature.NewtonState) -> MAPFit:
         unbounded = flat = jnp.asarray(False)
         if not is_proper(energy.posterior.prior):

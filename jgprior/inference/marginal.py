@@ -10,7 +10,8 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jgprior._core.checks import is_concrete, known_equal
-from jgprior._core.trees import ravel, take_sample
+from jgprior._core.precision import precisely
+from jgprior._core.trees import count_parameters, ravel, take_sample
 from jgprior._core.types import Key, Scalar, Theta
 from jgprior.errors import InputError
 from jgprior.inference.annealing import Annealing, AnnealingRun, anneal, check_annealable
@@ -76,6 +77,18 @@ def divide(run: AnnealingRun, normaliser: AnnealingRun | None) -> tuple[Scalar, 
     return run.value - normaliser.value, jnp.hypot(run.stderr, normaliser.stderr)
 
 
+def _near(key: Key, posterior: Posterior) -> Any:
+    """Laplace's fit, where there is one mode for it to find. Annealing from there takes a stage or two."""
+    if not (posterior.has_one_mode and hasattr(posterior.prior, "flat_gaussian") and is_concrete(key, posterior)):
+        return None
+    if count_parameters(init := take_sample(posterior.prior.sample(key, 1), 0)) > MAX_DENSE or not posterior.lam:
+        return None
+    Energy(posterior, None)  # refuses a stream
+    fit = Laplace().fit(key, posterior, ravel(init)[1](posterior.prior.flat_gaussian(init).centre))
+    return fit.distribution if fit.converged and fit.positive_definite else None
+
+
+@precisely
 def log_marginal(
     key: Key,
     posterior: Posterior,
@@ -84,17 +97,19 @@ def log_marginal(
     start: Any = None,
     approximations: bool = False,
 ) -> LogMarginal:
-    """LM = ln E_prior exp(−λ·Σ losses) by annealing from the prior, with `.stderr` and `.diagnostics`.
+    """LM = ln E_prior exp(−λ·Σ losses) by annealing, with `.stderr` and `.diagnostics`.
 
     A tilted prior takes one more run, for its normaliser; an improper one is refused. Values at different λ
     must not be compared: exp(−λℓ) is not a density, and LM simply tends to 0 as λ does.
 
     Args:
-        start: A normalised distribution to anneal from instead, such as `fit_laplace(...).distribution`. One
-            near the posterior is far cheaper than the prior, but will miss any mode that it does not cover.
+        start: A normalised distribution to anneal from. One near the posterior is far cheaper than the prior, but
+            will miss any mode that it does not cover. The default is Laplace's fit if the model and the prior
+            declare one mode, and otherwise the prior.
         approximations: Also fill in `.elbo` (a lower bound) and `.laplace` (NaN where that fit fails).
     """
     run_key, normaliser_key, fit_key = jax.random.split(key, 3)
+    start = _near(fit_key, posterior) if start is None else start
     run = unnormalised_marginal(run_key, posterior, effort, start)
     normaliser = log_normaliser(normaliser_key, posterior.prior, effort)
     if not approximations:

@@ -13,6 +13,7 @@ from jaxtyping import Array, Float
 
 from jgprior import _defaults as defaults
 from jgprior._core.checks import check_counts, check_range, is_concrete
+from jgprior._core.precision import precise_jit, precisely
 from jgprior._core.trees import flatten, unflatten_samples
 from jgprior._core.types import Key, Progress, Theta, Vector
 from jgprior.inference.chains import Diagnostics, Samples
@@ -131,7 +132,7 @@ class NUTS(Method):
             rng_key=key,
         )
 
-    @eqx.filter_jit
+    @precise_jit
     def start(self, key: Key, energy: Energy) -> _State:
         start = flatten(energy.like)
         noise_key, chain_key = jax.random.split(key)
@@ -168,13 +169,13 @@ class NUTS(Method):
 
         return strongly_typed(jax.lax.fori_loop(begin, end, step, chain))
 
-    @eqx.filter_jit
+    @precise_jit
     def _advance_one(self, energy: Energy, state: _State, index: Any, begin: Any, end: Any) -> _Chain:
         return self._advance_chain(
             energy, state.geometry, jax.tree.map(lambda leaf: leaf[index], state.chains), begin, end
         )
 
-    @eqx.filter_jit
+    @precise_jit
     def _advance_all(self, energy: Energy, state: _State, begin: Any, end: Any) -> _Chain:
         return jax.vmap(lambda chain: self._advance_chain(energy, state.geometry, chain, begin, end))(state.chains)
 
@@ -193,7 +194,7 @@ class NUTS(Method):
         with ThreadPoolExecutor(min(self.num_chains, os.cpu_count() or 1)) as pool:
             return state._replace(chains=_stack(list(pool.map(on_thread, range(self.num_chains)))))
 
-    @eqx.filter_jit
+    @precise_jit
     def finish(self, energy: Energy, state: _State) -> NUTSSamples:
         geometry, chains = state.geometry, state.chains
         draws = geometry.colour(chains.draws)
@@ -205,10 +206,12 @@ class NUTS(Method):
 
 
 @jax.jit
+@precisely
 def _stack(chains: list[_Chain]) -> _Chain:
     return jax.tree.map(lambda *leaves: jnp.stack(leaves), *chains)
 
 
+@precisely
 def sample_nuts(
     key: Key,
     posterior: Posterior,

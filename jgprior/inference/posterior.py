@@ -10,6 +10,7 @@ from jaxtyping import ArrayLike
 from jgprior import priors
 from jgprior._core.batches import Rows
 from jgprior._core.checks import checked_scalar
+from jgprior._core.precision import precise_jit, precisely
 from jgprior._core.trees import as_pytree
 from jgprior._core.types import Batch, LossFn, Number, Scalar, Theta
 from jgprior.errors import InputError
@@ -111,11 +112,12 @@ class Posterior(eqx.Module):
         """Σᵢ ℓ(θ, zᵢ)."""
         return jnp.asarray(sum(_total_loss(self.loss_fn, theta, rows) for rows in self.rows.parts()))
 
+    @precisely
     def log_density(self, theta: Theta) -> Scalar:
         """ln ρ(θ), up to its normaliser."""
         return (self.prior.log_prob(theta) - self.lam * self.total_loss(theta)) / self.temperature
 
 
-@eqx.filter_jit
+@precise_jit
 def _total_loss(loss_fn: LossFn, theta: Theta, rows: Rows) -> Scalar:
     return rows.total(rows.losses(loss_fn, theta))

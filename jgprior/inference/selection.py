@@ -14,13 +14,14 @@ from jaxtyping import Array, ArrayLike, Float, Int
 from jgprior import _defaults as defaults
 from jgprior._core.batches import Rows, count_rows, row_bytes, take_rows
 from jgprior._core.checks import as_float, check_counts, check_range
+from jgprior._core.precision import precise_jit
 from jgprior._core.trees import flatten, parameter_axis, ravel, unflatten_samples
 from jgprior._core.types import Batch, Key, LossFn, Scalar, Theta, Thetas, Vector
 from jgprior.errors import InputError
 from jgprior.inference import curvature
 from jgprior.inference.energy import Energy
 from jgprior.inference.map import MAP, Newton, suited
-from jgprior.inference.method import Checked
+from jgprior.inference.method import Checked, strongly_typed
 from jgprior.inference.posterior import Posterior
 from jgprior.models.references import PERTURBED, TAUGHT, origin
 from jgprior.priors import Prior, Tilted
@@ -120,6 +121,79 @@ def _inverse_hessian(energy: Energy, z: Vector) -> Any:
     return root @ root.T
 
 
+class Search(eqx.Module):
+    """Fits of `make_posterior(fold, lam, strength)`, which gives that fold's rows no weight, scored on those rows.
+
+    One step fits every fold of one candidate, from the largest strength down.
+    """
+
+    make_posterior: Callable[[Any, Scalar, Scalar], Posterior]
+    init: Theta
+    folds: Int[Array, "n"]
+    num_folds: int = eqx.field(static=True)
+    lams: Float[Array, "lams"]
+    strengths: Float[Array, "strengths"]
+    method: Any
+    keep_fits: bool = eqx.field(static=True, default=False)
+    warm_start: bool | None = eqx.field(static=True, default=None)
+
+    @property
+    def total_steps(self) -> int:
+        return len(self.lams) * len(self.strengths)
+
+    @eqx.filter_jit
+    def start(self) -> tuple[Any, Any]:
+        starts = jnp.tile(flatten(self.init), (self.num_folds + self.keep_fits, 1))
+        blank = jnp.zeros((self.total_steps, len(starts)), jnp.result_type(float, starts))
+        fits = jnp.tile(starts, (self.total_steps, 1, 1)) if self.keep_fits else None
+        return strongly_typed((starts, (blank, blank > 0, fits)))
+
+    @precise_jit
+    def advance(self, state: Any, begin: Any, end: Any) -> Any:
+        make_posterior, init, folds = self.make_posterior, self.init, self.folds
+        example, unravel = make_posterior(0, self.lams[0], self.strengths[0]), ravel(init)[1]
+        method = suited(dataclasses.replace(self.method, tolerance=_TOLERANCE), example, init)
+        is_newton = isinstance(method, Newton)
+        warm_start = is_newton or example.has_one_mode if self.warm_start is None else self.warm_start
+        shares_hessian = warm_start and (is_newton or method.is_lbfgs)
+
+        def score(fold: Any, start: Vector, candidate: Any, inverse: Any) -> tuple[Scalar, Array, Vector]:
+            posterior = make_posterior(fold, *candidate)
+            energy = method.energy(posterior, unravel(start))
+            if inverse is None:
+                fit = method.finish(energy, method.iterate(jax.random.key(0), energy))
+                z, converged = flatten(fit.theta), fit.converged
+            else:
+                z, converged = curvature.bfgs(
+                    jax.value_and_grad(lambda z: energy(z)), start, inverse, method.max_steps, _TOLERANCE
+                )
+            losses = Rows(posterior.data).losses(posterior.loss_fn, unravel(z))
+            return jnp.mean(losses, where=folds == fold), converged, z
+
+        # Folds need about as many steps as each other, so they share a vmap. Candidates do not.
+        def every_fold(step: Any, state: Any) -> Any:
+            (starts, tables), index = state, self.total_steps - 1 - step
+            candidate = self.lams[index // len(self.strengths)], self.strengths[index % len(self.strengths)]
+            inverse = (
+                _inverse_hessian(Energy(make_posterior(0, *candidate), init), starts[0]) if shares_hessian else None
+            )
+            losses, converged, fits = jax.vmap(score, (0, 0, None, None))(
+                jnp.arange(len(starts)), starts, candidate, inverse
+            )
+            found = losses, converged, fits if self.keep_fits else None
+            tables = jax.tree.map(lambda table, row: table.at[index].set(row.astype(table.dtype)), tables, found)
+            return jnp.where(converged[:, None], fits, starts) if warm_start else starts, tables
+
+        return jax.lax.fori_loop(begin, end, every_fold, state)
+
+    @eqx.filter_jit
+    def finish(self, state: Any) -> CrossValidation:
+        (losses, converged, fits), shape = state[1], (len(self.lams), len(self.strengths), -1)
+        sizes = jnp.bincount(self.folds, length=self.num_folds).astype(losses.dtype)
+        losses, converged = losses[:, : self.num_folds].reshape(shape), converged.reshape(shape).all(-1)
+        return CrossValidation(self.lams, self.strengths, losses, sizes, converged, fits)
+
+
 @eqx.filter_jit
 def score_candidates(
     make_posterior: Callable[[Any, Scalar, Scalar], Posterior],
@@ -132,42 +206,9 @@ def score_candidates(
     keep_fits: bool = False,
     warm_start: bool | None = None,
 ) -> CrossValidation:
-    """Fit `make_posterior(fold, lam, strength)`, which gives that fold's rows no weight, and score it on them."""
-
-    example, (first, unravel) = make_posterior(0, lams[0], strengths[0]), ravel(init)
-    method = suited(dataclasses.replace(method, tolerance=_TOLERANCE), example, init)
-    is_newton = isinstance(method, Newton)
-    warm_start = is_newton or example.has_one_mode if warm_start is None else warm_start
-    shares_hessian = warm_start and (is_newton or method.is_lbfgs)
-
-    def score(fold: Any, start: Vector, candidate: Any, inverse: Any) -> tuple[Scalar, Array, Vector]:
-        posterior = make_posterior(fold, *candidate)
-        energy = method.energy(posterior, unravel(start))
-        if inverse is None:
-            fit = method.finish(energy, method.iterate(jax.random.key(0), energy))
-            z, converged = flatten(fit.theta), fit.converged
-        else:
-            z, converged = curvature.bfgs(
-                jax.value_and_grad(lambda z: energy(z)), start, inverse, method.max_steps, _TOLERANCE
-            )
-        return jnp.mean(Rows(posterior.data).losses(posterior.loss_fn, unravel(z)), where=folds == fold), converged, z
-
-    # Folds need about as many steps as each other, so they share a vmap. Candidates do not.
-    def every_fold(starts: Any, candidate: Any) -> tuple[Any, Any]:
-        inverse = _inverse_hessian(Energy(make_posterior(0, *candidate), init), starts[0]) if shares_hessian else None
-        losses, converged, fits = jax.vmap(score, (0, 0, None, None))(
-            jnp.arange(len(starts)), starts, candidate, inverse
-        )
-        following = jnp.where(converged[:, None], fits, starts) if warm_start else starts
-        return following, (losses, converged, fits if keep_fits else None)
-
-    candidates = [grid.ravel() for grid in jnp.meshgrid(lams, strengths, indexing="ij")]
-    starts = jnp.tile(first, (num_folds + keep_fits, 1))
-    losses, converged, fits = jax.lax.scan(every_fold, starts, candidates, reverse=True)[1]
-    shape, sizes = (len(lams), len(strengths), -1), jnp.bincount(folds, length=num_folds).astype(losses.dtype)
-    return CrossValidation(
-        lams, strengths, losses[:, :num_folds].reshape(shape), sizes, converged.reshape(shape).all(-1), fits
-    )
+    """A whole `Search`, as one compiled program."""
+    search = Search(make_posterior, init, folds, num_folds, lams, strengths, method, keep_fits, warm_start)
+    return search.finish(search.advance(search.start(), 0, search.total_steps))
 
 
 def check_not_taught(reference: Any) -> None:

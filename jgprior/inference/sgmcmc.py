@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 
 from jgprior import _defaults as defaults
 from jgprior._core.checks import check_counts, check_range
+from jgprior._core.precision import precise_jit
 from jgprior._core.trees import unflatten_samples
 from jgprior._core.types import Key, Progress, Scalar, Theta, Vector
 from jgprior.inference import curvature
@@ -91,7 +92,7 @@ class SGMCMC(Method):
         gradient = energy.exactly(curvature.value_and_gradient, centre)[1]
         return strongly_typed(_State(geometry, gradient, 0.3 * noise[0], noise[1], draws, draws[0, :, 0], key))
 
-    @eqx.filter_jit
+    @precise_jit
     def advance(self, energy: Energy, state: _State, begin: Any, end: Any, block: Minibatch | None = None) -> _State:
         geometry, size = state.geometry, self.step_size
         persistence = math.exp(-size)
@@ -120,7 +121,7 @@ class SGMCMC(Method):
 
         return take_steps(step, state, begin, end, block)
 
-    @eqx.filter_jit
+    @precise_jit
     def finish(self, energy: Energy, state: _State) -> Samples:
         draws = state.draws
         diagnostics = SGMCMCDiagnostics(draws, ~jnp.isfinite(draws).all(-1), state.heat.mean())

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 from jgprior import _defaults as defaults
 from jgprior._core.checks import check_counts, check_range
 from jgprior._core.gaussian import Gaussian
+from jgprior._core.precision import precise_jit
 from jgprior._core.types import Key, Progress, Scalar, Theta, Vector
 from jgprior.inference import pac2
 from jgprior.inference.curvature import value_and_gradient
@@ -114,7 +115,7 @@ class VI(Method):
         geometry = preconditioner(geometry_key, energy, dense=self.full_rank or size <= MAX_DENSE)
         return self._start(key, geometry, energy.exactly(value_and_gradient, geometry.centre)[1], size)
 
-    @eqx.filter_jit
+    @precise_jit
     def _start(self, key: Key, geometry: Geometry, gradient: Vector, size: int) -> _State:
         if self.full_rank:
             # A triangular root: its leading block is then a root of θ's own covariance.
@@ -127,7 +128,7 @@ class VI(Method):
         )
         return strongly_typed(_State(geometry, geometry.pull_back(gradient), q, self._optimizer().init(q), key))
 
-    @eqx.filter_jit
+    @precise_jit
     def advance(self, energy: Energy, state: _State, begin: Any, end: Any, block: Minibatch | None = None) -> _State:
         geometry = state.geometry
 
@@ -160,7 +161,7 @@ class VI(Method):
             gradients -= pac2.over_all_rows(energy, lambda rows: self._final_forces(energy, state, noise, rows))
         return self._assess(energy, state, noise, energies, gradients)
 
-    @eqx.filter_jit
+    @precise_jit
     def _final_forces(self, energy: Energy, state: _State, noise: Any, rows: Any) -> Any:
         """The push on each draw, from a group made up as in training."""
         size = -(-self.num_draws // 2)
@@ -172,13 +173,13 @@ class VI(Method):
         groups = jnp.resize(noise, (-(-len(noise) // size), size, noise.shape[1]))
         return jnp.concatenate(jax.lax.map(of_group, groups))[: len(noise)]
 
-    @eqx.filter_jit
+    @precise_jit
     def _final_draws(self, state: _State) -> tuple[Any, Any]:
         shape = (_FINAL_DRAWS, len(state.q.log_scale))
         noise = jax.random.normal(jax.random.fold_in(state.key, self.num_steps), shape, state.q.mean.dtype)
         return noise, jax.vmap(lambda e: _draw(state.geometry, state.q, e))(noise)
 
-    @eqx.filter_jit
+    @precise_jit
     def _assess(self, energy: Energy, state: _State, noise: Any, energies: Any, gradients: Any) -> VIFit:
         geometry, q, size = state.geometry, state.q, energy.num_parameters
         spread = lambda e: _spread(geometry, q, e)

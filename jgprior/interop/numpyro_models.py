@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 from numpyro import handlers
-from numpyro.distributions import ImproperUniform, biject_to
+from numpyro.distributions import ImproperUniform, biject_to, constraints
 
 from jgprior._core.batches import count_rows, take_rows
 from jgprior._core.types import Key, Scalar, Theta, Thetas
@@ -24,6 +24,16 @@ def is_latent(site: Mapping[str, Any]) -> bool:
 
 def is_observed(site: Mapping[str, Any]) -> bool:
     return site["type"] == "sample" and site["is_observed"]
+
+
+def _transform(site: Mapping[str, Any]) -> Any:
+    return biject_to(site["kwargs"].get("constraint", constraints.real))
+
+
+def with_params(model: Callable[..., Any], free: Mapping[str, Any]) -> Callable[..., Any]:
+    """The model with its `param` sites set from unconstrained values."""
+    value = lambda site: _transform(site)(free[site["name"]]) if site["type"] == "param" and free else None
+    return handlers.substitute(model, substitute_fn=value)
 
 
 def trace_at(model: Callable[..., Any], arguments: Arguments, value_of: Callable[[Any], Any]) -> Trace:
@@ -100,14 +110,34 @@ class NumPyroModel(eqx.Module):
     data: dict[str, Any]
     static: dict[str, Any]
     row_sites: tuple[tuple[str, int], ...] = eqx.field(static=True)
+    free_params: dict[str, Any]
+    """The `numpyro.param` sites, unconstrained."""
 
     def __init__(self, model: Callable[..., Any], data: Arguments, static: Arguments | None = None) -> None:
         self.model, self.data, self.static = model, jax.tree.map(jnp.asarray, dict(data)), dict(static or {})
         self.row_sites = find_row_sites(model, self.data, self.static)
+        sites = trace_at(model, {**self.static, **self.data}, _at_origin).values()
+        self.free_params = {
+            site["name"]: _transform(site).inv(jnp.asarray(site["value"], float))
+            for site in sites
+            if site["type"] == "param"
+        }
+
+    @property
+    def params(self) -> dict[str, Any]:
+        """The `numpyro.param` sites, on the model's own scale."""
+        trace = self.trace(self.init(), self.data)
+        return {name: trace[name]["value"] for name in self.free_params}
+
+    @property
+    def params_in_likelihood(self) -> list[str]:
+        theta = jax.tree.map(lambda leaf: leaf + 0.37, self.init())  # away from zero, where a product would hide one
+        total = lambda free: eqx.tree_at(lambda each: each.free_params, self, free).loss(theta, self.data).sum()
+        return [name for name, slope in jax.grad(total)(self.free_params).items() if slope.any()]
 
     def trace(self, theta: Theta, batch: Arguments) -> Trace:
         constrained = lambda site: biject_to(site["fn"].support)(theta[site["name"]])
-        return trace_at(self.model, {**self.static, **batch}, constrained)
+        return trace_at(with_params(self.model, self.free_params), {**self.static, **batch}, constrained)
 
     def init(self, key: Key | None = None) -> Theta:
         trace = trace_at(self.model, {**self.static, **self.data}, _at_origin)
@@ -115,6 +145,19 @@ class NumPyroModel(eqx.Module):
 
     def loss(self, theta: Theta, batch: Arguments) -> Float[Array, "n"]:
         return row_losses(self.trace(theta, batch), self.row_sites)
+
+    def predict(self, theta: Theta, x: Arguments) -> Any:
+        """The distribution of the observed site. `x` holds the per-row arguments; the observations may be absent."""
+        if len(self.row_sites) != 1 or not isinstance(x, Mapping):
+            raise InputError("A NumPyro model predicts its one observed site, from a dict of per-row arguments.")
+        count = count_rows(x, "x")
+        stand_ins = take_rows({name: rows for name, rows in self.data.items() if name not in x}, jnp.zeros(count, int))
+        name, observed = self.row_sites[0][0], self.trace(theta, {**stand_ins, **x})
+        for absent in stand_ins:  # a stand-in may only be the observation itself
+            if observed[name]["value"] is not stand_ins[absent] and len(stand_ins) > 1:
+                raise InputError(f"To predict, x needs the argument {absent!r}.")
+        found = observed[name]["fn"]
+        return found if found.batch_shape else found.expand([count])
 
     def constrain(self, thetas: Thetas) -> dict[str, Any]:
         """Draws of every latent and deterministic site, on the model's own scale."""
@@ -144,6 +187,16 @@ def _prior_sites(model: NumPyroModel, trace: Trace) -> list[Any]:
 class SitePrior(eqx.Module):
     model: NumPyroModel
 
+    @property
+    def params(self) -> dict[str, Any]:
+        return self.model.params
+
+    @property
+    def is_trainable(self) -> "SitePrior":
+        """The `param` sites, and not the data."""
+        nothing = jax.tree.map(lambda _: False, self)
+        return eqx.tree_at(lambda each: each.model.free_params, nothing, dict.fromkeys(self.model.free_params, True))
+
     def log_prob(self, theta: Theta) -> Scalar:
         total = jnp.asarray(0.0)
         for site in _prior_sites(self.model, self.model.trace(theta, self.model.data)):
@@ -156,7 +209,7 @@ class SitePrior(eqx.Module):
 class SampledSitePrior(SitePrior):
     def sample(self, key: Key, num_samples: int) -> Thetas:
         def one(key: Key) -> Theta:
-            trace = handlers.trace(handlers.seed(self.model.model, key)).get_trace(
+            trace = handlers.trace(handlers.seed(with_params(self.model.model, self.model.free_params), key)).get_trace(
                 **self.model.static, **self.model.data
             )
             return {

@@ -14,10 +14,18 @@ from numpyro.distributions import Distribution, constraints
 
 from jgprior._core.batches import count_rows
 from jgprior._core.checks import checked_scalar
-from jgprior._core.trees import count_parameters, flatten_samples, ravel, take_sample
+from jgprior._core.trees import (
+    count_parameters,
+    flatten_samples,
+    map_parameters,
+    named_parameters,
+    ravel,
+    take_sample,
+    unflatten_samples,
+)
 from jgprior._core.types import Key, Number, Theta
 from jgprior.errors import InputError
-from jgprior.interop.numpyro_models import Arguments, find_row_sites, is_observed, row_losses, trace_at
+from jgprior.interop.numpyro_models import Arguments, NumPyroModel, find_row_sites, is_observed, row_losses, trace_at
 from jgprior.priors import Prior
 from jgprior.priors.tilted import untilted
 from jgprior.regularizers import jensen_gap
@@ -64,7 +72,11 @@ class _FlatPrior(Distribution):
         super().__init__(event_shape=(count_parameters(like),))
 
     def unravel(self, value: Any) -> Theta:
-        return ravel(self.like)[1](value)
+        """θ from a vector; from a batch of them, θ with the batch's axes in front."""
+        if jnp.ndim(value) == 1:
+            return ravel(self.like)[1](value)
+        thetas = unflatten_samples(value.reshape(-1, value.shape[-1]), self.like)
+        return map_parameters(lambda leaf: leaf.reshape(*value.shape[:-1], *leaf.shape[1:]), thetas)
 
     def log_prob(self, value: Any) -> Any:
         return jnp.vectorize(lambda vector: self.prior.log_prob(self.unravel(vector)), signature="(d)->()")(value)
@@ -83,3 +95,24 @@ def as_distribution(prior: Prior, like: Theta | None = None) -> Any:
     if like is None and not hasattr(untilted(prior), "sample"):
         raise InputError("This prior does not know the shape of theta. Pass one as `like`.")
     return _FlatPrior(prior, take_sample(untilted(prior).sample(jax.random.key(0), 1), 0) if like is None else like)
+
+
+def sample_sites(prior: Any, model: NumPyroModel | None = None, *, name: str = "theta") -> dict[str, Any]:
+    """Call inside a NumPyro model: draw from a prior, and record each of its parameters as a named site.
+
+    `prior` may be what `jg.learn_prior` returned. If it was learned for a `NumPyroModel`, or that is given as
+    `model`, the values are constrained as in that model. A prior from `estimators.learn_prior` gives the terms of
+    its `summary`, in the columns' own units. The flat draw is the site `name`.
+    """
+    if hasattr(prior, "without_rows"):
+        found = prior.without_rows()
+        values = found.terms.named(numpyro.sample(name, as_distribution(found.coefficients())))
+    else:
+        if hasattr(prior, "held_out"):
+            if prior.tilt_weight:
+                raise InputError("This prior has a tilt, which depends on the new rows. Pass its `.prior(data)`.")
+            prior, model = prior.base, model or (prior.model if isinstance(prior.model, NumPyroModel) else None)
+        theta = (flat := as_distribution(prior)).unravel(numpyro.sample(name, flat))
+        trace = model.trace(theta, model.data) if model else {}
+        values = {site: trace[site]["value"] for site in theta} if model else named_parameters(theta)
+    return {site: value if site == name else numpyro.deterministic(site, value) for site, value in values.items()}

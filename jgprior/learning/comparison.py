@@ -2,18 +2,19 @@
 
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optax
 
 from jgprior._core.batches import Rows
-from jgprior._core.trees import map_parameters
+from jgprior._core.precision import precise_jit
+from jgprior._core.trees import flatten, map_parameters
 from jgprior._core.types import Key, Scalar, Theta, Vector
 from jgprior.inference import Posterior
 from jgprior.inference.map import MAP
 from jgprior.learning.objective import Inner, Setting, Variational, free_energies
 from jgprior.learning.tasks import HeldOut
+from jgprior.models.base import trait
 from jgprior.priors import Normal
 from jgprior.priors.families import DiagonalGaussian
 
@@ -26,7 +27,7 @@ class Comparison(NamedTuple):
 
     learned: Scalar
     no_pooling: Scalar
-    """Each task alone, under a centred normal prior."""
+    """Each task alone, under a centred normal prior; a network's is trained from its `init`."""
     complete_pooling: Scalar
     """One θ for all tasks, fitted to the rows that the prior learned from."""
 
@@ -56,7 +57,23 @@ def _adapted_loss(key: Key, inner: Inner, setting: Setting, held_out: HeldOut) -
     return query_loss(key, inner, setting, local, held_out)
 
 
-@eqx.filter_jit
+def _loss_at_modes(setting: Setting, scale: Scalar, init: Theta, held_out: HeldOut) -> Scalar:
+    """Each task's own fit from `init`, under a centred normal prior."""
+    optimizer, start = optax.adam(optax.cosine_decay_schedule(0.03, _ADAPTATION_STEPS)), flatten(init)
+
+    def total(support: Any, query: Any) -> Scalar:
+        def step(_: Any, state: Any) -> Any:
+            energy = lambda flat: setting.losses(flat, support).sum() + flat @ flat / (2 * scale**2)
+            update, following = optimizer.update(jax.grad(energy)(state[0]), state[1])
+            return state[0] + update, following
+
+        mode = jax.lax.fori_loop(0, _ADAPTATION_STEPS, step, (start, optimizer.init(start)))[0]
+        return setting.losses(mode, query).sum()
+
+    return jax.vmap(total)(*held_out).sum() / held_out.query.mask.sum()
+
+
+@precise_jit
 def compare(key: Key, inner: Inner, setting: Setting, init: Theta, earlier: Rows, held_out: HeldOut) -> Comparison:
     zero = map_parameters(jnp.zeros_like, init)
 
@@ -69,7 +86,10 @@ def compare(key: Key, inner: Inner, setting: Setting, init: Theta, earlier: Rows
         pooled = (
             jax.vmap(lambda task: setting.losses(mode, task).sum())(held_out.query).sum() / held_out.query.mask.sum()
         )
-        return jnp.stack([_adapted_loss(key, Variational(), alone, held_out), pooled])
+        separate = _adapted_loss(key, Variational(), alone, held_out)
+        if not trait(setting.model, "is_linear"):  # at zero a network has no gradient, so that fit may never leave it
+            separate = jnp.fmin(separate, _loss_at_modes(setting, scale, init, held_out))
+        return jnp.stack([separate, pooled])
 
     best = jnp.nanmin(jax.lax.map(baselines, jnp.array(_BASELINE_SCALES)), axis=0)
     return Comparison(_adapted_loss(key, inner, setting, held_out), *best)

@@ -14,7 +14,7 @@ from jgprior._core.batches import Rows
 from jgprior._core.checks import as_float, check_counts, check_range, checked_scalar
 from jgprior._core.types import Batch, Key, Number, Progress
 from jgprior.errors import InputError
-from jgprior.learning.learner import STEPS_PER_ROUND, LearnedPrior, Learner
+from jgprior.learning.learner import STEPS_PER_ROUND, LearnedPrior, Learner, trainable
 from jgprior.learning.objective import InnerName, Setting, choose_inner, theta_like
 from jgprior.learning.tasks import Tasks, arrange
 from jgprior.models.simulators import Simulator
@@ -56,6 +56,18 @@ def make_learner(
         )
     if learn_noise and getattr(getattr(model, "likelihood", None), "noise_scale", None) is None:
         raise InputError("learn_noise needs a built-in regression model with a starting `noise_scale`.")
+    family = family.prior if hasattr(family, "row_sites") else family
+    like = theta_like(family)
+    if not (learn_lam or learn_noise or jax.tree.leaves(trainable(family))):
+        raise InputError(
+            "This family has nothing to learn. Give it floating-point arrays; in a NumPyro model, write its "
+            "hyperparameters as numpyro.param sites."
+        )
+    if getattr(model, "params_in_likelihood", ()):
+        raise InputError(
+            f"The numpyro.param site {model.params_in_likelihood[0]!r} is part of the likelihood, and only a prior's "
+            "are learned. Make it a sample site, with a prior whose settings are params."
+        )
     task_key, key = jax.random.split(key)
     curriculum, tilted = arrange(task_key, source, n, num_tasks, validation), bool(weights.any())
     lam = checked_scalar("lam", lam, positive=True)
@@ -65,7 +77,7 @@ def make_learner(
         lam,
         as_float(1.0) if tilted else None,
         None if own_rows else curriculum.reference,
-        theta_like(family),
+        like,
     )
     Rows.checked("source", setting.loss_fn, curriculum.tasks.pooled()[0])
     num_rounds = -(-num_steps // STEPS_PER_ROUND)
@@ -93,6 +105,7 @@ def learn_prior(
     Args:
         model: A `Model`, or a loss function.
         family: Any Equinox module with `log_prob` and `sample`. All its floating-point arrays are trained.
+            For a `NumPyroModel`, pass its `.prior`: the `numpyro.param` sites are trained, and returned as `.params`.
         source: Related `Tasks`, a simulator, or one batch as a pool.
         n: The number of rows that a new task is expected to have.
 
@@ -102,7 +115,7 @@ def learn_prior(
         validation (0.25): The share of tasks, or of a pool's rows, that chooses w and when to stop. Related
             tasks are then all used in one last descent of that length.
         inner ("auto"): Each task's posterior: "conjugate" where that is exact, else "variational";
-            or "particles".
+            or "laplace", or "particles".
         num_tasks (64): Data sets to draw from a simulator or pool.
         num_steps (1000), learning_rate (0.03), optimizer: Adam with a cosine schedule, or any Optax optimizer.
         learn_noise, learn_lam (False): Also learn the model's one noise scale, or λ.

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
+from jgprior._core.precision import precise_jit
 from jgprior._core.sharding import shard
 from jgprior._core.types import Scalar
 from jgprior.learning.episode import Episode, Forecast, forecast, free_energy
@@ -57,7 +58,7 @@ def _penalty(prior: FeaturePrior, start: FeaturePrior) -> Scalar:
     return value / 2
 
 
-@eqx.filter_jit
+@precise_jit
 def _descend(
     like: FeaturePrior, state: Any, starts: Any, rows: Episode, windows: Windows, rates: Any, share: Scalar, length: int
 ) -> Any:
@@ -77,7 +78,7 @@ def _descend(
     return jax.lax.fori_loop(0, len(rates), step, state)
 
 
-@eqx.filter_jit
+@precise_jit
 def _forecasts(
     like: FeaturePrior, positions: Any, rows: Episode, seen: Windows, scored: Windows, tilt: Any, n: int
 ) -> Forecast:

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
+from jgprior._core.precision import precise_jit
 from jgprior._core.types import Key, Progress, Scalar
 from jgprior.inference import Posterior
 from jgprior.inference.linear import LinearRows, Site, coefficient_places, count_own, own_parameters
@@ -99,7 +100,7 @@ class _Model(eqx.Module):
         return self(position)[0][None]
 
 
-@eqx.filter_jit
+@precise_jit
 def _settings(model: _Model, positions: Any) -> tuple[Any, Any]:
     return jax.lax.map(lambda position: model(position)[1], positions)
 

@@ -11,6 +11,7 @@ from jax.lax import stop_gradient
 from jgprior._core.types import Scalar, Vector
 
 _MAX_SWEPT = 48
+_MAX_NEWTON_STEPS = 100
 
 
 @sequential_vmap
@@ -57,3 +58,19 @@ def laplace_energy(energy: Callable[[Vector], Scalar], hessian: Callable[[Vector
     return (
         value + log_determinant(hessian(mode - inverse @ (gradient - stop_gradient(gradient))), inverse, logarithm) / 2
     )
+
+
+def find_mode(energy: Callable[[Vector], Scalar], start: Vector) -> Vector:
+    """By Newton's method. A step that does not descend is halved, and where H is not positive it follows the slope."""
+
+    def step(state: Any) -> Any:
+        z, length, _, count = state
+        value, gradient = jax.value_and_grad(energy)(z)
+        inverse, logarithm = inverse_and_log_determinant(jax.hessian(energy)(z))
+        move = jnp.where(jnp.isfinite(logarithm), inverse @ gradient, gradient)
+        descends = energy(z - length * move) <= value + 8 * rounding * abs(value)
+        return jnp.where(descends, z - length * move, z), jnp.where(descends, 1, length / 2), gradient @ move, count + 1
+
+    rounding, one = jnp.finfo(start.dtype).eps, jnp.ones((), start.dtype)
+    is_far = lambda state: (state[2] > 100 * rounding) & (state[3] < _MAX_NEWTON_STEPS)
+    return jax.lax.while_loop(is_far, step, (start, one, one, 0))[0]

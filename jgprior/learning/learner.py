@@ -10,6 +10,7 @@ from jaxtyping import Array, Float
 
 from jgprior._core.batches import Rows, count_rows
 from jgprior._core.checks import known_equal
+from jgprior._core.precision import precise_jit
 from jgprior._core.trees import choose
 from jgprior._core.types import Batch, Key, Scalar
 from jgprior.inference import Posterior
@@ -21,6 +22,11 @@ from jgprior.models.simulators import Simulator, gap_under
 from jgprior.priors import Prior, Tilted
 
 STEPS_PER_ROUND = 25
+
+
+def trainable(family: Any) -> Any:
+    """Its floating-point arrays, or those that it marks with `is_trainable`."""
+    return eqx.filter(family, getattr(family, "is_trainable", eqx.is_inexact_array))
 
 
 class LearnedPrior(Checked):
@@ -37,6 +43,11 @@ class LearnedPrior(Checked):
     validation_loss: Float[Array, "weights rounds"]
     held_out: Comparison | None
     """On the held-out tasks. They also chose w and when to stop, so `learned` is a little optimistic."""
+
+    @property
+    def params(self) -> dict[str, Any]:
+        """A NumPyro model's learned `param` sites, constrained: for `numpyro.handlers.substitute`."""
+        return self.base.params
 
     def prior(self, data: Batch) -> Prior:
         """base·exp(−w·n·J) for a new task's data."""
@@ -123,7 +134,7 @@ class Learner(eqx.Module):
         setting, held_out = self.setting, self.curriculum.held_out
         log_noise = jnp.log(setting.model.likelihood.noise_scale) if self.learn_noise else None
         hyper = _Hyper(
-            eqx.filter(setting.family, eqx.is_inexact_array),
+            trainable(setting.family),
             jnp.log(setting.lam) if self.learn_lam else None,
             log_noise,
         )
@@ -133,7 +144,7 @@ class Learner(eqx.Module):
             _Descent(hyper, local, held, (self.optimizer.init(hyper), self._local_optimizer().init((local, held))))
         )
 
-    @eqx.filter_jit
+    @precise_jit
     def start(self) -> _State:
         descent, blank = (
             self._fresh(),
@@ -162,7 +173,7 @@ class Learner(eqx.Module):
         hyper, local, held = optax.apply_updates(descent[:3], (hyper_update, *local_updates))
         return _Descent(hyper, local, held, (hyper_state, local_state)), value.astype(self.setting.lam.dtype)
 
-    @eqx.filter_jit
+    @precise_jit
     def advance(self, state: _State, begin: Any, end: Any) -> _State:
         held_out, patience = self.curriculum.held_out, max(self.num_rounds // 3, 4)
 
@@ -203,7 +214,9 @@ class Learner(eqx.Module):
         else:
             earlier = Rows(reference)
         setting = self._setting(state.final if final else state.best, self.tilt_weights[state.best_at[0]])
-        return compare(self.key, self.inner, setting, setting.like, earlier, held_out)
+        # A draw from the learned prior would tell the baselines what it learned, and zeros leave a network stuck.
+        init = setting.model.init(self.key) if hasattr(setting.model, "init") else setting.like
+        return compare(self.key, self.inner, setting, init, earlier, held_out)
 
     def trained(self, state: _State, held_out: Comparison | None = None) -> LearnedPrior:
         weight = self.tilt_weights[state.best_at[0]]

@@ -10,9 +10,11 @@ import jax.numpy as jnp
 
 from jgprior._core.batches import Rows
 from jgprior._core.checks import as_float, known_equal
+from jgprior._core.precision import precisely
 from jgprior._core.trees import flatten_samples, ravel, take_sample
 from jgprior._core.types import Key, LossFn, Number, Scalar, Theta, Vector
 from jgprior.errors import InputError
+from jgprior.learning.implicit import find_mode, inverse_and_log_determinant, laplace_energy
 from jgprior.learning.tasks import Tasks
 from jgprior.models.base import trait
 from jgprior.models.simulators import gap_under
@@ -20,7 +22,7 @@ from jgprior.priors import Mixture
 from jgprior.priors.families import GaussianFamily
 from jgprior.regularizers import jensen_gap
 
-InnerName = Literal["auto", "conjugate", "variational", "particles"]
+InnerName = Literal["auto", "conjugate", "laplace", "variational", "particles"]
 _MAX_FOR_FULL_RANK = 40
 
 
@@ -95,6 +97,24 @@ class Conjugate(Inner):
         _, mode, root = self._solve(setting, task)
         noise = mode + jax.scipy.linalg.solve_triangular(root.T, _antithetic(key, 128, mode).T).T
         return _equal_weights(jax.vmap(setting.family.colour)(noise))
+
+
+class Laplace(Inner):
+    """A Gaussian at each task's mode, for a Gaussian family and a smooth loss. Gradients follow the mode implicitly."""
+
+    def _solve(self, setting: Setting, task: Tasks) -> tuple[Any, Vector]:
+        energy = lambda setting: lambda noise: setting.energy(setting.family.colour(noise), task) + noise @ noise / 2
+        fixed = jax.tree.map(lambda leaf: jax.lax.stop_gradient(leaf) if eqx.is_array(leaf) else leaf, setting)
+        return energy(setting), find_mode(energy(fixed), jnp.zeros_like(ravel(setting.like)[0]))
+
+    def free_energy(self, key: Key, setting: Setting, local: Any, task: Tasks) -> Scalar:
+        energy, mode = self._solve(setting, task)
+        return laplace_energy(energy, jax.hessian(energy), mode)
+
+    def draws(self, key: Key, setting: Setting, local: Any, task: Tasks) -> tuple[Any, Vector]:
+        energy, mode = self._solve(setting, task)
+        root = jnp.linalg.cholesky(inverse_and_log_determinant(jax.hessian(energy)(mode))[0])
+        return _equal_weights(jax.vmap(setting.family.colour)(mode + _antithetic(key, 128, mode) @ root.T))
 
 
 class _Local(NamedTuple):
@@ -175,8 +195,12 @@ def choose_inner(name: InnerName, model: Any, family: Any, tilted: bool) -> Inne
         )
     if name == "conjugate" or (name == "auto" and conjugate):
         return Conjugate()
+    if name == "laplace":
+        if not isinstance(family, GaussianFamily):
+            raise InputError("The Laplace inner step needs a Gaussian family. Use inner='variational'.")
+        return Laplace()
     if name not in ("auto", "variational", "particles"):
-        raise InputError(f"`inner` must be auto, conjugate, variational or particles, but got {name!r}.")
+        raise InputError(f"`inner` must be auto, conjugate, laplace, variational or particles, but got {name!r}.")
     return Particles() if name == "particles" else Variational()
 
 
@@ -195,6 +219,7 @@ def theta_like(family: Any) -> Theta:
     return take_sample(family.sample(jax.random.key(0), 1), 0)
 
 
+@precisely
 def prior_objective(
     key: Key,
     model: Any,
@@ -204,13 +229,17 @@ def prior_objective(
     *,
     tilt_weight: Number = 0.0,
     reference: Any = None,
+    inner: InnerName = "auto",
 ) -> Scalar:
     """The mean over tasks of −ln E_family exp(−λn·L̂ − w·n·J), differentiable in the family: for your own loop.
 
-    It is exact where the model is conjugate, and otherwise an estimate from particles that errs upward.
+    It is exact where the model is conjugate, and otherwise an estimate from particles that errs upward,
+    or Laplace's with `inner="laplace"`.
     At w = 1 it is λn times the expectation bound; at w = 0, the negative log-marginal of empirical Bayes.
     """
     tilted = not known_equal(tilt_weight, 0)
-    inner = choose_inner("auto", model, family, tilted)
+    if inner == "variational":
+        raise InputError("The variational inner step keeps a state for each task. Use learn_prior, or inner='laplace'.")
+    chosen = choose_inner(inner, model, family, tilted)
     setting = Setting(family, model, as_float(lam), tilt_weight if tilted else None, reference, theta_like(family))
-    return free_energies(key, inner if isinstance(inner, Conjugate) else Particles(), setting, None, tasks).mean()
+    return free_energies(key, Particles() if isinstance(chosen, Variational) else chosen, setting, None, tasks).mean()

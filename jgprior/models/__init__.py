@@ -7,6 +7,7 @@ from jgprior.models.linear import Linear, LinearGaussian, Logistic, Softmax
 from jgprior.models.networks import CNN, MLP
 from jgprior.models.references import perturbed_reference, teacher_reference
 from jgprior.models.simulators import FiniteSimulator, LinearGaussianSimulator, Simulator, logistic_simulator
+from jgprior.models.wrapped import wrap
 
 __all__ = [
     "CNN",
@@ -23,4 +24,5 @@ __all__ = [
     "logistic_simulator",
     "perturbed_reference",
     "teacher_reference",
+    "wrap",
 ]

@@ -122,10 +122,7 @@ class Conditional(eqx.Module):
     def loss(self, theta: Theta, batch: Batch) -> Float[Array, "n"]:
         self.check_batch(batch)
         outputs, column = self._outputs(theta, batch[0])
-        y = jnp.asarray(batch[1]).astype(jnp.promote_types(outputs.dtype, jnp.float32))
-        # A traced label cannot raise. NaN keeps it from being quietly clamped.
-        y = jnp.where(self.likelihood.is_valid(y, column), y, jnp.nan)
-        return self.likelihood.loss(theta, outputs, y, column) + 0 * y
+        return self.likelihood.checked_loss(theta, outputs, batch[1], column)
 
     def predict(self, theta: Theta, x: Any) -> Any:
         return self.likelihood.distribution(theta, *self._outputs(theta, x))

@@ -6,10 +6,12 @@ from jgprior.regularizers.rates import inverse_rate, rate_function
 from jgprior.regularizers.running import RunningGap, RunningVariance
 from jgprior.regularizers.samples import map_samples
 from jgprior.regularizers.statistics import jensen_gap, loss_variance
+from jgprior.regularizers.tuning import LearnedWeights
 
 __all__ = [
     "InputGradient",
     "JensenGap",
+    "LearnedWeights",
     "LossVariance",
     "Regularizer",
     "RunningGap",

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float
 
-from jgprior._core.checks import check_range, checked_scalar
+from jgprior._core.checks import as_float, check_range, checked_scalar, is_concrete
 from jgprior._core.trees import choose
 from jgprior._core.types import Number, Scalar
 from jgprior.errors import InputError
@@ -147,6 +147,8 @@ class RunningGap(_Running):
     before, so microbatches and devices add up to the full batch's gradient once c has settled.
 
     Args:
+        weight: From −1/λ up. A negative one weights each example by p^λ, so that wrong labels fade. That is a
+            training objective: it is no prior, and tightens no bound.
         self_scaling: Rescale the penalty at each step, so that `weight` is the standard deviation of the
             examples' weights in the gradient. At 1 it needs no tuning.
         decay: The share of the old c that each step keeps. Raise it for batches of a few examples.
@@ -169,7 +171,16 @@ class RunningGap(_Running):
         axis_name: Hashable | None = None,
     ) -> None:
         form = GapForm(checked_scalar("lam", lam))
-        super().__init__(form, checked_scalar("weight", weight), self_scaling, decay, axis_name)
+        if is_concrete(lam, weight) and np.ndim(weight) == 0 and weight < 0:
+            if self_scaling:
+                raise InputError("A negative `weight` cannot be self-scaling, which could take it past −1/lam.")
+            if float(weight) * float(lam) < -1 - 1e-6:
+                raise InputError(
+                    f"`weight` must be at least −1/lam = {-1 / lam:g}, but got {weight:g}: below that, the objective "
+                    "would reward raising some losses."
+                )
+        checked_scalar("weight", abs(weight))
+        super().__init__(form, as_float(weight), self_scaling, decay, axis_name)
 
     __hash__ = object.__hash__
 

@@ -95,6 +95,12 @@ class Likelihood(eqx.Module):
             valid = self.is_valid(np.asarray(y, float), np.asarray(column, float))
         return None if valid.all() else int(np.argmin(valid))
 
+    def checked_loss(self, theta: Theta, outputs: Outputs, y: Any, column: Any) -> Outputs:
+        """A traced label cannot raise. NaN keeps one that is out of range from being quietly clamped."""
+        y = jnp.asarray(y).astype(jnp.promote_types(outputs.dtype, jnp.float32))
+        y = jnp.where(self.is_valid(y, column), y, jnp.nan)
+        return self.loss(theta, outputs, y, column) + 0 * y
+
     def check_labels(self, y: Any, column: Any = 1.0) -> None:
         if is_concrete(y, column) and (row := self.first_invalid(y, column)) is not None:
             beside = f", with {self.role} {np.asarray(column)[row]:g}" if self.has_column else ""

@@ -136,8 +136,9 @@ class Prior(Code):
     built_in = (*catalog.PRIORS, *TABLE_PRIORS)
     name: str = "none"
     """A built-in name or an import path. `none` is the base alone. `auto` and `wide` are the estimators' priors."""
-    strength: NonNegativeFloat = 1.0
-    """In the prior's own unit; for the priors that the theory sizes, 1 is the theory's value."""
+    strength: float = Field(default=1.0, ge=-1)
+    """In the prior's own unit; for the priors that the theory sizes, 1 is the theory's value. With `jensen_gap` and
+    `map` it may go down to −1, which gives a training objective for wrong labels."""
     reference: Literal["simulator", "pool", "held_out", "unlabelled", "teacher", "perturbed", "train"] = "train"
     """What stands in for the distribution of the data."""
     held_out: Share = 0.5
@@ -362,7 +363,7 @@ class Learn(Section):
     """The rows that a new task will have. The default is 10 for groups, else 50."""
     tilt_weight: NonNegativeFloat | None = None
     """w: 1 minimises the bound, 0 is empirical Bayes. By default held-out tasks choose."""
-    inner: Literal["auto", "conjugate", "variational", "particles"] = "auto"
+    inner: Literal["auto", "conjugate", "laplace", "variational", "particles"] = "auto"
     """How each task's posterior is found."""
     num_tasks: PositiveInt = defaults.Learn.num_tasks
     """Data sets to draw from a pool or simulator."""
@@ -392,7 +393,7 @@ class Slurm(Section):
     account: str | None = None
     """As for `sbatch`."""
     gpus: NonNegativeInt = 0
-    """Per job."""
+    """Per job. With `run.device: gpu`, at least one is asked for."""
     cpus: PositiveInt = 2
     """Per job."""
     memory_gb: PositiveFloat | None = None
@@ -404,9 +405,9 @@ class Slurm(Section):
     trials_per_job: PositiveInt = 16
     """Sets the length of the array."""
     max_requeues: NonNegativeInt = 20
-    """How often a job may be pre-empted or run out of time."""
+    """How often a job may run out of time. A pre-emption counts only in a job's last fifth or last ten minutes."""
     executor: Literal["slurm", "local"] = "slurm"
-    """`local` runs the same jobs as processes on this machine, and waits for them."""
+    """`local` runs the same jobs on this machine, as many at once as its CPUs or GPUs allow, and waits for them."""
 
 
 class Plot(Section):
@@ -511,6 +512,12 @@ class Settings(Section):
         reads = prior.reference if prior.name in catalog.PRIORS_WITH_REFERENCE else None
         if reads == "teacher" and self.select.by == "cross_validation" and (self.select.strength or self.select.lam):
             raise ValueError("the teacher is fitted to the validation rows too. Remove `select`, and use a grid.")
+        is_objective = (reads, prior.name, self.task, self.inference.name) == ("train", "jensen_gap", "fit", "map")
+        if prior.strength < 0 and (not is_objective or self.log_marginal):
+            raise ValueError(
+                "a negative prior.strength is a training objective, not a prior. It needs prior: jensen_gap on the "
+                "training rows, and inference: map, with no bound or log-marginal."
+            )
         if reads in ("pool", "unlabelled", "teacher") and not data.pool:
             raise ValueError(f"prior.reference is {prior.reference}, but data.pool is 0. Give the pool some rows.")
         if prior.name in catalog.PRIORS_WITH_LABELS and prior.reference == "unlabelled":

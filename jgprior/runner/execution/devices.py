@@ -27,6 +27,8 @@ def configure(run: Run) -> str:
             f"run.device is {run.device}, but JAX found only the {found}. Install jgprior's "
             f"`{'cuda' if run.device == 'gpu' else 'tpu'}` extra on a machine that has one, or set run.device=cpu."
         )
+    if run.x64 and found == "tpu":
+        raise InputError("TPUs have no float64 arithmetic of their own. Set run.x64=false, or run.device=cpu.")
     return f"{jax.local_device_count()} × {jax.local_devices()[0].device_kind}"
 
 

@@ -1,8 +1,10 @@
 """Long computations that report progress, save checkpoints and stop when they are told to."""
 
+import contextlib
 import functools
 import time
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jgprior._core.resuming import Advance, Start, driver
 from jgprior._core.types import Progress
 from jgprior._files import read_arrays, write_arrays
 from jgprior.errors import InputError
@@ -28,12 +31,32 @@ class Job:
     def __init__(self, checkpoint: Path, interval: float, stop: Stop, progress: Progress) -> None:
         self.checkpoint, self.interval, self.stop, self.progress = checkpoint, interval, stop, progress
         self.resumed_at: int | None = None
+        self._parts: Counter[str] = Counter()
+
+    @contextlib.contextmanager
+    def driving(self) -> Iterator[None]:
+        """While entered, the library's `resumable` loops keep checkpoints beside this job's own."""
+        token = driver.set(self._run_part)
+        try:
+            yield
+        finally:
+            driver.reset(token)
+
+    def _run_part(self, name: str, start: Start, advance: Advance, total: int) -> Any:
+        self._parts[name] += 1
+        path = self.checkpoint.with_suffix(f".{name}-{self._parts[name]}.npz")
+        part, began = Job(path, self.interval, self.stop, self.progress), time.monotonic()
+        state = part.iterate(start, advance, total)
+        self.resumed_at = self.resumed_at or part.resumed_at
+        if time.monotonic() - began > _SEGMENT_SECONDS:  # a later part may be the one that is interrupted
+            part._save(state, total)
+        return state
 
     @functools.cached_property
     def resumes_version_1(self) -> bool:
         return self.checkpoint.is_file() and "format_version" not in read_arrays(self.checkpoint)
 
-    def iterate(self, start: Callable[[], Any], advance: Callable[[Any, Any, Any], Any], total: int) -> Any:
+    def iterate(self, start: Start, advance: Advance, total: int) -> Any:
         """The state after `total` steps of `advance(state, begin, end)`, continued from any checkpoint."""
         state, done = self._restore(start) or (start(), 0)
         stride, saved_at = max(total // 200, 1), time.monotonic()
@@ -57,7 +80,7 @@ class Job:
             {**arrays, "done": done, **({} if self.resumes_version_1 else {"format_version": FORMAT_VERSION})},
         )
 
-    def _restore(self, start: Callable[[], Any]) -> tuple[Any, int] | None:
+    def _restore(self, start: Start) -> tuple[Any, int] | None:
         if not self.checkpoint.is_file():
             return None
         stored = read_arrays(self.checkpoint)
@@ -79,4 +102,5 @@ class Job:
         return eqx.combine(jax.tree.unflatten(structure, leaves), rest), done
 
     def discard_checkpoint(self) -> None:
-        self.checkpoint.unlink(missing_ok=True)
+        for path in self.checkpoint.parent.glob(f"{self.checkpoint.stem}.*npz"):
+            path.unlink(missing_ok=True)

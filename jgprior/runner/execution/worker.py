@@ -1,5 +1,6 @@
 """Running a config's trials into a folder."""
 
+import contextlib
 import errno
 import importlib
 import time
@@ -96,6 +97,9 @@ class _Worker:
     def _checkpoint(self, lanes: Sequence[Trial]) -> Path:
         return self.folder.checkpoint_path(digest([trial.id for trial in lanes]))
 
+    def _has_checkpoint(self, lanes: Sequence[Trial]) -> bool:
+        return any((path := self._checkpoint(lanes)).parent.glob(f"{path.stem}.*npz"))
+
     def run(self, chunk: Chunk) -> None:
         from jgprior.runner.execution.job import Job
 
@@ -107,10 +111,10 @@ class _Worker:
         self.monitor.begin(pending[0].label + (f" and {len(pending) - 1} more" if pending[1:] else ""))
         # Lanes keep their places, so that rounding is the same whichever of them are still to do.
         lanes = [*chunk.trials, *[chunk.trials[-1]] * (chunk.width - len(chunk.trials))]
-        if not self._checkpoint(lanes).exists():
+        if not self._has_checkpoint(lanes):
             lanes = [trial if trial in pending else pending[0] for trial in lanes]
         checkpoint = self._checkpoint(lanes)
-        was_split = len(lanes) > 1 and any(self._checkpoint([trial]).exists() for trial in pending)
+        was_split = len(lanes) > 1 and any(self._has_checkpoint([trial]) for trial in pending)
         job = Job(checkpoint, self.config.study.run.checkpoint_seconds, self.stop, self.monitor.step)
         began = time.monotonic()
         outcomes = None if was_split else self._attempt(lanes, job, chunk.same_rows)
@@ -126,7 +130,7 @@ class _Worker:
 
     def _attempt(self, lanes: Sequence[Trial], job: Any, same_rows: bool) -> list[Outcome] | None:
         task = _task(lanes[0])
-        with warnings.catch_warnings(record=True) as caught:
+        with warnings.catch_warnings(record=True) as caught, job.driving():
             warnings.simplefilter("always", FitWarning)
             try:
                 if len(lanes) > 1:
@@ -175,8 +179,8 @@ class _Worker:
 def execute(
     config: Config, folder: RunFolder, shard: tuple[int, int] = (0, 1), stop: Stop | None = None
 ) -> list[Trial]:
-    """Run this shard's unfinished trials, and return those that failed."""
-    with stop or Stop() as stop:
+    """Run this shard's unfinished trials, and return those that failed. A given `stop` is already entered."""
+    with contextlib.nullcontext(stop) if stop else Stop() as stop:
         plan = prepare(config, folder, shard)
         trials = [trial for chunk in plan for trial in chunk.trials if not folder.is_done(trial.id)]
         with folder.claimed(f"shard-{shard[0]}-of-{shard[1]}"), Monitor(len(trials), 0) as monitor:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import equinox as eqx
 import jax.numpy as jnp
 
 from jgprior import priors
@@ -74,7 +75,9 @@ def jensen_gap(
     base: priors.Prior, model: Model, reference: Any, weights: Any, n: Any, lam: Scalar, strength: Scalar, spare: Spare
 ) -> priors.Prior:
     """1 is the penalty n·J."""
-    return priors.Tilted(base, gap_under(reference, model.loss, lam, weights), strength * n, spare=spare)
+    tilted = priors.Tilted(base, gap_under(reference, model.loss, lam, weights), abs(strength) * n, spare=spare)
+    # `Tilted` refuses a negative strength, which is no prior; a config allows one only as an objective.
+    return eqx.tree_at(lambda each: each.strength, tilted, jnp.copysign(tilted.strength, strength))
 
 
 def input_gradient(

@@ -100,7 +100,10 @@ def notices(run: Run, limit: int = 10) -> list[str]:
     lines = []
     for title, chosen in (
         ("Failed", [(t, r["error"]) for t in run.config.trials if (r := run.records.get(t.id)) and r["error"]]),
-        ("Missing", [(t, "not run yet") for t in run.config.trials if t.id not in run.records]),
+        (
+            "Missing",
+            [(t, "not finished; `jgprior status` says more") for t in run.config.trials if t.id not in run.records],
+        ),
         ("Warning", [(t, w) for t in run.config.trials for w in run.records.get(t.id, {}).get("warnings", ())]),
     ):
         lines += [f"{title}: {trial.label}: {text}" for trial, text in chosen[:limit]]

@@ -12,6 +12,7 @@ import numpy as np
 from jgprior import _catalog as catalog
 from jgprior._core.batches import count_rows
 from jgprior._core.checks import as_float
+from jgprior._core.resuming import resumable
 from jgprior._core.trees import (
     count_parameters,
     named_parameters,
@@ -31,7 +32,7 @@ from jgprior.inference.energy import Energy
 from jgprior.inference.map import MAP, Newton, check_proper, suited
 from jgprior.inference.marginal import select_by_marginal
 from jgprior.inference.method import Method
-from jgprior.inference.selection import assign_folds, score_candidates
+from jgprior.inference.selection import Search, assign_folds
 from jgprior.learning import check_conflict
 from jgprior.models.base import Conditional
 from jgprior.models.references import origin
@@ -116,16 +117,35 @@ def _fold_posterior(inputs: _Inputs, fold: Any, lam: Scalar, strength: Scalar) -
     return inputs.problem.posterior(lam, strength, inputs.folds != fold)
 
 
-@eqx.filter_jit
-def _choose(inputs: _Inputs) -> _Choice:
-    problem = inputs.problem
-    if inputs.folds is None:
-        return _Choice(problem.lam, problem.strength)
+def _search(inputs: _Inputs) -> Search:
     method = inputs.method if isinstance(inputs.method, MAP) else MAP()
-    candidates = eqx.Partial(_fold_posterior, inputs)
-    search = inputs.folds, inputs.num_folds, inputs.lams, inputs.strengths
-    found = score_candidates(candidates, problem.init, *search, method, inputs.average)
+    grid = inputs.folds, inputs.num_folds, inputs.lams, inputs.strengths
+    return Search(eqx.Partial(_fold_posterior, inputs), inputs.problem.init, *grid, method, inputs.average)
+
+
+def _start_search(inputs: _Inputs) -> Any:
+    return _search(inputs).start()
+
+
+def _advance_search(inputs: _Inputs, state: Any, begin: Any, end: Any) -> Any:
+    return _search(inputs).advance(state, begin, end)
+
+
+@eqx.filter_jit
+def _chosen(inputs: _Inputs, state: Any) -> _Choice:
+    if state is None:
+        return _Choice(inputs.problem.lam, inputs.problem.strength)
+    found = _search(inputs).finish(state)
     return _Choice(found.lam, found.strength, found)
+
+
+def _choose(lanes: Lanes, example: _Inputs, *, blank: bool = False) -> _Choice:
+    """With `blank`, only its shapes are right, which is all that reading a checkpoint needs."""
+    if example.folds is None:
+        return lanes(_chosen, None)
+    start, advance = lambda: lanes(_start_search), lambda state, *ends: lanes(_advance_search, state, shared=ends)
+    total = _search(example).total_steps
+    return lanes(_chosen, start() if blank else resumable("cross_validation", (), start, advance, total))
 
 
 def _posterior(problem: Problem, lam: Scalar, strength: Scalar) -> Posterior:
@@ -141,8 +161,7 @@ def _energy(inputs: _Inputs, choice: _Choice) -> Energy:
     return inputs.method.energy(_posterior(inputs.problem, choice.lam, choice.strength), inputs.problem.init)
 
 
-def _start(inputs: _Inputs) -> tuple[_Choice, Any]:
-    choice = _choose(inputs)
+def _start(inputs: _Inputs, choice: _Choice) -> tuple[_Choice, Any]:
     return choice, None if inputs.average else inputs.method.start(inputs.key, _energy(inputs, choice))
 
 
@@ -214,7 +233,8 @@ def run_together(trials: Sequence[Settings], job: Job, *, same_rows: bool) -> li
     def advance(state: Any, begin: Any, end: Any) -> Any:
         return lanes(_advance, (state[0], inputs[0].method.spread(state[1], devices)), shared=(begin, end))
 
-    state = job.iterate(lambda: lanes(_start), advance, 0 if inputs[0].average else inputs[0].method.total_steps)
+    start = lambda: lanes(_start, _choose(lanes, inputs[0], blank=job.checkpoint.is_file()))
+    state = job.iterate(start, advance, 0 if inputs[0].average else inputs[0].method.total_steps)
     results = zip(trials, inputs, lanes.unstack(lanes(_finish, state)), strict=True)
     return [_outcome(settings, by_seed[settings.seed], each, *result) for settings, each, result in results]
 
@@ -271,7 +291,7 @@ def _as_table_fit(
             inputs = dataclasses.replace(
                 inputs, folds=folds, lams=choice.lam[None], strengths=choice.strength[None], average=True
             )
-            choice = _choose(inputs)
+            choice = _choose(Lanes([inputs]), inputs)
         parts, source = _by_fold(inputs, choice, blank, rows), "rows left out in cross-validation"
     else:
         parts, source = (
@@ -292,6 +312,11 @@ def _outcome(settings: Settings, batches: Batches, inputs: _Inputs, choice: _Cho
     outcome.warnings = [line for result in checked for line in result.problems()]
     if outcome.warnings and (outcome.error or not np.isfinite(getattr(fit, "log_density", 0))):
         outcome.error = outcome.warnings[-1]
+    if settings.prior.strength < 0:
+        outcome.metrics["kind"] = "objective"
+        outcome.details["general_statements"] = [
+            "A negative strength gives a training objective under which wrong labels fade. It is no prior, and tightens no bound."
+        ]
     if settings.select.strength:
         outcome.metrics["chosen_strength"] = float(choice.strength)
     if settings.select.lam:

@@ -1,0 +1,22 @@
+"""Long loops inside the library, which a batch job can take over to save checkpoints."""
+
+import contextvars
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+
+from jgprior._core.checks import is_concrete
+
+Start = Callable[[], Any]
+Advance = Callable[[Any, Any, Any], Any]
+driver: contextvars.ContextVar[Callable[[str, Start, Advance, int], Any] | None] = contextvars.ContextVar(
+    "driver", default=None
+)
+
+
+def resumable(name: str, inputs: Any, start: Start, advance: Advance, total: int) -> Any:
+    """The state after `total` steps of `advance(state, begin, end)`. If `inputs` are traced, it cannot pause."""
+    if (drive := driver.get()) is None or not is_concrete(inputs):
+        return advance(start(), jnp.asarray(0), jnp.asarray(total))
+    return drive(name, start, advance, total)

@@ -1,0 +1,229 @@
+"""Fine-tuning: a pretrained network as the prior."""
+
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jaxtyping import Array, Float, Int
+
+from jgprior._core.batches import Rows, count_rows, take_rows
+from jgprior._core.checks import as_float, check_counts, check_range
+from jgprior._core.trees import count_parameters, split_parameters
+from jgprior._core.types import Batch, Key, Scalar, Theta, Thetas
+from jgprior.errors import InputError
+from jgprior.inference.method import Checked
+from jgprior.models.base import Model, check_model, predicted
+from jgprior.priors import Normal
+from jgprior.regularizers.tuning import normalised
+
+_TRUSTS = (1.0, 1.0, 0.7, 0.4, 0.0, 0.0)
+"""Each candidate's centre, as a share of the source's weights. At 0 it trains from scratch."""
+_SPREADS = (0.1, 1.0, 0.3, 1.0, 1.0, 3.0)
+"""Where each candidate's prior sd starts, as a share of the size of a layer's weights."""
+_NUM_FOLDS = 4
+_NUM_AVERAGED = 8
+_STRENGTH_RATE = 0.03
+_MAX_CURVATURE_ROWS = 512
+_CELLS_AT_ONCE = 2**18
+
+
+class FineTuned(Checked):
+    thetas: Thetas
+    """Fits to all the rows, to average predictions over. A candidate that earned more weight is repeated."""
+    prior: Normal
+    """The best candidate's. Its centre is the source's weights times that candidate's trust."""
+    trusts: Float[Array, "candidates"]
+    shares: Float[Array, "candidates"]
+    """Of `thetas`."""
+    held_out_losses: Float[Array, "candidates"]
+    """Cross-validated. Those rows also set the strengths, so these are a little optimistic."""
+
+    @property
+    def source_helps(self) -> bool:
+        """Whether any candidate that keeps some of the source beat all that train from scratch."""
+        return bool(self.trusts[jnp.nanargmin(self.held_out_losses)] > 0)
+
+    def failure(self) -> str | None:
+        if jnp.isfinite(self.held_out_losses).any():
+            return None
+        return "Every candidate's loss became NaN. Check the data and the labels, and lower learning_rate."
+
+    def problems(self) -> list[str]:
+        failed = int((~jnp.isfinite(self.held_out_losses)).sum())
+        return [f"{failed} candidates met a NaN and were left out. Lower learning_rate."] * bool(failed)
+
+
+@eqx.filter_jit
+def fisher_diagonal(key: Key, model: Model, theta: Theta, x: Any) -> Theta:
+    """The mean squared gradient of one row's loss, with labels drawn from the model itself."""
+    parameters, rest = split_parameters(theta)
+    y = predicted(model, theta, x).sample(key)
+
+    def add(total: Theta, row: Batch) -> tuple[Theta, None]:
+        loss = lambda each: model.loss(eqx.combine(each, rest), jax.tree.map(lambda leaf: leaf[None], row)).sum()
+        return jax.tree.map(lambda sum_, slope: sum_ + slope**2 / len(y), total, jax.grad(loss)(parameters)), None
+
+    return jax.lax.scan(add, jax.tree.map(jnp.zeros_like, parameters), (x, y))[0]
+
+
+class _Problem(eqx.Module):
+    model: Model
+    source: Theta
+    rest: Theta
+    units: Theta
+    """The prior's sd at a spread of 1."""
+    data: Batch
+    folds: Int[Array, "n"]
+    learning_rate: Scalar
+    num_steps: int = eqx.field(static=True)
+    batch_size: int = eqx.field(static=True)
+
+    def losses(self, parameters: Theta, rows: Any) -> Float[Array, "rows"]:
+        return self.model.loss(eqx.combine(parameters, self.rest), take_rows(self.data, rows))
+
+    def centre(self, trust: Scalar) -> Theta:
+        """Vectors shrink to their mean and not to zero, which would switch off a normalising layer."""
+        shrunk = lambda leaf: trust * leaf + (1 - trust) * (leaf.mean() if leaf.ndim < 2 else 0)
+        return jax.tree.map(lambda leaf: shrunk(leaf).astype(leaf.dtype), self.source)
+
+    def start(self, key: Key, trust: Scalar) -> Theta:
+        noise = optax.tree.random_like(key, self.source)
+        fresh = lambda leaf, noise: (trust == 0) * (leaf.ndim > 1) * noise * _size(leaf) / 2
+        return optax.tree.add(self.centre(trust), jax.tree.map(fresh, self.source, noise))
+
+
+class _Candidate(NamedTuple):
+    parameters: Theta
+    log_spreads: Any
+    held_out: Float[Array, "n"]
+
+
+def _size(leaf: Any) -> Scalar:
+    return jnp.maximum(jnp.sqrt(jnp.mean(leaf**2)), 0.01 if leaf.ndim > 1 else 0.1)
+
+
+def _fit_candidate(key: Key, problem: _Problem, trust: Scalar, spread: Scalar) -> _Candidate:
+    """Every fold, and all the rows, in one vmap. They share the layers' spreads, which descend the held-out loss.
+
+    A tighter prior moves a layer toward its centre, so the slope of that loss in a layer's log-spread is its
+    gradient times θ − centre.
+    """
+    centre, count, lanes = problem.centre(trust), len(problem.folds), jnp.arange(_NUM_FOLDS + 1)
+    optimizer = optax.adam(optax.cosine_decay_schedule(problem.learning_rate, problem.num_steps))
+
+    def lane_step(parameters: Theta, state: Any, lane: Any, rows: Any, log_spreads: Any) -> tuple[Theta, Any]:
+        kept = problem.folds[rows] != lane
+        slopes = jax.grad(lambda each: jnp.sum(problem.losses(each, rows) * kept) / kept.sum().clip(1))(parameters)
+        pull = lambda slope, leaf, at, unit, log: slope + (leaf - at) * jnp.exp(-2 * log) / (count * unit**2)
+        slopes = jax.tree.map(pull, slopes, parameters, centre, problem.units, log_spreads)
+        update, state = optimizer.update(optax.tree.cast_like(slopes, parameters), state)
+        return optax.apply_updates(parameters, update), state
+
+    def spread_slopes(parameters: Theta, lane: Any, draw: Any) -> Any:
+        # The rows are in the order of their folds' turns, so every fourth belongs to this one.
+        rows = lane + _NUM_FOLDS * (draw % ((count - lane + _NUM_FOLDS - 1) // _NUM_FOLDS))
+        slopes = jax.grad(lambda each: problem.losses(each, rows).mean())(parameters)
+        return jax.tree.map(lambda slope, leaf, at: jnp.vdot(slope, leaf - at), slopes, parameters, centre)
+
+    def one_round(index: Any, carry: Any) -> Any:
+        parameters, states, log_spreads, squares = carry
+
+        def step(number: Any, carry: Any) -> Any:
+            rows = ((4 * index + number) * problem.batch_size + jnp.arange(problem.batch_size)) % count
+            return jax.vmap(lane_step, (0, 0, 0, None, None))(*carry, lanes, rows, log_spreads)
+
+        parameters, states = jax.lax.fori_loop(0, 4, step, (parameters, states))
+        size = min(problem.batch_size, -(-count // _NUM_FOLDS))
+        slopes = jax.vmap(spread_slopes, (0, 0, None))(
+            jax.tree.map(lambda leaf: leaf[:-1], parameters), lanes[:-1], index * size + jnp.arange(size)
+        )
+        steps, squares = normalised(jax.tree.map(lambda s: s.mean().astype(spread.dtype), slopes), squares, index)
+        log_spreads = jax.tree.map(lambda log, step: log - _STRENGTH_RATE * step, log_spreads, steps)
+        return parameters, states, log_spreads, squares
+
+    first = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (len(lanes), *leaf.shape)), problem.start(key, trust))
+    log_spreads = jax.tree.map(lambda _: jnp.log(spread), centre)
+    carry = first, jax.vmap(optimizer.init)(first), log_spreads, jax.tree.map(jnp.zeros_like, log_spreads)
+    fits, _, log_spreads, _ = jax.lax.fori_loop(0, -(-problem.num_steps // 4), one_round, carry)
+    places = jnp.arange(-(-count // _NUM_FOLDS)) * _NUM_FOLDS
+
+    def held_out(lane: Any) -> Any:
+        fit = jax.tree.map(lambda leaf: leaf[lane], fits)
+        one = lambda row: problem.losses(fit, row[None])[0]
+        return jax.lax.map(one, (places + lane).clip(max=count - 1), batch_size=problem.batch_size)
+
+    losses = jax.lax.map(held_out, lanes[:-1]).T.ravel()[:count]
+    return _Candidate(jax.tree.map(lambda leaf: leaf[-1], fits), log_spreads, losses)
+
+
+@eqx.filter_jit
+def _fit_candidates(keys: Key, problem: _Problem, trusts: Any, spreads: Any) -> _Candidate:
+    """Small networks' candidates share a vmap; a large one's take turns, which bounds the memory."""
+    at_once = len(trusts) if len(trusts) * _NUM_FOLDS * count_parameters(problem.source) < _CELLS_AT_ONCE else None
+    return jax.lax.map(
+        lambda each: _fit_candidate(each[0], problem, *each[1:]), (keys, trusts, spreads), batch_size=at_once
+    )
+
+
+def _stacked(losses: np.ndarray) -> list[int]:
+    """Candidates, with repeats, whose averaged predictions have the least held-out loss; chosen one at a time."""
+    chosen, total = [], np.full(losses.shape[1], -np.inf)
+    for _ in range(_NUM_AVERAGED):
+        chosen.append(int(np.logaddexp(total, -losses).mean(1).argmax()))
+        total = np.logaddexp(total, -losses[chosen[-1]])
+    return chosen
+
+
+def fine_tune(
+    key: Key,
+    model: Model,
+    data: Batch,
+    source: Batch | None = None,
+    *,
+    num_steps: int = 300,
+    learning_rate: float = 3e-3,
+    batch_size: int = 64,
+) -> FineTuned:
+    """Fit a pretrained network to few rows, under a normal prior around its weights, `model.init(key)`.
+
+    Six candidates trust the source fully, partly or not at all. Each learns its prior's strength by layer from
+    cross-validation within `data`, and the result averages those that predicted best. Use `.thetas` with
+    `jg.predict` or `jg.evaluate`; `.prior` is an ordinary one; `.source_helps` says if the source was of use.
+
+    Args:
+        source: Rows of the source task. The prior is then tighter where their diagonal Fisher information is high.
+    """
+    check_model(model, "init", "loss")
+    check_counts(num_steps=num_steps, batch_size=batch_size)
+    check_range("learning_rate", learning_rate, open_ends=True)
+    theta_key, order_key, source_key, label_key, fit_key = jax.random.split(key, 5)
+    theta, count = model.init(theta_key), count_rows(data, "data")
+    Rows.checked("data", model.loss, data)
+    if count < _NUM_FOLDS:
+        raise InputError(f"fine_tune cross-validates, so it needs at least {_NUM_FOLDS} rows, but got {count}.")
+    parameters, rest = split_parameters(theta)
+    units = jax.tree.map(_size, parameters)
+    if source is not None:
+        Rows.checked("source", model.loss, source)
+        rows = np.asarray(jax.random.permutation(source_key, count_rows(source, "source")))[:_MAX_CURVATURE_ROWS]
+        fisher = fisher_diagonal(label_key, model, theta, take_rows(source, rows)[0])
+        units = jax.tree.map(lambda unit, f: unit * jnp.sqrt(2 / (1 + f / (f.mean() + 1e-30))), units, fisher)
+    shuffled = jax.tree.map(jnp.asarray, take_rows(data, np.asarray(jax.random.permutation(order_key, count))))
+    folds, rate = jnp.arange(count) % _NUM_FOLDS, as_float(learning_rate)
+    problem = _Problem(model, parameters, rest, units, shuffled, folds, rate, num_steps, min(batch_size, count))
+    trusts, spreads = jnp.array(_TRUSTS), jnp.array(_SPREADS)
+    found = _fit_candidates(jax.random.split(fit_key, len(trusts)), problem, trusts, spreads)
+    losses = np.asarray(found.held_out, float)
+    chosen = np.array(_stacked(finite := np.where(np.isfinite(losses).all(1, keepdims=True), losses, 1e30)))
+    best = int(finite.mean(1).argmin())
+    scales = jax.tree.map(lambda unit, logs: unit * jnp.exp(jnp.nan_to_num(logs[best])), units, found.log_spreads)
+    return FineTuned(
+        eqx.combine(jax.tree.map(lambda leaf: leaf[chosen], found.parameters), rest),
+        Normal(eqx.combine(problem.centre(trusts[best]), rest), scales),
+        trusts,
+        jnp.asarray(np.bincount(chosen, minlength=len(trusts)) / len(chosen)),
+        jnp.asarray(losses.mean(1)),
+    ).reported()
