@@ -68,7 +68,7 @@ def fashion_mnist():
     """Tests never download, so the images must come from Debian's package or from $JGPRIOR_DATA."""
     folders = images.DEBIAN, Path(os.environ.get("JGPRIOR_DATA", images.DEBIAN), "fashion_mnist")
     if not any(folder.is_dir() for folder in folders):
-        (pytest.fail if os.environ.get("JGPRIOR_REQUIRE_IMAGES") else pytest.skip)(
+        (pytest.fail if os.environ.get("JGPRIOR_REQUIRE_TOOLS") else pytest.skip)(
             "needs Fashion-MNIST: install Debian's dataset-fashion-mnist"
         )
 

@@ -61,7 +61,7 @@ class Certifier(eqx.Module):
     """Other settings that this one may be picked from."""
     num_averaged: int = eqx.field(static=True, default=defaults.NUM_AVERAGED)
     saw_data: bool = eqx.field(static=True, default=False)
-    expected_risk: Scalar | None = None
+    expected_risk: Float[Any, ""] | None = None
     """The risk on earlier groups. It fixes λ in advance, which allows Catoni's bound."""
 
     def __check_init__(self) -> None:
@@ -275,5 +275,6 @@ class Certifier(eqx.Module):
 
 
 def _units(batch: Batch, groups: Any) -> tuple[Rows, int]:
+    shares: Any
     shares, m = (None, count_rows(batch)) if groups is None else shares_of(groups)
     return Rows(batch, shares), m

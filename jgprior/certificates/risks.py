@@ -63,7 +63,7 @@ class Risk(eqx.Module):
             return Rows(batch).losses(self.own, theta)
         return self.of_probabilities(class_probabilities(self.model.predict(theta, batch[0])), batch[1], smooth=smooth)
 
-    def of_probabilities(self, probabilities: Float[Array, "n classes"], y: Any, *, smooth: bool = False) -> Risks:
+    def of_probabilities(self, probabilities: Float[Any, "n classes"], y: Any, *, smooth: bool = False) -> Risks:
         """With `smooth`, what training descends: the error has no gradient, so a sharpened softmax stands in."""
         truth = jax.nn.one_hot(y, probabilities.shape[1], dtype=bool)
         right = jnp.where(truth, probabilities, 0).sum(1)

@@ -122,7 +122,8 @@ def _from_models(request: Request, out: Path) -> int:
         "seed",
     } or request.options.get("learn.flexible"):
         raise InputError(
-            f"From fitted models, learn-prior takes only seed and learn.center_scale, spread_scale and vague, not {'--flexible' if wrong is True else min(wrong)}."
+            "From fitted models, learn-prior takes only seed and learn.center_scale, spread_scale and vague, not "
+            f"{'--flexible' if wrong is True else min(wrong)}."
         )
     if out.exists():
         raise InputError(f"{out} already exists, and is left as it is. Choose another --out.")

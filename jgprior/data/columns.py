@@ -142,7 +142,8 @@ class ColumnReader:
             other = " with this column's decimal mark" * bool(found.numeric[found.codes[found.first_row(bad)]])
             raise InputError(
                 f"{self.cells.where(name, found.first_row(bad))} is not a number{other} ({found.count(bad)} such "
-                f"cell(s)). Correct it, list it in data.read.missing=[...], or set data.types.{name}=category or =ignore."
+                f"cell(s)). Correct it, list it in data.read.missing=[...], or set data.types.{name}=category or "
+                "=ignore."
             )
         return values, Format(mark, self._unit(name, found))
 

@@ -28,10 +28,10 @@ def _wild_row(values: np.ndarray, column: Column) -> int | None:
     others = distances < farthest / _WILD
     between = values[~others & (distances > 0)]
     # At most two such values, as with −999 and 999, beside a column that varies without them.
-    if others.sum() > 0.7 * len(present) and len(np.unique(between)) <= 2 and len(np.unique(values[others])) >= 5:
-        if np.abs(distances[others]).max() * _WILD < distances[~others & (distances > 0)].min():
-            return int(np.nanargmax(distances))
-    return None
+    if others.sum() <= 0.7 * len(present) or len(np.unique(between)) > 2 or len(np.unique(values[others])) < 5:
+        return None
+    is_apart = np.abs(distances[others]).max() * _WILD < distances[~others & (distances > 0)].min()
+    return int(np.nanargmax(distances)) if is_apart else None
 
 
 def in_training(data: Dataset, encoding: Encoding, with_target: bool) -> Iterator[str]:

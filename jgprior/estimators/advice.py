@@ -84,6 +84,7 @@ def on_residuals(encoding: Encoding, likelihood: Likelihood, x: np.ndarray, resi
         yield "Held-out residuals have heavy tails. Try the likelihood student_t (--likelihood student_t)."
     if likelihood.role == "exposure" and not likelihood.parameters() and variance > 1.3 + 4 * (2 / count) ** 0.5:
         yield (
-            f"Held-out counts vary {variance:.1f} times as much as a Poisson's, so the intervals are too narrow. Try the "
+            f"Held-out counts vary {variance:.1f} times as much as a Poisson's, so the intervals are too narrow. Try "
+            "the "
             "likelihood negative_binomial (--likelihood negative_binomial)."
         )

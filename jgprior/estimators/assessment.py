@@ -186,7 +186,7 @@ def assess(parts: list[Part], source: str) -> dict[str, Any]:
             lower, upper = each(_ranks).T
             below = mean(np.clip((_LEVELS - lower[:, None]) / np.maximum(upper - lower, 1e-12)[:, None], 0, 1))
             found["calibration"] = np.vstack([_LEVELS, below, np.full(9, 1 / 9)])
-            edges = np.linspace(*np.quantile(rows.y, [0.03, 0.97]), 9)
+            edges = np.linspace(np.quantile(rows.y, 0.03), np.quantile(rows.y, 0.97), 9)
             edges = np.unique(np.floor(edges) if likelihood.is_discrete else edges)
             at = lambda edge: mean(each(lambda part, one: one.ask(predictive.cdf, np.full(len(part.rows.y), edge))))
             shares = lambda below: np.diff(np.r_[0, below, 1])

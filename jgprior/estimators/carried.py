@@ -17,7 +17,7 @@ from jgprior.data.encoding import MAX_LEVELS, Column, Encoding
 from jgprior.errors import InputError
 from jgprior.estimators.fitted import LINEAR, Fitted
 from jgprior.estimators.setting import in_float64, linear_like
-from jgprior.estimators.terms import Terms, doubts
+from jgprior.estimators.terms import doubts
 from jgprior.inference.linear import coefficient_places
 from jgprior.priors.features import FlexiblePrior, Member
 from jgprior.priors.gaussians import Gaussians

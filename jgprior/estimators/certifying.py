@@ -1,4 +1,4 @@
-"""A table's certificate. All that is fitted, column types and classes included, comes from rows that are not certified."""
+"""A table's certificate. The column types, the classes and the encoding come from rows that are not certified."""
 
 import dataclasses
 from collections.abc import Mapping

@@ -44,7 +44,8 @@ def conflicts(prior: Gaussians, site: Site, encoding: Encoding, likelihood: Like
     tests = (len(names) - sum(bool(column.levels) for column in encoding.columns)) * max(outputs - 1, 1)
     worst = [index for index in np.lexsort((-np.abs(z), chances)) if chances[index] < _FALSE_ALARMS / tests][:3]
     found = [
-        f"the coefficient {names[i // outputs]!r} is {abs(z[i]):.1f} predictive sds {'above' if z[i] > 0 else 'below'} it"
+        f"the coefficient {names[i // outputs]!r} is {abs(z[i]):.1f} predictive sds "
+        f"{'above' if z[i] > 0 else 'below'} it"
         for i in worst
     ]
     if "log_scale" in likelihood.parameters():
@@ -58,5 +59,6 @@ def conflicts(prior: Gaussians, site: Site, encoding: Encoding, likelihood: Like
         else "Then fit without the prior, or set vague=0.05 (prior.vague=0.05), so that the fit can let go of it."
     )
     return [
-        f"The data conflict with the prior: {'; '.join(found)}. Check that the target and the columns are coded as in the prior's data. {advice}"
+        f"The data conflict with the prior: {'; '.join(found)}. Check that the target and the columns are coded as in "
+        f"the prior's data. {advice}"
     ] * bool(found)

@@ -240,7 +240,8 @@ class Fitted:
             row = self.likelihood.first_invalid(np.zeros(len(data)), data.column.to_numpy(float))
             if row is not None:
                 raise InputError(
-                    f"In {data.place(row)}, the {data.role} {data.column.name!r} is {data.column.iloc[row]:g}. A prediction needs one that is above 0."
+                    f"In {data.place(row)}, the {data.role} {data.column.name!r} is {data.column.iloc[row]:g}. A "
+                    "prediction needs one that is above 0."
                 )
         return self.encoding.surprises(data.features), list(oddities.far_values(data, self.encoding))
 

@@ -29,7 +29,7 @@ from jgprior.estimators.setting import (
     linear_rows,
     with_ordered_classes,
 )
-from jgprior.estimators.terms import Terms, doubts
+from jgprior.estimators.terms import doubts
 from jgprior.inference.linear import Design, LinearRows, Site, count_own, ridge_path
 from jgprior.models.likelihoods import Likelihood
 from jgprior.priors.features import Member
@@ -105,7 +105,8 @@ def _unidentified(found: Fitted) -> list[str]:
     )
     loose = [name for name, ratio in zip(terms.names, ratios, strict=True) if ratio > defaults.WIDE_SCALE / 15]
     return [
-        f"The rows do not pin down {', '.join(map(repr, loose[:5]))}: the classes are separable, a level has no events, or "
+        f"The rows do not pin down {', '.join(map(repr, loose[:5]))}: the classes are separable, a level has no "
+        "events, or "
         "columns repeat each other. Use the default prior, or drop a column."
     ] * bool(loose)
 
@@ -127,7 +128,8 @@ def prepared(
         if likelihood not in ("auto", blank.likelihood.name) or data.role != blank.encoding.role:
             column = f" with a column for the {blank.encoding.role}" if blank.encoding.role else ""
             raise InputError(
-                f"The prior was learned for the likelihood {blank.likelihood.name}{column}. Ask for the same, or leave it to the prior."
+                f"The prior was learned for the likelihood {blank.likelihood.name}{column}. Ask for the same, or "
+                "leave it to the prior."
             )
     check_rows(data, blank.likelihood)
     return data, blank, prior

@@ -156,7 +156,8 @@ def planned(
     groups, origin = _groups_of(data, has_scales, n, seed)
     if (size := _count_parameters(blank)) > MAX_PARAMETERS:
         raise InputError(
-            f"A prior is limited to {MAX_PARAMETERS:,} coefficients, not {size:,}. Drop columns with many categories, or set learn.family=diagonal."
+            f"A prior is limited to {MAX_PARAMETERS:,} coefficients, not {size:,}. Drop columns with many categories, "
+            "or set learn.family=diagonal."
         )
     warnings, y = (
         list(oddities.in_training(data, blank.encoding, not blank.likelihood.has_classes)),
@@ -165,7 +166,8 @@ def planned(
     if groups.max() + 1 < len(data) and (y[np.unique(groups, return_index=True)[1]][groups] == y).all():
         if "log_scale" in blank.likelihood.parameters():
             raise InputError(
-                f"The target {data.target.name!r} is constant within every group, so a group has no noise to learn. Keep one row for each group, and fit those."
+                f"The target {data.target.name!r} is constant within every group, so a group has no noise to learn. "
+                "Keep one row for each group, and fit those."
             )
         warnings.append(
             "The target is constant within every group, so one row of a new group all but settles its others."
@@ -192,7 +194,8 @@ def learn_from_table(
     has_scales = center_scale is not None or spread_scale is not None
     if has_scales and (network is not None or descent.get("num_steps")):
         raise InputError(
-            "center_scale and spread_scale are for integration, and a flexible prior or num_steps for descent. Keep one."
+            "center_scale and spread_scale are for integration, and a flexible prior or num_steps for descent. Keep "
+            "one."
         )
     data, blank, groups, origin, warnings = planned(data, likelihood, n, has_scales, levels, seed)
     rows, count = linear_rows(data, blank.encoding), int(groups.max()) + 1
@@ -205,7 +208,7 @@ def learn_from_table(
             prior, problems = integration.from_rows(
                 blank, rows, groups, center_scale, spread_scale, seed, num_draws, descent.get("progress")
             )
-            warnings, notes = warnings + problems, []
+            warnings, notes = warnings + problems, list[str]()
         else:
             prior, notes = _by_descent(blank, rows, groups, n, network, compare, seed=seed, **descent)
             notes += [

@@ -20,7 +20,7 @@ from jgprior.estimators.fitted import Fitted
 from jgprior.estimators.fitting import fit_table
 from jgprior.estimators.frames import announce, labels_of, new_data, seed_of, training_data
 from jgprior.estimators.setting import ROLES, check_rows, fit_encoding, in_float64, likelihood_name
-from jgprior.estimators.terms import Terms, readable_parameters
+from jgprior.estimators.terms import readable_parameters
 from jgprior.inference import predictive
 from jgprior.inference.linear import LinearRows
 from jgprior.models import likelihoods
@@ -49,7 +49,8 @@ class _Estimator(BaseEstimator):
         is_file = isinstance(prior, str | os.PathLike) and prior != "wide"
         if not (is_file or prior is None or isinstance(prior, CarriedPrior | str)):
             raise InputError(
-                f"`prior` must be None, 'wide', what learn_prior returns, or a prior file's path, not a {type(prior).__name__}."
+                "`prior` must be None, 'wide', what learn_prior returns, or a prior file's path, not a "
+                f"{type(prior).__name__}."
             )
         carried = CarriedPrior.unloaded(prior) if is_file else prior if isinstance(prior, CarriedPrior) else None
         known, role = (
@@ -59,7 +60,8 @@ class _Estimator(BaseEstimator):
         name = self.likelihood if known else likelihood_name(self.likelihood, role, has_classes)
         if has_classes != (known.classes is not None if known else likelihoods.family_named(name).has_classes):
             raise InputError(
-                f"That {'prior' if known else 'likelihood'} is for a {'Regressor' if has_classes else 'Classifier'}. Use one."
+                f"That {'prior' if known else 'likelihood'} is for a {'Regressor' if has_classes else 'Classifier'}. "
+                "Use one."
             )
         names = (
             carried.source.get("input_names", list(known.by_name) * (len(known.by_name) == 1))
@@ -134,7 +136,7 @@ class _Estimator(BaseEstimator):
         write_model(path, self.fitted_.stored())
 
     def to_arviz(self, X: Any = None, y: Any = None, num_draws: int = _defaults.NUM_AVERAGED) -> Any:
-        """Draws of the terms of `summary`, as two chains. Give the training rows for the log-likelihood that `loo` needs."""
+        """Draws of the terms of `summary`, as two chains. With the training rows, also what `loo` needs."""
         from jgprior.interop.arviz_export import from_groups
 
         check_is_fitted(self)
@@ -330,5 +332,5 @@ def load(path: PathLike, *, like: Any = None, trial: str | None = None, allow_co
     encoding, name = fitted.encoding, fitted.likelihood_name
     if encoding.classes is not None:
         return Classifier(likelihood="auto" if name == "classes" else name)._adopt(fitted)
-    column = {encoding.role: encoding.extra.name} if encoding.role and encoding.extra else {}
+    column: dict[str, Any] = {encoding.role: encoding.extra.name} if encoding.role and encoding.extra else {}
     return Regressor(likelihood=name, **column)._adopt(fitted)

@@ -62,7 +62,8 @@ def check_weights(data: Dataset) -> None:
     if data.weights is not None:
         if (bad := ~((data.weights >= 0) & (data.weights < np.inf))).any():
             raise InputError(
-                f"The weight in {data.place(bad.argmax())} is {data.weights[bad][0]:g}, but weights must be finite and at least 0."
+                f"The weight in {data.place(bad.argmax())} is {data.weights[bad][0]:g}, but weights must be finite "
+                "and at least 0."
             )
         if len(data) and not data.weights.any():
             raise InputError("Every row's weight is zero. Give at least one a positive weight.")

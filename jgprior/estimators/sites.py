@@ -68,7 +68,8 @@ def _check_alike(sites: Sequence[Fitted]) -> None:
         first, own = traits(sites[0]), traits(site)
         if key := next((key for key in first | own if first.get(key) != own.get(key)), None):
             raise InputError(
-                f"Models 1 and {index} differ in their {key}: {first.get(key, 'absent')} and {own.get(key, 'absent')}. Fit the sites alike."
+                f"Models 1 and {index} differ in their {key}: {first.get(key, 'absent')} and "
+                f"{own.get(key, 'absent')}. Fit the sites alike."
             )
 
 
@@ -97,7 +98,8 @@ def translated(site: Fitted, common: Encoding) -> Site:
     matrix[outputs : outputs + count, outputs : outputs + count] = np.eye(count)
     shift[:outputs] = (common.target.mean - own.target.mean) / own.target.scale
     shift[outputs : outputs + ("log_scale" in likelihood.parameters())] = np.log(ratio)
-    precision, pull = site.site or ()
+    assert site.site is not None
+    precision, pull = site.site
     return Site(matrix.T @ precision @ matrix, (pull - precision @ shift) @ matrix)
 
 

@@ -140,8 +140,8 @@ def newton(f: Function, state: NewtonState, max_steps: Any, model: Any = None) -
             state.z + move, move, value, spectrum, decrement, jnp.where(stuck, 0, size / longest), count
         )
         # The value can be finite where its derivatives overflow. Most of the last step is then taken back.
-        back = {"z": state.z - 0.75 * state.step, "step": state.step / 4, "step_size": state.step_size / 4}
-        return choose(jnp.isfinite(value + decrement), taken, state._replace(**back, num_steps=count))
+        back = state._replace(z=state.z - 0.75 * state.step, step=state.step / 4, step_size=state.step_size / 4)
+        return choose(jnp.isfinite(value + decrement), taken, back._replace(num_steps=count))
 
     def unfinished(state: NewtonState) -> Array:
         return (state.num_steps < max_steps) & (state.decrement > tolerance) & (state.step_size > 1e-9)

@@ -273,7 +273,7 @@ def _ridge_path(design: Design, base: Scalar, precisions: Any, count: Any) -> Ri
         best = jnp.where(losses.sum() <= path.losses.min(), hessian, path.hessian)
         logs = zip(path, (fits, losses.sum(), converged.all()), strict=False)
         return (
-            choose(index < 0, path, RidgePath(*(log.at[index].set(new) for log, new in logs), hessian=best)),
+            choose(index < 0, path, RidgePath._make([*(log.at[index].set(new) for log, new in logs), best])),
             fits,
             hessian,
         )

@@ -79,9 +79,10 @@ def divide(run: AnnealingRun, normaliser: AnnealingRun | None) -> tuple[Scalar, 
 
 def _near(key: Key, posterior: Posterior) -> Any:
     """Laplace's fit, where there is one mode for it to find. Annealing from there takes a stage or two."""
-    if not (posterior.has_one_mode and hasattr(posterior.prior, "flat_gaussian") and is_concrete(key, posterior)):
+    prior: Any = posterior.prior
+    if not (posterior.has_one_mode and hasattr(prior, "flat_gaussian") and is_concrete(key, posterior)):
         return None
-    if count_parameters(init := take_sample(posterior.prior.sample(key, 1), 0)) > MAX_DENSE or not posterior.lam:
+    if count_parameters(init := take_sample(prior.sample(key, 1), 0)) > MAX_DENSE or not posterior.lam:
         return None
     Energy(posterior, None)  # refuses a stream
     fit = Laplace().fit(key, posterior, ravel(init)[1](posterior.prior.flat_gaussian(init).centre))

@@ -14,6 +14,7 @@ from jgprior.priors.gaussians import Gaussians, lower_root
 _FEW_ROWS, MANY_ROWS = 32, 2048
 """The two sizes of block that are ever compiled."""
 _ATOMS_AT_ONCE = 128
+_NEWTON_STEPS = 10
 
 
 class Predictive(NamedTuple):
@@ -123,7 +124,7 @@ def mean_and_sd(found: Predictive, _: Any = None) -> Float[Any, "rows 2"]:
 
 @jax.jit
 def quantile(found: Predictive, level: Any) -> Float[Any, "rows"]:
-    """The least y at which each row's cdf reaches its level, by bisection."""
+    """The least y at which each row's cdf reaches its level, by Newton's method inside a bracket."""
     mean, sd = mean_and_sd(found).T
     # Cantelli's inequality brackets it. Halving on the scale of arcsinh copes with a bracket of any size.
     ends = mean - sd * jnp.sqrt(1 / level) - 1e-12, mean + sd * jnp.sqrt(1 / (1 - level)) + 1e-12
@@ -132,17 +133,27 @@ def quantile(found: Predictive, level: Any) -> Float[Any, "rows"]:
     )
     if is_discrete := found.likelihood.is_discrete:
         low, high = jnp.maximum(jnp.floor(low) - 1, -1), jnp.ceil(high)
+    uncensored = found._replace(column=jnp.ones_like(found.column)) if found.likelihood.is_censored else found
 
-    def halve(state: Any) -> Any:
-        count, low, high = state
-        middle = jnp.sinh((jnp.arcsinh(low) + jnp.arcsinh(high)) / 2)
+    def narrow(state: Any) -> Any:
+        count, low, high, guess = state
+        is_usable = (low < guess) & (guess < high) & (count < _NEWTON_STEPS)
+        middle = jnp.where(is_usable, guess, jnp.sinh((jnp.arcsinh(low) + jnp.arcsinh(high)) / 2))
         middle = jnp.clip(jnp.round(middle), low + 1, high - 1) if is_discrete else middle
-        is_above = cdf(found, middle) >= level
-        return count + 1, jnp.where(is_above, low, middle), jnp.where(is_above, middle, high)
+        excess, density = cdf(found, middle) - level, jnp.exp(-losses(uncensored, middle))
+        step, is_open = excess / density, high - low > enough(low, high)
+        following = jnp.where(excess >= 0, low, middle), jnp.where(excess >= 0, middle, high)
+        if is_discrete:
+            is_found, guess = (excess >= 0) & (step < 1), middle - jnp.floor(step)
+            following = jnp.where(is_found, middle - 1, following[0]), following[1]
+        else:
+            is_found, guess = jnp.abs(step) < 100 * enough(middle, middle), middle - step
+            following = jnp.where(is_found, guess, following[0]), jnp.where(is_found, guess, following[1])
+        return count + 1, jnp.where(is_open, following[0], low), jnp.where(is_open, following[1], high), guess
 
     enough = lambda low, high: 1 if is_discrete else 1e-6 * jnp.fmin(sd, jnp.abs(low) + jnp.abs(high) + 1e-9)
-    unfinished = lambda state: (state[0] < 64) & (state[2] - state[1] > enough(*state[1:])).any()
-    return jax.lax.while_loop(unfinished, halve, (0, low, high))[2]
+    unfinished = lambda state: (state[0] < 64 + _NEWTON_STEPS) & (state[2] - state[1] > enough(*state[1:3])).any()
+    return jax.lax.while_loop(unfinished, narrow, (0, low, high, mean + sd * jax.scipy.special.ndtri(level)))[2]
 
 
 def even_normals(count: int, size: int) -> np.ndarray:

@@ -154,7 +154,7 @@ class NumPyroModel(eqx.Module):
         stand_ins = take_rows({name: rows for name, rows in self.data.items() if name not in x}, jnp.zeros(count, int))
         name, observed = self.row_sites[0][0], self.trace(theta, {**stand_ins, **x})
         for absent in stand_ins:  # a stand-in may only be the observation itself
-            if observed[name]["value"] is not stand_ins[absent] and len(stand_ins) > 1:
+            if observed[name]["value"] is not stand_ins[absent]:
                 raise InputError(f"To predict, x needs the argument {absent!r}.")
         found = observed[name]["fn"]
         return found if found.batch_shape else found.expand([count])

@@ -16,11 +16,11 @@ from jgprior.models.likelihoods import Likelihood
 from jgprior.models.likelihoods.base import log_rising
 from jgprior.priors.features import FeaturePrior
 
-_STEP_SIZES = np.float32([1, 0.4, 0.1, 0.01, 0])
+_STEP_SIZES = np.array([1, 0.4, 0.1, 0.01, 0], np.float32)
 _MAX_NEWTON_STEPS = 25
 
 
-def normal_nodes(count: int) -> tuple[np.ndarray, np.ndarray]:
+def normal_nodes(count: int) -> tuple[Any, Any]:
     nodes, weights = np.polynomial.hermite_e.hermegauss(count)
     return np.float32(nodes), np.float32(np.log(weights / weights.sum()))
 

@@ -106,7 +106,8 @@ class HeldOutGroups(NamedTuple):
 
     @classmethod
     def of(cls, groups: Groups, n: int, rng: np.random.Generator) -> "HeldOutGroups":
-        return cls(*_stacked([groups.held_out(fold, n, rng) for fold in range(groups.folds.max() + 1)]), n=n)
+        seen, scored, codes = _stacked([groups.held_out(fold, n, rng) for fold in range(groups.folds.max() + 1)])
+        return cls(seen, scored, codes, n)
 
     @property
     def mask(self) -> np.ndarray:

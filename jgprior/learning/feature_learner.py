@@ -30,7 +30,7 @@ class LearnedFeatures(NamedTuple):
     weights: np.ndarray
     tilt_weight: float
     held_out: dict[str, float]
-    """The mean loss of held-out groups under each candidate. They made the choices too, so it is a little optimistic."""
+    """Their mean loss under each candidate. Those groups made the choices too, so it is a little optimistic."""
     forecast: Forecast
     """Of the held-out groups, under the chosen mixture."""
     linear: Descent

@@ -133,7 +133,7 @@ def _fit_candidate(key: Key, problem: _Problem, trust: Scalar, spread: Scalar) -
 
         def step(number: Any, carry: Any) -> Any:
             rows = ((4 * index + number) * problem.batch_size + jnp.arange(problem.batch_size)) % count
-            return jax.vmap(lane_step, (0, 0, 0, None, None))(*carry, lanes, rows, log_spreads)
+            return jax.vmap(lane_step, (0, 0, 0, None, None))(carry[0], carry[1], lanes, rows, log_spreads)
 
         parameters, states = jax.lax.fori_loop(0, 4, step, (parameters, states))
         size = min(problem.batch_size, -(-count // _NUM_FOLDS))

@@ -49,7 +49,7 @@ class Wrapped(eqx.Module):
     def _parts(self, theta: Theta, x: Any) -> tuple[Likelihood, Any, Any]:
         x, column = (x[:, :-1], x[:, -1]) if self.likelihood and self.likelihood.has_column else (x, 1.0)
         outputs = self.outputs(theta, x)
-        likelihood = self.likelihood or Classes((*outputs.shape, 2)[1], log_odds=outputs.ndim == 1)
+        likelihood = self.likelihood or Classes(outputs.shape[1] if outputs.ndim > 1 else 2, log_odds=outputs.ndim == 1)
         if outputs.shape[1:] != likelihood.output_shape:
             raise InputError(
                 f"The {likelihood.name} likelihood needs outputs of shape {(len(outputs), *likelihood.output_shape)}, "

@@ -76,7 +76,7 @@ class FeaturePrior(eqx.Module):
     factor: Float[Any, "coefficients outputs rank"]
     own: dict[str, Any]
     """The likelihood's parameters."""
-    log_level: Scalar
+    log_level: Float[Any, ""]
     """ln of the standard deviation, between groups, of the log noise scale."""
     warp: Warp | None
 
@@ -96,9 +96,9 @@ class FeaturePrior(eqx.Module):
         mean[0], log_spread[0] = intercept, math.log(0.5)
         if warp is not None:  # each learned input starts as the loading of one factor
             factor[-NUM_FEATURES:] += 0.5 * np.eye(NUM_FEATURES, RANK)[:, None]
-        own = {name: np.float32(value) + np.zeros((), np.float32) for name, value in likelihood.parameters().items()}
-        arrays = (np.asarray(each, np.float32) for each in (mean, log_spread, factor))
-        return cls(likelihood, *arrays, jax.tree.map(np.asarray, own), np.asarray(math.log(0.2), np.float32), warp)
+        own = likelihood.parameters()
+        arrays = jax.tree.map(lambda each: np.asarray(each, np.float32), (mean, log_spread, factor, own, math.log(0.2)))
+        return cls(likelihood, *arrays, warp=warp)  # type: ignore[misc]
 
     @property
     def freedom(self) -> Any:

@@ -18,7 +18,7 @@ from jgprior.priors.multivariate import MultivariateNormal
 
 def lower_root(spreads: Any) -> np.ndarray:
     """The Cholesky factor of spreads·spreadsᵀ. By QR, which keeps narrow directions beside wide ones."""
-    lower = np.linalg.qr(np.swapaxes(spreads, -1, -2), mode="r").mT
+    lower = np.asarray(np.linalg.qr(np.swapaxes(spreads, -1, -2), mode="r")).mT
     return lower * np.where(np.einsum("...ii->...i", lower) < 0, -1, 1)[..., None, :]
 
 
@@ -143,4 +143,5 @@ class Gaussians(eqx.Module):
     @staticmethod
     def joined(parts: "list[Gaussians]") -> "Gaussians":
         fields = zip(*((part.log_weights, part.means, part.roots) for part in parts), strict=True)
-        return Gaussians(*(np.concatenate(arrays) for arrays in fields), like=parts[0].like)
+        log_weights, means, roots = map(np.concatenate, fields)
+        return Gaussians(log_weights, means, roots, parts[0].like)

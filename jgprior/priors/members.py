@@ -24,7 +24,8 @@ def gaussian_arrays(gaussians: Gaussians) -> dict[str, Any]:
 
 
 def gaussians_from(arrays: Mapping[str, Any], like: Any) -> Gaussians:
-    found = Gaussians(*(np.asarray(arrays[field], float) for field in _FIELDS), like=like)
+    log_weights, means, roots = (np.asarray(arrays[field], float) for field in _FIELDS)
+    found = Gaussians(log_weights, means, roots, like)
     count, size = len(found.log_weights), sum(np.size(leaf) for leaf in named_parameters(like).values())
     if (found.means.shape, found.roots.shape) != ((count, size), (count, size, size)):
         raise ValueError("its Gaussians do not have the shape of theta")
@@ -33,7 +34,7 @@ def gaussians_from(arrays: Mapping[str, Any], like: Any) -> Gaussians:
 
 def pack(members: Sequence[Member]) -> tuple[list[dict[str, Any]], dict[str, Any]]:
     """A description of each member, and their arrays."""
-    described, arrays = [], {}
+    described, arrays = [], dict[str, Any]()
     for index, member in enumerate(members):
         own, network = gaussian_arrays(member.gaussians), member.warp and member.warp.network
         if member.warp is not None:

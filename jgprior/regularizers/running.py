@@ -171,15 +171,15 @@ class RunningGap(_Running):
         axis_name: Hashable | None = None,
     ) -> None:
         form = GapForm(checked_scalar("lam", lam))
-        if is_concrete(lam, weight) and np.ndim(weight) == 0 and weight < 0:
+        if is_concrete(lam, weight) and np.ndim(weight) == 0 and np.less(weight, 0):
             if self_scaling:
                 raise InputError("A negative `weight` cannot be self-scaling, which could take it past −1/lam.")
-            if float(weight) * float(lam) < -1 - 1e-6:
+            if np.multiply(weight, lam) < -1 - 1e-6:
                 raise InputError(
                     f"`weight` must be at least −1/lam = {-1 / lam:g}, but got {weight:g}: below that, the objective "
                     "would reward raising some losses."
                 )
-        checked_scalar("weight", abs(weight))
+        checked_scalar("weight", jnp.abs(weight))
         super().__init__(form, as_float(weight), self_scaling, decay, axis_name)
 
     __hash__ = object.__hash__

@@ -24,7 +24,7 @@ class Weights(NamedTuple):
     decay: Any
     """The weight decay of each array of θ."""
     squared_slopes: Any
-    count: Scalar
+    num_updates: Scalar
 
 
 def normalised(slopes: Any, squares: Any, count: Any) -> tuple[Any, Any]:
@@ -93,10 +93,13 @@ class LearnedWeights(eqx.Module):
         gap = lambda parameters: jensen_gap(losses(batch)(parameters), self.lam)
         agreements = jax.jvp(gap, (parameters,), (direction,))[1], jax.tree.map(jnp.vdot, parameters, direction)
         agreements = jax.tree.map(lambda each: each.astype(weights.gap.dtype), agreements)
-        (on_gap, on_decay), squares = normalised(agreements, weights.squared_slopes, weights.count)
+        (on_gap, on_decay), squares = normalised(agreements, weights.squared_slopes, weights.num_updates)
         moved = jnp.sinh(jnp.arcsinh(self.lam * weights.gap) + self.learning_rate * on_gap)
         scaled = lambda decay, step: jnp.clip(decay * jnp.exp(self.learning_rate * step), *_DECAY_RANGE)
         following = Weights(
-            jnp.maximum(moved, -1) / self.lam, jax.tree.map(scaled, weights.decay, on_decay), squares, weights.count + 1
+            jnp.maximum(moved, -1) / self.lam,
+            jax.tree.map(scaled, weights.decay, on_decay),
+            squares,
+            weights.num_updates + 1,
         )
         return choose(jnp.isfinite(sum(jax.tree.leaves(squares))), following, weights)

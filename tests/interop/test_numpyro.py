@@ -108,3 +108,48 @@ def test_a_prior_is_a_numpyro_distribution(key):
     thetas = jax.vmap(distribution.unravel)(mcmc.get_samples()["theta"])["w"]
     np.testing.assert_allclose([thetas.mean(), thetas.std()], [0.25, 0.5], atol=0.04)
     assert interop.as_distribution(base).sample(key, (3, 4)).shape == (3, 4, 2)
+
+
+def with_hyperparameters(x, y=None):
+    spread = numpyro.param("spread", 1.0, constraint=dist.constraints.positive)
+    rate = numpyro.sample("rate", dist.LogNormal(numpyro.param("centre", 0.0), spread))
+    numpyro.sample("y", dist.Poisson(rate * x), obs=y)
+
+
+def test_param_sites_are_learned_by_name_and_exported(key, model):
+    rng = np.random.default_rng(0)
+    logs = rng.normal(2, 0.4, 80)
+    batches = [{"x": np.ones(20), "y": rng.poisson(np.exp(log), 20)} for log in logs]
+    wrapped, tasks = interop.NumPyroModel(with_hyperparameters, batches[0]), jg.learning.Tasks.from_batches(batches)
+    found = jg.learn_prior(key, wrapped, wrapped.prior, tasks, 20, tilt_weight=0, validation=0)
+    assert found.params == pytest.approx({"centre": logs.mean(), "spread": logs.std()}, abs=0.04)
+    rates = Predictive(lambda: interop.sample_sites(found), num_samples=2000)(key)["rate"]
+    assert stats.kstest(np.log(rates), stats.norm(found.params["centre"], found.params["spread"]).cdf).pvalue > 0.001
+    with pytest.raises(jg.InputError, match="nothing to learn"):
+        jg.learn_prior(key, model, model.prior, DATA, 10)
+
+
+def test_a_wrapped_model_predicts_and_draws_unravel_in_batches(model, key):
+    thetas, x = jax.tree.map(lambda leaf: leaf[None], THETA), {k: v for k, v in REFERENCE.items() if k != "y"}
+    rates = x["exposure"] * np.exp(np.exp(-0.3) * THETA["z"][x["group"]] + 0.2 * x["x"])
+    np.testing.assert_allclose(jg.predict(model, thetas, x).mean, rates, rtol=1e-5)
+    for given in ({k: v for k, v in x.items() if k != "x"}, {k: v for k, v in REFERENCE.items() if k != "x"}):
+        with pytest.raises(jg.InputError, match="needs the argument 'x'"):
+            jg.predict(model, thetas, given)
+    flat = interop.as_distribution(jg.priors.Normal(THETA, 1.0))
+    draws = flat.sample(key, (2, 5))
+    np.testing.assert_array_equal(flat.unravel(draws)["z"][1, 3], flat.unravel(draws[1, 3])["z"])
+
+
+def test_laplace_survives_a_step_that_overflows():
+    def counts(x, y=None):
+        weights = numpyro.sample("weights", dist.Normal(jnp.array([6.0, 0.0]), 0.05).to_event(1))
+        size = numpyro.sample("size", dist.LogNormal(4.0, 0.02))
+        numpyro.sample("y", dist.NegativeBinomial2(jnp.exp(weights[0] + weights[1] * x), size), obs=y)
+
+    rng = np.random.default_rng(0)
+    data = {"x": rng.normal(0, 30, 14), "y": rng.poisson(400, 14)}
+    model = interop.NumPyroModel(counts, data)
+    posterior = jg.Posterior(model.loss, model.prior, data)
+    found, wanted = jg.fit_laplace(posterior, model.init()).theta, jg.fit_map(posterior, model.init()).theta
+    np.testing.assert_allclose(found["weights"], wanted["weights"], atol=0.003)

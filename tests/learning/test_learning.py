@@ -110,7 +110,24 @@ def test_held_out_tasks_choose_the_tilt_and_the_prior_beats_both_baselines(key):
     found = jg.learn_prior(key, model, priors.FullGaussian(model.init()), tasks, 2, tilt_weight=[0, 30], num_steps=500)
     assert found.tilt_weight == 0
     assert found.held_out.learned < min(found.held_out.no_pooling, found.held_out.complete_pooling) - 0.05
-    np.testing.assert_allclose(found.base.loc["weight"], [1, -1], atol=0.25)
+    # The groups' weights have an sd of at most 1, and 160 were seen.
+    np.testing.assert_allclose(found.base.loc["weight"], [1, -1], atol=3 / 160**0.5)
+
+
+def test_the_laplace_inner_step_has_implicit_gradients_and_is_exact_for_a_normal(x64, key):
+    batches, family = hierarchy(5), priors.FullGaussian(LINEAR.init())
+    exact = learning.prior_objective(
+        key, LINEAR, family, learning.Tasks.from_batches(batches), tilt_weight=0, inner="laplace"
+    )
+    assert exact == approx(-evidence(batches, np.zeros(2), 1, 1) / 5)
+    model, tasks = jg.models.Logistic(2), learning.Tasks.from_batches([(x, y > 0) for x, y in batches])
+    start, unravel = jax.flatten_util.ravel_pytree(priors.FullGaussian(model.init()))
+    objective = jax.jit(
+        lambda flat: learning.prior_objective(key, model, unravel(flat), tasks, tilt_weight=0, inner="laplace")
+    )
+    point = start + 0.1 * np.arange(len(start))
+    differences = [(objective(point + step) - objective(point - step)) / 2e-5 for step in 1e-5 * np.eye(len(start))]
+    np.testing.assert_allclose(jax.grad(objective)(point), differences, atol=1e-6)
 
 
 class OwnFamily(eqx.Module):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import resource
 import signal
 import socket
@@ -23,10 +24,13 @@ from jgprior.inference.map import MAP
 from jgprior.inference.nuts import NUTS
 from jgprior.inference.sgmcmc import SGMCMC
 from jgprior.runner import config
-from jgprior.runner.execution import devices
+from jgprior.runner.config.schema import Slurm
+from jgprior.runner.execution import cluster, devices
 from jgprior.runner.execution.job import Job
 from jgprior.runner.execution.stopping import Interrupted, Stop
 from jgprior.runner.tasks import fit, learn
+
+pytestmark = pytest.mark.long
 
 LONG = """
 data: {name: linear_simulator, n: 2000}
@@ -114,6 +118,33 @@ def test_other_long_work_continues_with_the_unbroken_numbers(tmp_path, settings)
     np.testing.assert_array_equal(resumed, unbroken)
 
 
+@pytest.mark.parametrize(
+    ("settings", "part"),
+    [
+        ({"prior": "l2", "select.strength": [0.1, 1, 10]}, "cross_validation"),
+        ({"prior": "jensen_gap", "log_marginal": True, "annealing": {"num_runs": 2}}, "annealing"),
+        ({"task": "certify", "certify": {"base_scale": 3, "num_steps": 50}}, "certif"),
+    ],
+    ids=["cross-validation", "annealing", "certificate"],
+)
+def test_searches_stop_inside_and_continue_with_the_unbroken_numbers(cli, monkeypatch, settings, part):
+    Path("c.yaml").write_text(json.dumps({"data": {"name": "logistic_simulator", "n": 30}, **settings}))
+    cli("run", "c.yaml", "--out=unbroken")
+    save = Job._save
+
+    def save_and_stop(job, state, done):
+        save(job, state, done)
+        job.stop.requested = signal.SIGTERM if part in job.checkpoint.name else None
+
+    with monkeypatch.context() as patched:
+        patched.setattr(Job, "_save", save_and_stop)
+        cli("run", "c.yaml", "run.checkpoint_seconds=0", status=128 + signal.SIGTERM)
+    cli("run", "c.yaml")
+    (resumed,), (unbroken,) = (jg.load_run(path).records.values() for path in ("runs/c", "unbroken"))
+    assert resumed["resumed_at_step"] > 0
+    assert resumed["metrics"] == unbroken["metrics"]
+
+
 def test_a_full_disk_leaves_the_folder_loadable(cli):
     Path("c.yaml").write_text(LONG)
     limited = f"import resource; resource.setrlimit({resource.RLIMIT_FSIZE}, (50_000, 50_000))"
@@ -145,10 +176,18 @@ def test_submitits_local_executor_runs_own_code_and_requeues_on_pre_emption(cli)
     assert next(iter(jg.load_run("runs/c").records.values()))["resumed_at_step"] > 0
 
 
+def test_local_jobs_take_turns_on_the_visible_gpus(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7,8")
+    monkeypatch.setattr(os, "cpu_count", lambda: 16)
+    slots = cluster._local_slots(Slurm(gpus=2))
+    assert slots == ["export CUDA_VISIBLE_DEVICES=4,5", "export CUDA_VISIBLE_DEVICES=6,7"]
+    assert cluster._local_slots(Slurm(cpus=8)) == ["export CUDA_VISIBLE_DEVICES=4,5,6,7,8"] * 2
+
+
 def test_the_array_that_sbatch_is_given(cli, monkeypatch, tmp_path):
     Path("c.yaml").write_text(
         "data: iris\ngrid: {seed: 0..4}\nrun: {device: gpu}\n"
-        "slurm: {partition: long, account: lab, gpus: 1, minutes: 90, setup: [module load cuda], trials_per_job: 2}"
+        "slurm: {partition: long, account: lab, minutes: 90, setup: [module load python], trials_per_job: 2}"
     )
     for name in ("sbatch", "srun"):
         Path(name).write_text('#!/bin/sh\ncp "$1" submitted.sh\necho Submitted batch job 7\n')
@@ -162,7 +201,7 @@ def test_the_array_that_sbatch_is_given(cli, monkeypatch, tmp_path):
         "--gpus-per-node=1",
         "--time=90",
         "--signal=USR2",
-        "module load cuda",
+        "module load python",
     ):
         assert line in Path("submitted.sh").read_text()
 
@@ -250,9 +289,9 @@ def test_the_kernels_lower_for_cuda_and_tpu(method, key):
         gradient = jax.grad(lambda thetas: jg.map_samples(posterior.prior.regularizer, thetas).sum())(thetas)
         return gradient, jg.bounds.kl_inverse(0.1, jg.inverse_rate(logistic_loss(thetas[0], rows), 0.1))
 
-    exported = jax.export.export(jax.jit(kernels), platforms=["cuda", "tpu"])(key, logistic_rows(0, 16))
-    assert exported.platforms == ("cuda", "tpu")
-    assert "stablehlo.while" in exported.mlir_module()
+    lowered = lambda platform: jax.export.export(jax.jit(kernels), platforms=[platform])(key, logistic_rows(0, 16))
+    for platform in ("cuda", "tpu"):
+        assert not re.search("lapack|callback", lowered(platform).mlir_module()), "it would leave the device"
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the limit is Linux's")

@@ -146,3 +146,12 @@ def log_rising(y: Any, r: Any) -> Outputs:
     stirling = (y + shifted - 0.5) * jnp.log1p(y / shifted) - y + series(y + shifted) - series(shifted)
     steps = jnp.log1p(jnp.expand_dims(y, -1) / (jnp.expand_dims(r, -1) + np.arange(10, dtype=np.float32))).sum(-1)
     return stirling + y * jnp.log1p(10 / r) - steps
+
+
+def by_scipy(name: str, *arguments: Any) -> Outputs:
+    """One of `scipy.special`, without a gradient. On a CPU, XLA's incomplete beta and gamma take ten times as long."""
+    from scipy import special
+
+    *others, x = jnp.broadcast_arrays(*arguments)
+    on_host = lambda *arrays: np.asarray(getattr(special, name)(*map(np.asarray, arrays)), x.dtype)
+    return jax.pure_callback(on_host, jax.ShapeDtypeStruct(x.shape, x.dtype), *others, x, vmap_method="broadcast_all")

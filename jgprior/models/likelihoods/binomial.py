@@ -5,13 +5,14 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.special import betainc, gammaln
+from jax.scipy.special import gammaln
 
 from jgprior._core.types import Theta
 from jgprior.models.likelihoods.base import (
     Labels,
     Likelihood,
     Outputs,
+    by_scipy,
     distributions,
     is_count,
     softplus,
@@ -47,5 +48,5 @@ class Binomial(Likelihood):
 
     def cdf(self, theta: Theta, outputs: Outputs, y: Labels, column: Any = 1.0) -> Outputs:
         events = jnp.maximum(jnp.floor(y), 0)
-        inside = betainc(jnp.maximum(column - events, 1), events + 1, jax.nn.sigmoid(-outputs))
+        inside = by_scipy("betainc", jnp.maximum(column - events, 1), events + 1, jax.nn.sigmoid(-outputs))
         return jnp.where(y < 0, 0, jnp.where(y >= column, 1, inside))

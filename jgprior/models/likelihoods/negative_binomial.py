@@ -4,12 +4,13 @@ from typing import Any, ClassVar
 
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.special import betainc, gammaln
+from jax.scipy.special import gammaln
 
 from jgprior._core.types import Theta
 from jgprior.models.likelihoods.base import (
     Labels,
     Outputs,
+    by_scipy,
     distributions,
     log_rising,
     softplus,
@@ -46,4 +47,4 @@ class NegativeBinomial(Poisson):
     def cdf(self, theta: Theta, outputs: Outputs, y: Labels, column: Any = 1.0) -> Outputs:
         size = jnp.exp(-2 * theta["log_scale"])
         chance = size / (size + column * jnp.exp(outputs))
-        return jnp.where(y < 0, 0, betainc(size, jnp.maximum(jnp.floor(y), 0) + 1, chance))
+        return jnp.where(y < 0, 0, by_scipy("betainc", size, jnp.maximum(jnp.floor(y), 0) + 1, chance))

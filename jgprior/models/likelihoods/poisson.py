@@ -4,13 +4,14 @@ from typing import Any, ClassVar
 
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.special import gammaincc, gammaln
+from jax.scipy.special import gammaln
 
 from jgprior._core.types import Theta
 from jgprior.models.likelihoods.base import (
     Labels,
     Likelihood,
     Outputs,
+    by_scipy,
     distributions,
     is_count,
     is_positive,
@@ -44,4 +45,4 @@ class Poisson(Likelihood):
         return column * jnp.exp(outputs), column * jnp.exp(outputs)
 
     def cdf(self, theta: Theta, outputs: Outputs, y: Labels, column: Any = 1.0) -> Outputs:
-        return jnp.where(y < 0, 0, gammaincc(jnp.maximum(jnp.floor(y), 0) + 1, column * jnp.exp(outputs)))
+        return jnp.where(y < 0, 0, by_scipy("gammaincc", jnp.maximum(jnp.floor(y), 0) + 1, column * jnp.exp(outputs)))

@@ -11,6 +11,7 @@ from jgprior.models.likelihoods.base import (
     Labels,
     Likelihood,
     Outputs,
+    by_scipy,
     distributions,
     log_rising,
 )
@@ -45,3 +46,7 @@ class StudentT(Likelihood):
 
     def distribution(self, theta: Theta, outputs: Outputs, column: Any = 1.0) -> Any:
         return distributions().StudentT(self._freedom(theta), outputs, jnp.exp(theta["log_scale"]), validate_args=False)
+
+    def cdf(self, theta: Theta, outputs: Outputs, y: Labels, column: Any = 1.0) -> Outputs:
+        freedom, z = self._freedom(theta), (y - outputs) * jnp.exp(-theta["log_scale"])
+        return 0.5 + jnp.sign(z) * by_scipy("betainc", 0.5, freedom / 2, z**2 / (freedom + z**2)) / 2

@@ -526,7 +526,8 @@ class Settings(Section):
             raise ValueError("a table needs data.target, the column to predict.")
         if not data.is_table and (data.target or data.group or data.types or data.files or data.roles):
             raise ValueError(
-                f"data.target, group, types, files and the other columns are for a table's file, which {data.name} is not."
+                f"data.target, group, types, files and the other columns are for a table's file, which {data.name} is "
+                "not."
             )
         if data.train_on_pool and not data.pool:
             raise ValueError("data.train_on_pool needs a data.pool.")

@@ -49,7 +49,8 @@ def make_method(inference: schema.Inference, model: Model | None) -> Method:
     match inference:
         case schema.Ensemble():
             num_members, objective = options.pop("num_members"), options.pop("objective")
-            return Ensemble(_map(**options), num_members, model and eqx.Partial(_draw_init, model), objective)
+            draw_init = None if model is None else eqx.Partial(_draw_init, model)
+            return Ensemble(_map(**options), num_members, draw_init, objective)
         case schema.MAP():
             return _map(**options)
         case schema.Newton():

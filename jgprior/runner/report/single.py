@@ -1,4 +1,4 @@
-"""The page of one fit, or of one prior. Its figures are inline SVG, which stays sharp on a phone and needs no plotting library."""
+"""The page of one fit, or of one prior. Its figures are inline SVG, which needs no plotting library."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -98,7 +98,8 @@ def fit_page(record: Mapping[str, Any], **common: Any) -> str:
         check = list(zip(*(report["check"][key] for key in ("labels", "observed", "expected")), strict=True))
         check = [(label, float(observed), float(expected)) for label, observed, expected in check]
         values |= {
-            "verdict": f"{verdict} {'at' if ',' in verdict else 'by'} {figure(gain if ',' in verdict else abs(gain))} ± {error:.2g}.",
+            "verdict": f"{verdict} {'at' if ',' in verdict else 'by'} "
+            "{figure(gain if ',' in verdict else abs(gain))} ± {error:.2g}.",
             "calibration": [list(map(float, point)) for point in zip(*report["calibration"], strict=True)],
             "check": check,
             "tallest": max(max(row[1:]) for row in check),

@@ -315,7 +315,8 @@ def _outcome(settings: Settings, batches: Batches, inputs: _Inputs, choice: _Cho
     if settings.prior.strength < 0:
         outcome.metrics["kind"] = "objective"
         outcome.details["general_statements"] = [
-            "A negative strength gives a training objective under which wrong labels fade. It is no prior, and tightens no bound."
+            "A negative strength gives a training objective under which wrong labels fade. It is no prior, and "
+            "tightens no bound."
         ]
     if settings.select.strength:
         outcome.metrics["chosen_strength"] = float(choice.strength)

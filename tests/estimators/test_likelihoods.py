@@ -1,0 +1,174 @@
+"""One suite for every likelihood."""
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import stats
+from simulated import FAMILIES, printed_table, within_chance
+
+import jgprior as jg
+from jgprior import estimators
+from jgprior.inference import MAP, NUTS, SGMCMC, VI, Ensemble, Laplace, Newton, predictive
+from jgprior.models import likelihoods
+
+pytestmark = [pytest.mark.quick_compile, pytest.mark.filterwarnings("ignore::jgprior.errors.FitNote")]
+every = pytest.mark.parametrize("family", FAMILIES.values(), ids=FAMILIES)
+OWN = {
+    "normal": {"log_scale": np.log(0.7)},
+    "student_t": {"log_scale": np.log(0.7), "log_tail": np.log(0.5)},
+    "negative_binomial": {"log_scale": -np.log(2) / 2},
+    "weibull": {"log_scale": -np.log(1.5)},
+    "ordinal": {"log_gaps": np.log([1, 1.5])},
+}
+
+
+def as_model(family, n):
+    """The model, its rows, the true θ, and SciPy's losses."""
+    x, y, losses = family.table(np.random.default_rng(0), n)
+    likelihood = likelihoods.named(family.likelihood, 4, family.role)
+    x = x.assign(age=(x.age - 50) / 10, city=x.city == "Oslo").to_numpy(float)
+    own = {name: np.asarray(OWN[family.likelihood][name]) for name in likelihood.parameters()}
+    theta = {"bias": np.array(0.5), "weight": np.array([0.5, -0.4]), **own}
+    return jg.models.Linear(2, likelihood), (x, y - (family.likelihood == "ordinal")), theta, losses
+
+
+@every
+@pytest.mark.parametrize("is_double", [False, True])
+def test_losses_are_scipys(family, is_double):
+    model, rows, theta, losses = as_model(family, 50)
+    with jax.enable_x64(is_double):
+        np.testing.assert_allclose(jax.jit(model.loss)(theta, rows), losses, atol=1e-10 if is_double else 2e-5)
+
+
+@every
+def test_the_estimator_and_the_command_line_find_the_truth(cli, family):
+    x, y, losses = family.table(np.random.default_rng(0), 1200)
+    model = family.estimator().fit(x[:600], y[:600])
+    found = model.summary().loc[["age", "city[Oslo]"]]
+    assert (abs(found["mean"] - [0.05, -0.4]) < 3.5 * found.sd).all()
+    excess = model.losses(x[600:], y[600:]) - losses[600:]
+    assert abs(excess.mean()) < 0.005 + 3 * stats.sem(excess)
+    x.assign(y=y)[:600].to_csv("t.csv", index=False)
+    cli("fit", "t.csv", "--target=y", "--out=out", *family.flags)
+    pd.testing.assert_frame_equal(estimators.load("out").summary(), model.summary(), atol=1e-6)
+    ends = printed_table(cli("predict", "out", "t.csv", "--interval=0.8"))[["lower", "upper"]]
+    np.testing.assert_allclose(ends, model.predict_interval(x[:600], 0.8), atol=1e-6)
+    if truth := family.truth(0.5 + 0.05 * (x.age[:600] - 50) - 0.4 * (x.city[:600] == "Oslo"), x.get("extra", y)[:600]):
+        wanted = np.column_stack([truth.ppf(0.1), truth.ppf(0.9)])
+        assert np.mean(np.abs(ends.to_numpy() - wanted) / truth.std()[:, None]) < 0.2
+
+
+@every
+def test_a_weight_counts_as_copies(family):
+    x, y, _ = family.table(rng := np.random.default_rng(0), 80)
+    weights = rng.integers(0, 4, 80)
+    weighted = family.estimator().fit(x, y, weights).summary()
+    copied = family.estimator().fit(x.loc[x.index.repeat(weights)], y.repeat(weights)).summary()
+    pd.testing.assert_frame_equal(weighted, copied, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "column", "value"),
+    [
+        ("poisson", "y", -1),
+        ("poisson", "extra", 0),
+        ("negative_binomial", "y", 1.5),
+        ("binomial", "y", 99),
+        ("weibull", "y", 0),
+        ("weibull", "extra", 2),
+        ("known errors", "extra", -1),
+    ],
+)
+def test_a_value_out_of_range_is_refused_with_its_row(cli, name, column, value):
+    x, y, _ = FAMILIES[name].table(np.random.default_rng(0), 20)
+    frame = x.assign(y=np.float64(y))
+    frame.loc[7, column] = value
+    with pytest.raises(jg.InputError, match=r"row 7\b"):
+        FAMILIES[name].estimator().fit(frame.drop(columns="y"), frame.y)
+    frame.to_csv("t.csv", index=False)
+    assert "row 9" in cli("fit", "t.csv", "--target=y", "--out=out", *FAMILIES[name].flags, status=2).err
+
+
+@pytest.mark.long
+@every
+def test_intervals_cover_over_200_tables(family):
+    rng, held = np.random.default_rng(1), 0
+    for _ in range(200):
+        x, y, _ = family.table(rng, 150)
+        found = family.estimator(prior="wide").fit(x, y).summary(0.9).loc["age"]
+        held += found.lower < 0.05 < found.upper
+    assert within_chance(held, 200, 0.9)
+
+
+@pytest.mark.long
+@pytest.mark.filterwarnings("ignore::jgprior.errors.FitWarning")
+@every
+def test_every_method_and_both_tilts(family, key):
+    model, rows, theta, _ = as_model(family, 300)
+    base, flat = jg.priors.Normal(0.0, 3.0), lambda thetas: np.asarray(thetas["weight"]).reshape(-1, 2).mean(0)
+    tilted = lambda tilt: jg.Posterior(model.loss, jg.priors.Tilted(base, tilt(model.loss, rows), 10), rows)
+    posterior = tilted(jg.JensenGap)
+    reference = Laplace().fit(key, posterior, model.init())
+    sd = np.asarray(reference.draws(key, 1000)["weight"]).std(0)
+    assert (abs(flat(reference.theta) - theta["weight"]) < 4 * sd).all()
+    assert (abs(flat(jg.fit_map(tilted(jg.LossVariance), model.init()).theta) - theta["weight"]) < 4 * sd).all()
+    for method in (MAP(), Newton(), VI(500), NUTS(200, 100, 1), SGMCMC(100, 400, num_chains=1), Ensemble(MAP(), 2)):
+        found = flat(method.fit(key, posterior, model.init()).draws(key, 400))
+        assert (abs(found - flat(reference.theta)) < sd / 2).all(), method
+
+
+@pytest.mark.long
+@pytest.mark.filterwarnings("ignore::jgprior.errors.FitWarning")
+@every
+def test_learned_priors_serve_new_groups(family):
+    """Flexible, which trains the linear prior too; and by integration from five groups."""
+    x, y, _ = family.groups(rng := np.random.default_rng(0), 40, 16)
+    few = x.site < 5
+    priors = (
+        estimators.learn_prior(x, y, "site", flexible=True, num_steps=200, tilt_weight=0, **family.keywords),
+        estimators.learn_prior(x[few], y[few], "site", num_draws=400, **family.keywords),
+    )
+    assert [prior.method for prior in priors] == ["descent", "integration"]
+    new = [family.groups(rng, 1, 40) for _ in range(30)]
+    for prior, allowed in zip(priors, (0.1, 0.15), strict=True):
+        # Ten rows leave about 2/(2·10) nats to the truth, which knows each group's own coefficients.
+        fit = lambda x, y, prior=prior: family.estimator(prior=prior).fit(x[:10], y[:10])
+        excess = [np.mean(fit(x, y).losses(x[10:], y[10:]) - losses[10:]) for x, y, losses in new]
+        assert np.mean(excess) + 2 * stats.sem(excess) > 0
+        assert np.mean(excess) < allowed + 2 * stats.sem(excess)
+
+
+@pytest.mark.parametrize("name", ["student_t", "poisson", "negative_binomial", "binomial", "weibull"])
+def test_quantiles_are_scipys(x64, name):
+    family, rng = FAMILIES[name], np.random.default_rng(0)
+    likelihood = likelihoods.named(name, None, family.role)
+    outputs, levels = rng.uniform(-4, 8, 64), rng.choice([0.0005, 0.05, 0.4, 0.95, 0.9995], 64)
+    extra = np.float64(rng.integers(1, 200, 64))
+    own = {key: np.atleast_1d(OWN[name][key]) for key in likelihood.parameters()}
+    found = predictive.Predictive.of(likelihood, np.zeros(1), outputs[None], own, extra).ask(
+        predictive.quantile, levels
+    )
+    np.testing.assert_allclose(found, family.truth(outputs, extra).ppf(levels), rtol=1e-5)
+
+
+def test_survival_is_the_weibulls():
+    x, y, _ = FAMILIES["weibull"].table(np.random.default_rng(0), 3000)
+    new = pd.DataFrame({"age": [50, 70], "city": ["Lima", "Oslo"]})
+    found = FAMILIES["weibull"].estimator().fit(x, y).predict_survival(new, 2.0)
+    np.testing.assert_allclose(found, stats.weibull_min(1.5, scale=np.exp([0.5, 1.1])).sf(2), atol=0.03)
+
+
+@pytest.mark.parametrize(
+    ("make", "advice"),
+    [
+        (lambda x, rng: rng.poisson(np.exp(1 + x / 2)), "poisson"),
+        (lambda x, rng: x + rng.standard_t(2, len(x)), "student_t"),
+        (lambda x, rng: x**2 + rng.normal(size=len(x)), "curve in 'x'"),
+        (lambda x, rng: x + rng.normal(size=len(x)), None),
+    ],
+)
+def test_notes_name_the_option_to_try(make, advice):
+    x = (rng := np.random.default_rng(0)).normal(size=400)
+    notes = " ".join(estimators.Regressor().fit(pd.DataFrame({"x": x}), make(x, rng)).notes_)
+    assert advice in notes if advice else not notes

@@ -1,0 +1,98 @@
+"""What each release stored still opens, predicts what it did then, and resumes. Damage gets a message."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from simulated import patients, printed_table
+
+import jgprior as jg
+from jgprior import estimators
+
+pytestmark = pytest.mark.quick_compile
+
+SAMPLES = Path(__file__).parents[1] / "samples"
+PREDICTED = sorted(SAMPLES.glob("version_*/*.predicted.csv"))
+
+
+@pytest.mark.parametrize("path", PREDICTED, ids=lambda path: f"{path.parent.name}/{path.name}")
+def test_a_stored_model_predicts_the_same(cli, path):
+    stored = shutil.copytree(path.parent, "copy") / Path(path.name.removesuffix(".predicted.csv"))
+    pd.testing.assert_frame_equal(printed_table(cli("predict", stored, "copy/new.csv")), pd.read_csv(path), rtol=1e-5)
+    assert "age" in estimators.load(stored).summary().index
+    if stored.is_dir():
+        assert "Report:" in cli("report", stored).err
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("sample", sorted(SAMPLES.glob("version_*")), ids=lambda path: path.name)
+def test_checkpoints_resume_to_the_unbroken_result(cli, sample):
+    shutil.copytree(sample / "paused", "paused")
+    cli("run", sample / "paused.yaml", "--out", "paused")
+    wanted = json.loads((sample / "paused.metrics.json").read_text())
+    records = {record["arm"]: record for record in jg.load_run("paused").records.values()}
+    assert all(records[arm]["resumed_at_step"] > 0 for arm in wanted)
+    assert records["map"]["metrics"]["test_loss"] == pytest.approx(wanted["map"]["test_loss"], rel=1e-6)
+    # Rounding sends chains apart, so the draws agree only to their Monte Carlo error.
+    assert records["nuts"]["metrics"]["test_loss"] == pytest.approx(wanted["nuts"]["test_loss"], abs=0.15)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "content"),
+    [
+        ("trials/*.json", "{}"),
+        ("trials/*.json", "[1"),
+        ("trials/*.npz", None),
+        ("trials/*.npz", "PK"),
+        ("run.json", '{"format_version": 2}'),
+        ("run.json", '{"format_v'),
+    ],
+)
+def test_damage_names_the_file_and_the_advice_repairs_it(cli, pattern, content):
+    x, y = patients(0, 60)
+    x.assign(y=y).to_csv("t.csv", index=False)
+    cli(*(fit := ("fit", "t.csv", "--target=y", "--out=out")))
+    wanted, path = cli("predict", "out", "t.csv").out, next(Path("out").glob(pattern))
+    path.unlink() if content is None else path.write_text(content)
+    message = cli("predict", "out", "t.csv", status=2).err
+    assert path.name in message
+    assert "same command again" in message
+    if "Delete it" in message:
+        path.unlink()
+    cli(*fit)
+    assert cli("predict", "out", "t.csv").out == wanted
+
+
+def test_dotted_keys_count_towards_the_nesting_limit(cli):
+    Path("c.yaml").write_text("data: iris\n? model.args" + ".a" * 2000 + "\n: 1")
+    assert "nested" in cli("run", "c.yaml", status=2).err
+    assert "nested" in cli("run", "quickstart", "model.args" + ".a" * 2000 + "=1", status=2).err
+
+
+def test_output_in_an_ascii_locale(cli):
+    Path("c.yaml").write_text("data: {name: iris, n: 30}\narms: {π: {prior: l2}}", "utf-8")
+    environment = {**os.environ, "LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    subprocess.run([sys.executable, "-m", "jgprior", "run", "c.yaml"], env=environment, capture_output=True, check=True)
+    assert "π" in Path("runs/c/report.html").read_text("utf-8")
+
+
+def test_own_code_needs_consent_and_several_trials_need_a_choice(cli):
+    Path("m.py").write_text(
+        "import pathlib, jgprior as jg\npathlib.Path('ran').touch()\n"
+        "def model(num_features): return jg.models.Logistic(num_features)\n"
+    )
+    x, y = patients(0, 60)
+    x.assign(y=y).to_csv("t.csv", index=False)
+    cli("fit", "t.csv", "--target=y", "--out=out", "model=m.py:model", "grid.prior.strength=[1, 1000000]")
+    Path("ran").unlink()
+    weak, strong = (trial.id for trial in jg.load_run("out").config.trials)
+    assert "--trial" in cli("predict", "out", "t.csv", status=2).err
+    assert "--allow-code" in cli("predict", "out", "t.csv", "--trial", weak, status=2).err
+    assert not Path("ran").exists()
+    spread = lambda trial: printed_table(cli("predict", "out", "t.csv", "--trial", trial, "--allow-code")).p_yes.std()
+    assert spread(strong) < 0.001 < 0.1 < spread(weak)
