@@ -1,12 +1,10 @@
 """The defaults of `jgprior fit` beside scikit-learn, on real tables cut to 50–500 rows.
 
 The peers are LogisticRegressionCV scored by log-loss, and BayesianRidge, on the same encoded rows. Regression
-losses are of the standardised target. Run: python -m experiments.table_defaults [FOLDER]; it resumes.
+losses are of the standardised target. Run: python -m experiments.table_defaults
 """
 
-import sys
 import warnings
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,10 +13,7 @@ from scipy import special, stats
 from sklearn.linear_model import BayesianRidge, LogisticRegressionCV
 
 import jgprior as jg
-from jgprior.cli.tables import table_defaults
-from jgprior.runner import config
-from jgprior.runner.execution import execute
-from jgprior.runner.execution.folder import RunFolder
+from jgprior.data.dataset import split_rows
 
 CLASSIFICATION = {
     "breast_cancer": (50, 300),
@@ -39,47 +34,36 @@ REGRESSION = {
 }
 
 
-def beside_peer(model: Any, thetas: Any, train: Any, test: Any) -> dict[str, float]:
+def peer_loss(train: Any, test: Any) -> float:
+    if train[1].dtype.kind == "f":
+        return -stats.norm.logpdf(test[1], *BayesianRidge().fit(*train).predict(test[0], return_std=True)).mean()
+    logits = LogisticRegressionCV(scoring="neg_log_loss").fit(*train).decision_function(test[0])
+    # From the logits, because its probabilities can round to zero and make the loss infinite.
+    logits = np.column_stack([0 * logits, logits]) if logits.ndim == 1 else logits
+    return -special.log_softmax(logits, axis=1)[np.arange(len(test[1])), test[1]].mean()
+
+
+def compare(name: str, n: int, most: int, seed: int) -> dict[str, Any]:
+    data = jg.data.load(name)
+    train, _, test = map(data.take, split_rows(len(data), seed, n=n, test=min(1000, len(data) - most)))
+    kind = jg.estimators.Classifier if name in CLASSIFICATION else jg.estimators.Regressor
+    model = kind(random_state=seed).fit(train.features, train.target)
+    encoding = model.fitted_.encoding
+    ours = model.losses(test.features, test.target).mean() - np.log(encoding.target.scale)
+    return {"table": name, "n": n, "ours": ours, "peer": peer_loss(encoding.batch(train), encoding.batch(test))}
+
+
+def main(num_seeds: int = 8) -> pd.DataFrame:
+    cases = [(name, n, max(sizes)) for name, sizes in (CLASSIFICATION | REGRESSION).items() for n in sizes]
     with warnings.catch_warnings(action="ignore"):
-        if train[1].dtype.kind == "f":
-            peer = -stats.norm.logpdf(test[1], *BayesianRidge().fit(*train).predict(test[0], return_std=True))
-        else:
-            logits = LogisticRegressionCV(scoring="neg_log_loss").fit(*train).decision_function(test[0])
-            # From the logits, because its probabilities can round to zero and make the loss infinite.
-            logits = np.column_stack([0 * logits, logits]) if logits.ndim == 1 else logits
-            peer = -special.log_softmax(logits, axis=1)[np.arange(len(test[1])), test[1]]
-    return {"ours": float(jg.model_average_loss(model.loss, thetas, test)), "peer": float(peer.mean())}
-
-
-def main(folder: Path, seeds: str = "0..7") -> pd.DataFrame:
-    frames = []
-    for name, tables in (("classification", CLASSIFICATION), ("regression", REGRESSION)):
-        grids = [
-            {
-                "data": [table],
-                "data.n": list(sizes),
-                "data.test": [min(1000, len(jg.data.load(table)) - max(sizes))],
-                "seed": seeds,
-            }
-            for table, sizes in tables.items()
-        ]
-        settings = {
-            "name": name,
-            **table_defaults(name == "classification", 0),
-            "metrics": ["experiments.table_defaults:beside_peer"],
-            "grid": grids,
-        }
-        execute(config.build(settings), RunFolder(folder / name))
-        frames.append(jg.load_run(folder / name).results)
-    results = pd.concat(frames).assign(difference=lambda frame: frame.ours - frame.peer)
-    table = results.groupby(["data.name", "data.n"], sort=False).agg(
-        ours=("ours", "mean"), peer=("peer", "mean"), paired_error=("difference", "sem")
-    )
+        results = pd.DataFrame([compare(*case, seed) for case in cases for seed in range(num_seeds)])
+    by_case = results.assign(difference=results.ours - results.peer).groupby(["table", "n"], sort=False)
+    table = by_case.agg(ours=("ours", "mean"), peer=("peer", "mean"), paired_error=("difference", "sem"))
     return table.assign(ratio=table.ours / table.peer)
 
 
 if __name__ == "__main__":
-    table = main(Path(sys.argv[1] if sys.argv[1:] else "runs/table_defaults"))
+    table = main()
     print(table.round(3).to_string())
     print(
         f"mean loss {table.ours.mean():.3f} against {table.peer.mean():.3f}; ratio: mean {table.ratio.mean():.3f}, "

@@ -15,6 +15,10 @@ NAMES = (
     "scaling",
     "start_up",
     "learning",
+    "groups",
+    "fine_tuning",
+    "reading",
+    "estimators",
     "tables",
 )
 

@@ -25,12 +25,13 @@ def logistic_loss(theta: Any, batch: Any) -> Any:
     return MODEL.loss({"weight": theta}, batch)
 
 
+def by_default(key: Any, posterior: jg.Posterior) -> Any:
+    """The built-in model declares that it has one mode, so the default starts from Laplace's fit."""
+    return jg.log_marginal(key, jg.Posterior(MODEL.loss, jg.priors.Normal(MODEL.init(), 1.0), posterior.data)).value
+
+
 def from_prior(key: Any, posterior: jg.Posterior) -> Any:
     return jg.log_marginal(key, posterior).value
-
-
-def from_laplace(key: Any, posterior: jg.Posterior) -> Any:
-    return jg.log_marginal(key, posterior, start=jg.fit_laplace(posterior, posterior.prior.loc).distribution).value
 
 
 @jax.jit(static_argnames=["target_ess", "num_moves"])
@@ -63,7 +64,7 @@ ESTIMATORS = {
     "BlackJAX, ESS kept 0.5": functools.partial(with_blackjax, target_ess=0.5, num_moves=4),
     "BlackJAX, ESS kept 0.8": functools.partial(with_blackjax, target_ess=0.8, num_moves=3),
     "jgprior, from the prior": from_prior,
-    "jgprior, from the Laplace fit": from_laplace,
+    "jgprior, by default": by_default,
 }
 
 
@@ -71,8 +72,8 @@ def main(quick: bool = False) -> None:
     x, y = rows_of("ionosphere")
     x = np.column_stack([x, np.ones(len(x), x.dtype)])
     posterior, costs = jg.Posterior(logistic_loss, jg.priors.Normal(jnp.zeros(x.shape[1]), 1.0), (x, y)), {}
-    keys = jax.random.split(jax.random.key(0), 2 if quick else 60)
-    for label, estimate in ESTIMATORS.items():
+    keys = jax.random.split(jax.random.key(0), 2 if quick else 40)
+    for label, estimate in list(ESTIMATORS.items())[:: 3 if quick else 1]:
         with timed() as timing:
             values = np.array([float(estimate(key, posterior)) for key in keys])
         error = np.sqrt(np.mean((values - EVIDENCE) ** 2))

@@ -1,4 +1,8 @@
-"""Time and peak memory of `jgprior fit` in a new process with an empty compilation cache."""
+"""`jgprior fit` as a whole process, report included, beside a script that uses pandas and scikit-learn.
+
+The script fits `LogisticRegressionCV` or `BayesianRidge`. Cold runs start with an empty compilation cache. Times are
+medians of runs that take turns.
+"""
 
 import os
 import subprocess
@@ -11,6 +15,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 
+PEER = (
+    "import sys, pandas, sklearn.linear_model as models; table = pandas.read_csv(sys.argv[1]); y = table.pop('y'); "
+    "(models.LogisticRegressionCV() if y.dtype == bool else models.BayesianRidge()).fit(table, y)"
+)
+# A child's peak memory includes its parent's at the fork, so a small process stands between.
+MEASURED = (
+    "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True, capture_output=True); "
+    "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+)
+
 
 def write_table(path: Path, rows: int, columns: int, classes: bool) -> None:
     rng = np.random.default_rng(0)
@@ -21,16 +35,23 @@ def write_table(path: Path, rows: int, columns: int, classes: bool) -> None:
     )
 
 
+def process(*arguments: object, cache: object = "") -> tuple[float, float]:
+    """Seconds and gigabytes."""
+    environment = {key: value for key, value in os.environ.items() if key != "PYTHONDONTWRITEBYTECODE"}
+    command, began = [sys.executable, "-c", MEASURED, sys.executable, *map(str, arguments)], time.perf_counter()
+    kilobytes = subprocess.check_output(command, env=environment | {"JGPRIOR_CACHE": str(cache)})
+    return time.perf_counter() - began, int(kilobytes) * 1024 / 1e9
+
+
 def main(quick: bool = False) -> None:
-    for rows, classes in [(500, True), (500, False), (1_000_000, True)][: 1 if quick else None]:
+    for rows, classes, repeats in [(500, True, 1)] if quick else [(500, True, 5), (500, False, 5), (10**6, True, 1)]:
         with tempfile.TemporaryDirectory() as folder:
-            write_table(Path(folder, "t.csv"), rows, 50, classes)
-            command = [sys.executable, "-m", "jgprior", "fit", f"{folder}/t.csv", "--target=y", f"--out={folder}/out"]
-            began, quiet = time.perf_counter(), subprocess.DEVNULL
-            process = subprocess.Popen(command, env={**os.environ, "JGPRIOR_CACHE": folder}, stdout=quiet, stderr=quiet)
-            _, status, usage = os.wait4(process.pid, 0)
-            if status:
-                raise RuntimeError(f"jgprior fit failed on {rows} rows")
-            kind = "classification" if classes else "regression"
-            seconds, gigabytes = time.perf_counter() - began, usage.ru_maxrss * 1024 / 1e9
-            print(f"{rows:9,} × 50, {kind:14} {seconds:6.1f} s {gigabytes:.2f} GB", flush=True)
+            write_table(table := Path(folder, "t.csv"), rows, 50, classes)
+            fit, runs = ("-m", "jgprior", "fit", table, "--target=y"), []
+            for index in range(repeats):
+                ours = (process(*fit, f"--out={folder}/{index}{i}", cache=f"{folder}/cache{index}") for i in range(2))
+                runs.append([process("-c", PEER, table), *ours])
+        peer, cold, warm = np.median(runs, axis=0)
+        print(f"{rows:,} × 50, {'classification' if classes else 'regression'}")
+        for label, (seconds, gigabytes) in {"scikit-learn": peer, "cold": cold, "warm": warm}.items():
+            print(f"  {label:14} {seconds:5.1f} s {gigabytes:.2f} GB: {seconds / peer[0]:.2f}× its time", flush=True)

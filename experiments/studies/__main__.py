@@ -18,6 +18,10 @@ NAMES = (
     "cold_posterior",
     "transfer",
     "noisy_labels",
+    "narrowing",
+    "few_groups",
+    "counts_and_ratings",
+    "certificate_coverage",
 )
 
 

@@ -61,7 +61,7 @@ class Certifier(eqx.Module):
     """Other settings that this one may be picked from."""
     num_averaged: int = eqx.field(static=True, default=defaults.NUM_AVERAGED)
     saw_data: bool = eqx.field(static=True, default=False)
-    expected_risk: Float[Any, ""] | None = None
+    expected_risk: Scalar | np.ndarray | None = None
     """The risk on earlier groups. It fixes λ in advance, which allows Catoni's bound."""
 
     def __check_init__(self) -> None:

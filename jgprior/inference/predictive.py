@@ -9,6 +9,7 @@ from jaxtyping import Float
 
 from jgprior.inference.linear import coefficient_places, count_own, own_parameters
 from jgprior.models.likelihoods import Likelihood
+from jgprior.models.likelihoods.base import special
 from jgprior.priors.gaussians import Gaussians, lower_root
 
 _FEW_ROWS, MANY_ROWS = 32, 2048
@@ -110,9 +111,10 @@ def probabilities(found: Predictive, _: Any = None) -> Float[Any, "rows classes"
     return found.average(found.each("probabilities", with_column=False))
 
 
-@jax.jit
+@np.errstate(over="ignore")
 def cdf(found: Predictive, y: Any) -> Float[Any, "rows"]:
-    return found.average(found.each("cdf", y))
+    weights = np.exp(found.log_weights - found.log_weights.max(0))
+    return np.sum(weights * found.likelihood.cdf(found.own, found.outputs, y, found.column), 0) / weights.sum(0)
 
 
 @jax.jit
@@ -122,45 +124,36 @@ def mean_and_sd(found: Predictive, _: Any = None) -> Float[Any, "rows 2"]:
     return jnp.stack([mean, jnp.sqrt(found.average((means - mean) ** 2 + variances))], -1)
 
 
-@jax.jit
+@np.errstate(all="ignore")
 def quantile(found: Predictive, level: Any) -> Float[Any, "rows"]:
     """The least y at which each row's cdf reaches its level, by Newton's method inside a bracket."""
-    mean, sd = mean_and_sd(found).T
+    (mean, sd), is_discrete = np.asarray(mean_and_sd(found)).T, found.likelihood.is_discrete
     # Cantelli's inequality brackets it. Halving on the scale of arcsinh copes with a bracket of any size.
-    ends = mean - sd * jnp.sqrt(1 / level) - 1e-12, mean + sd * jnp.sqrt(1 / (1 - level)) + 1e-12
-    low, high = (
-        jnp.clip(jnp.nan_to_num(end, nan=sign * jnp.inf), -1e15, 1e15) for end, sign in zip(ends, (-1, 1), strict=True)
-    )
-    if is_discrete := found.likelihood.is_discrete:
-        low, high = jnp.maximum(jnp.floor(low) - 1, -1), jnp.ceil(high)
-    uncensored = found._replace(column=jnp.ones_like(found.column)) if found.likelihood.is_censored else found
-
-    def narrow(state: Any) -> Any:
-        count, low, high, guess = state
+    low, high = np.fmax(mean - sd / np.sqrt(level), -1e15), np.fmin(mean + sd / np.sqrt(1 - level), 1e15)
+    low, high = (np.maximum(np.floor(low) - 1, -1), np.ceil(high)) if is_discrete else (low, high)
+    uncensored = found._replace(column=np.ones_like(found.column)) if found.likelihood.is_censored else found
+    guess = mean + sd * special().ndtri(level)
+    for count in range(64 + _NEWTON_STEPS):
+        enough = 1 if is_discrete else 1e-6 * np.fmin(sd, np.abs(low) + np.abs(high) + 1e-9)
+        if not (is_open := high - low > enough).any():
+            break
         is_usable = (low < guess) & (guess < high) & (count < _NEWTON_STEPS)
-        middle = jnp.where(is_usable, guess, jnp.sinh((jnp.arcsinh(low) + jnp.arcsinh(high)) / 2))
-        middle = jnp.clip(jnp.round(middle), low + 1, high - 1) if is_discrete else middle
-        excess, density = cdf(found, middle) - level, jnp.exp(-losses(uncensored, middle))
-        step, is_open = excess / density, high - low > enough(low, high)
-        following = jnp.where(excess >= 0, low, middle), jnp.where(excess >= 0, middle, high)
+        middle = np.where(is_usable, guess, np.sinh((np.arcsinh(low) + np.arcsinh(high)) / 2))
+        middle = np.clip(np.round(middle), low + 1, high - 1) if is_discrete else middle
+        excess = cdf(found, middle) - level
+        step = excess * np.exp(losses(uncensored, middle))
+        low, high = np.where(is_open & (excess < 0), middle, low), np.where(is_open & (excess >= 0), middle, high)
         if is_discrete:
-            is_found, guess = (excess >= 0) & (step < 1), middle - jnp.floor(step)
-            following = jnp.where(is_found, middle - 1, following[0]), following[1]
+            guess, low = middle - np.floor(step), np.where(is_open & (excess >= 0) & (step < 1), middle - 1, low)
         else:
-            is_found, guess = jnp.abs(step) < 100 * enough(middle, middle), middle - step
-            following = jnp.where(is_found, guess, following[0]), jnp.where(is_found, guess, following[1])
-        return count + 1, jnp.where(is_open, following[0], low), jnp.where(is_open, following[1], high), guess
-
-    enough = lambda low, high: 1 if is_discrete else 1e-6 * jnp.fmin(sd, jnp.abs(low) + jnp.abs(high) + 1e-9)
-    unfinished = lambda state: (state[0] < 64 + _NEWTON_STEPS) & (state[2] - state[1] > enough(*state[1:3])).any()
-    return jax.lax.while_loop(unfinished, narrow, (0, low, high, mean + sd * jax.scipy.special.ndtri(level)))[2]
+            guess, is_found = middle - step, is_open & (np.abs(step) < 1e-4 * np.fmin(sd, np.abs(middle)))
+            low, high = np.where(is_found, guess, low), np.where(is_found, guess, high)
+    return np.where(np.isnan(mean), np.nan, high)
 
 
 def even_normals(count: int, size: int) -> np.ndarray:
     """Points whose every column holds the same evenly spread normal quantiles, in pairs of opposite sign."""
-    from scipy.special import ndtri
-
-    half = ndtri((np.arange(count // 2) + 0.5) / count)
+    half = special().ndtri((np.arange(count // 2) + 0.5) / count)
     rng = np.random.default_rng(0)
     points = rng.permuted(np.tile(half / np.sqrt(np.mean(half**2)), (size, 1)), axis=1).T * rng.choice(
         [-1, 1], (len(half), size)

@@ -209,9 +209,9 @@ class SitePrior(eqx.Module):
 class SampledSitePrior(SitePrior):
     def sample(self, key: Key, num_samples: int) -> Thetas:
         def one(key: Key) -> Theta:
-            trace = handlers.trace(handlers.seed(with_params(self.model.model, self.model.free_params), key)).get_trace(
-                **self.model.static, **self.model.data
-            )
+            seeded = handlers.seed(with_params(self.model.model, self.model.free_params), key)
+            with handlers.block():  # it may be called inside another model
+                trace = handlers.trace(seeded).get_trace(**self.model.static, **self.model.data)
             return {
                 name: biject_to(site["fn"].support).inv(site["value"])
                 for name, site in trace.items()

@@ -64,8 +64,11 @@ def test_only_real_totals_are_left_out(tmp_path):
 
 def test_the_model_remembers_units_and_spellings(tmp_path):
     frame = BASE.assign(a=[f"{value}%" for value in range(1, N + 1)], b=[True, False] * 18)
-    found = new_rows(tmp_path, "firm,a,b\nAcme,12%,True\nAcme,12,1\n", frame)
-    assert found.iloc[0].tolist() == found.iloc[1].tolist()
+    first, second = (new_rows(tmp_path, f"firm,a,b\nAcme,{cells}\n", frame) for cells in ("12%,True", "12%,1"))
+    encoding = jg.data.Encoding.fit(read(tmp_path, frame))
+    np.testing.assert_array_equal(encoding.inputs(first), encoding.inputs(second))
+    with pytest.raises(jg.InputError, match="%"):
+        new_rows(tmp_path, "firm,a,b\nAcme,12,True\n", frame)
     with pytest.raises(jg.InputError, match="€"):
         read(tmp_path, BASE.assign(a=["$10", "€10", "$12"] * 12))
 

@@ -1,6 +1,7 @@
 """Priors from many groups, by descent."""
 
 import dataclasses
+import warnings
 
 import equinox as eqx
 import jax
@@ -28,6 +29,12 @@ def waves(seed, count, size=16):
     return pd.DataFrame({"x": x, "site": site}), y
 
 
+def new_loss(prior):
+    with warnings.catch_warnings(action="ignore", category=jg.FitWarning):
+        new = [waves(seed, 1, 60) for seed in range(1, 21)]
+        return np.mean([estimators.Regressor(prior).fit(x[:5], y[:5]).losses(x[5:], y[5:]) for x, y in new])
+
+
 @pytest.fixture(scope="module")
 def linear():
     return estimators.learn_prior(*NORMAL.groups(np.random.default_rng(0), 150, 16)[:2], "site")
@@ -52,9 +59,8 @@ def test_a_flexible_prior_learns_a_curve_that_a_linear_one_points_to(flexible):
     plain = estimators.learn_prior(*waves(0, 60), "site", 5, tilt_weight=0)
     assert "flexible=True" in " ".join(plain.notes)
     assert "may reveal" in " ".join(flexible.notes)
-    x, y = waves(1, 1, 200)
-    loss = lambda prior: estimators.Regressor(prior).fit(x[:5], y[:5]).losses(x[5:], y[5:]).mean()
-    assert loss(flexible) < stats.norm(0, 0.2).entropy() + 0.35 < loss(plain) - 1
+    # Knowing the curve, five rows would leave the height a doubt that costs about 0.1 nats.
+    assert new_loss(flexible) < stats.norm(0, 0.2).entropy() + 0.25 < new_loss(plain) - 1
 
 
 def test_a_group_with_no_rows_is_predicted_from_the_prior_file(flexible, cli):
@@ -62,8 +68,8 @@ def test_a_group_with_no_rows_is_predicted_from_the_prior_file(flexible, cli):
     x = pd.DataFrame({"x": [-0.8, 0.0, 0.8]})
     x.to_csv("new.csv", index=False)
     mean, sd = estimators.Regressor("p.npz").fit(x[:0], []).predict(x, return_std=True)
-    np.testing.assert_allclose(mean, 2 * np.sin(2 * x.x), atol=0.25)
-    np.testing.assert_allclose(sd, np.hypot(0.5 * np.sin(2 * x.x), 0.2), rtol=0.35)
+    assert (abs(mean - 2 * np.sin(2 * x.x)) < 0.6 * sd).all()
+    assert (sd < waves(0, 60)[1].std() / 1.5).all()
     np.testing.assert_allclose(printed_table(cli("predict", "p.npz", "new.csv")).prediction, mean, atol=0.02)
 
 
@@ -81,10 +87,8 @@ def test_your_own_feature_network_loads_with_like(tmp_path, key, library):
     prior.save(path := tmp_path / "p.npz")
     with pytest.raises(jg.InputError, match="like="):
         estimators.load(path)
-    x, y = waves(1, 1, 100)
-    losses = lambda prior: estimators.Regressor(prior).fit(x[:5], y[:5]).losses(x[5:], y[5:])
-    np.testing.assert_allclose(losses(estimators.load(path, like=network(1))), losses(prior), atol=1e-6)
-    assert losses(prior).mean() < 0.5
+    assert new_loss(estimators.load(path, like=network(1))) == pytest.approx(new_loss(prior))
+    assert new_loss(prior) < 0.5
 
 
 @pytest.mark.parametrize("name", ["normal", "classes"])

@@ -1,5 +1,6 @@
 """One suite for every likelihood."""
 
+import equinox as eqx
 import jax
 import numpy as np
 import pandas as pd
@@ -38,7 +39,7 @@ def as_model(family, n):
 def test_losses_are_scipys(family, is_double):
     model, rows, theta, losses = as_model(family, 50)
     with jax.enable_x64(is_double):
-        np.testing.assert_allclose(jax.jit(model.loss)(theta, rows), losses, atol=1e-10 if is_double else 2e-5)
+        np.testing.assert_allclose(eqx.filter_jit(model.loss)(theta, rows), losses, atol=1e-10 if is_double else 2e-5)
 
 
 @every
@@ -105,12 +106,13 @@ def test_intervals_cover_over_200_tables(family):
 @pytest.mark.filterwarnings("ignore::jgprior.errors.FitWarning")
 @every
 def test_every_method_and_both_tilts(family, key):
-    model, rows, theta, _ = as_model(family, 300)
+    model, rows, theta, losses = as_model(family, 300)
     base, flat = jg.priors.Normal(0.0, 3.0), lambda thetas: np.asarray(thetas["weight"]).reshape(-1, 2).mean(0)
     tilted = lambda tilt: jg.Posterior(model.loss, jg.priors.Tilted(base, tilt(model.loss, rows), 10), rows)
     posterior = tilted(jg.JensenGap)
     reference = Laplace().fit(key, posterior, model.init())
     sd = np.asarray(reference.draws(key, 1000)["weight"]).std(0)
+    assert jg.evaluate(model, reference.draws(key, 50), rows).loss == pytest.approx(losses.mean(), abs=0.04)
     assert (abs(flat(reference.theta) - theta["weight"]) < 4 * sd).all()
     assert (abs(flat(jg.fit_map(tilted(jg.LossVariance), model.init()).theta) - theta["weight"]) < 4 * sd).all()
     for method in (MAP(), Newton(), VI(500), NUTS(200, 100, 1), SGMCMC(100, 400, num_chains=1), Ensemble(MAP(), 2)):

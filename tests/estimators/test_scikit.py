@@ -52,12 +52,10 @@ def test_pandas_polars_clones_and_pickles_agree():
 
 def test_pipelines_and_searches():
     x, y = patients(0, 150)
-    pipeline = make_pipeline(
-        FunctionTransformer(lambda frame: frame.assign(age=frame.age / 12)), estimators.Classifier()
-    )
-    scores = cross_val_score(pipeline, x, y, scoring="neg_log_loss", cv=3)
+    pipeline = make_pipeline(FunctionTransformer(lambda frame: frame.drop(columns="note")), estimators.Classifier())
+    scores = cross_val_score(pipeline, noted := x.assign(note=y), y, scoring="neg_log_loss", cv=3)
     np.testing.assert_allclose(scores, cross_val_score(pipeline[-1], x, y, scoring="neg_log_loss", cv=3), atol=1e-6)
-    search = GridSearchCV(pipeline, {"classifier__lam": [0.001, 1.0]}, scoring="neg_log_loss", cv=3).fit(x, y)
+    search = GridSearchCV(pipeline, {"classifier__lam": [0.001, 1.0]}, scoring="neg_log_loss", cv=3).fit(noted, y)
     assert search.best_params_ == {"classifier__lam": 1.0}
 
 

@@ -25,8 +25,8 @@ def precisions_seen(call):
 
     def loss(theta, batch):
         found = jax.make_jaxpr(lambda: jnp.ones(2) @ jnp.ones(2))().eqns[-1].params["precision"]
-        # Checking a batch's shapes computes nothing, and gives the loss no θ that is differentiated.
-        if "JVP" in type(theta).__name__ or "Linearize" in type(theta).__name__:
+        # Checking a batch's shapes computes nothing, and gives the loss no θ that is differentiated or batched.
+        if type(theta).__name__ in ("JVPTracer", "LinearizeTracer", "BatchTracer"):
             seen.add(found and found[0])
         return logistic_loss(theta, batch)
 
@@ -34,10 +34,11 @@ def precisions_seen(call):
     return seen
 
 
+@pytest.mark.filterwarnings("ignore::jgprior.errors.FitWarning")
 @pytest.mark.parametrize("name", CALLS)
 def test_inference_asks_for_full_precision_itself(key, name):
     posterior = lambda loss: jg.Posterior(loss, jg.priors.Normal(START, 1.0), ROWS)
-    trace = lambda loss: jax.eval_shape(lambda key: jax.tree.leaves(CALLS[name](key, posterior(loss)))[0], key)
+    trace = lambda loss: CALLS[name](key, posterior(loss))
     assert precisions_seen(trace) == {jax.lax.Precision.HIGHEST}
     assert jax.config.jax_default_matmul_precision is None
 

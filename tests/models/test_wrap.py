@@ -1,3 +1,5 @@
+import os
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -6,9 +8,10 @@ import optax
 import pytest
 from flax import linen, nnx
 from problems import logistic_rows
-from scipy import special
+from scipy import special, stats
 
 import jgprior as jg
+from examples import pretrained_resnet
 
 pytestmark = pytest.mark.quick_compile
 X = np.random.default_rng(0).normal(size=(6, 3)).astype("f")
@@ -46,7 +49,7 @@ def test_any_network_becomes_a_model_without_its_state(library, key):
     np.testing.assert_allclose(model.loss(theta, (X, Y)), -special.log_softmax(logits, 1)[range(6), Y], atol=1e-5)
     assert sum(leaf.size for leaf in jax.tree.leaves(eqx.filter(theta, eqx.is_inexact_array))) == size
     fit = jg.fit_map(jg.Posterior(model.loss, jg.priors.Normal(theta, 1.0), (X, Y)), theta)
-    assert jg.evaluate(model, fit.thetas, (X, Y)).loss < model.loss(theta, (X, Y)).mean()
+    assert jg.evaluate(model, fit.draws(key, 1), (X, Y)).loss < model.loss(theta, (X, Y)).mean()
 
 
 def test_what_is_no_model_is_pointed_to_wrap(key):
@@ -80,3 +83,17 @@ def test_fine_tuning_keeps_a_good_source_and_leaves_a_bad_one(key, tmp_path):
     slope = jax.grad(prior.log_prob)(theta)
     assert prior.log_prob(theta) == found[1].prior.log_prob(theta)
     assert prior.log_prob(optax.tree.add_scale(theta, 1e-4, slope)) > prior.log_prob(theta)
+
+
+@pytest.mark.long
+@pytest.mark.filterwarnings("ignore::jgprior.errors.FitWarning")
+def test_a_prior_on_the_head_of_a_pretrained_resnet(fashion_mnist):
+    if not os.environ.get("JGPRIOR_DOWNLOAD_MODELS"):
+        pytest.skip("downloads ResNet-18: set JGPRIOR_DOWNLOAD_MODELS=1")
+    try:
+        weights = pretrained_resnet.download()
+    except (ImportError, OSError) as error:
+        pytest.skip(f"the model cannot be had: {error}")
+    losses = pretrained_resnet.compare(weights)
+    gain = losses["no pooling"] - losses["learned prior"]
+    assert gain.mean() > 3 * stats.sem(gain)

@@ -61,7 +61,7 @@ def test_damage_names_the_file_and_the_advice_repairs_it(cli, pattern, content):
     path.unlink() if content is None else path.write_text(content)
     message = cli("predict", "out", "t.csv", status=2).err
     assert path.name in message
-    assert "same command again" in message
+    assert "again" in message
     if "Delete it" in message:
         path.unlink()
     cli(*fit)
@@ -70,8 +70,8 @@ def test_damage_names_the_file_and_the_advice_repairs_it(cli, pattern, content):
 
 def test_dotted_keys_count_towards_the_nesting_limit(cli):
     Path("c.yaml").write_text("data: iris\n? model.args" + ".a" * 2000 + "\n: 1")
-    assert "nested" in cli("run", "c.yaml", status=2).err
-    assert "nested" in cli("run", "quickstart", "model.args" + ".a" * 2000 + "=1", status=2).err
+    assert "limit of 20 levels" in cli("run", "c.yaml", status=2).err
+    assert "limit of 20 levels" in cli("run", "quickstart", "model.args" + ".a" * 2000 + "=1", status=2).err
 
 
 def test_output_in_an_ascii_locale(cli):

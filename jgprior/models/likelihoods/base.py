@@ -87,8 +87,9 @@ class Likelihood(eqx.Module):
         found = self.distribution(theta, outputs, column)
         return found.mean, found.variance
 
-    def cdf(self, theta: Theta, outputs: Outputs, y: Labels, column: Any = 1.0) -> Outputs:
-        return self.distribution(theta, outputs, column).cdf(y)
+    def cdf(self, theta: Theta, outputs: Any, y: Any, column: Any = 1.0) -> np.ndarray:
+        """In NumPy, and never traced: on a CPU, XLA's incomplete beta and gamma take ten times as long as SciPy's."""
+        return np.asarray(self.distribution(theta, outputs, column).cdf(y))
 
     def first_invalid(self, y: Any, column: Any = 1.0) -> int | None:
         with np.errstate(invalid="ignore"):
@@ -115,6 +116,13 @@ def distributions() -> Any:
     import numpyro.distributions
 
     return numpyro.distributions
+
+
+def special() -> Any:
+    """SciPy's special functions, likewise."""
+    import scipy.special
+
+    return scipy.special
 
 
 def is_count(values: Any) -> Any:
@@ -146,12 +154,3 @@ def log_rising(y: Any, r: Any) -> Outputs:
     stirling = (y + shifted - 0.5) * jnp.log1p(y / shifted) - y + series(y + shifted) - series(shifted)
     steps = jnp.log1p(jnp.expand_dims(y, -1) / (jnp.expand_dims(r, -1) + np.arange(10, dtype=np.float32))).sum(-1)
     return stirling + y * jnp.log1p(10 / r) - steps
-
-
-def by_scipy(name: str, *arguments: Any) -> Outputs:
-    """One of `scipy.special`, without a gradient. On a CPU, XLA's incomplete beta and gamma take ten times as long."""
-    from scipy import special
-
-    *others, x = jnp.broadcast_arrays(*arguments)
-    on_host = lambda *arrays: np.asarray(getattr(special, name)(*map(np.asarray, arrays)), x.dtype)
-    return jax.pure_callback(on_host, jax.ShapeDtypeStruct(x.shape, x.dtype), *others, x, vmap_method="broadcast_all")

@@ -12,10 +12,10 @@ from jgprior.models.likelihoods.base import (
     Labels,
     Likelihood,
     Outputs,
-    by_scipy,
     distributions,
     is_count,
     softplus,
+    special,
 )
 
 
@@ -46,7 +46,7 @@ class Binomial(Likelihood):
         mean = column * jax.nn.sigmoid(outputs)
         return mean, mean * jax.nn.sigmoid(-outputs)
 
-    def cdf(self, theta: Theta, outputs: Outputs, y: Labels, column: Any = 1.0) -> Outputs:
-        events = jnp.maximum(jnp.floor(y), 0)
-        inside = by_scipy("betainc", jnp.maximum(column - events, 1), events + 1, jax.nn.sigmoid(-outputs))
-        return jnp.where(y < 0, 0, jnp.where(y >= column, 1, inside))
+    def cdf(self, theta: Theta, outputs: Any, y: Any, column: Any = 1.0) -> np.ndarray:
+        events = np.maximum(np.floor(y), 0)
+        inside = special().betainc(np.maximum(column - events, 1), events + 1, special().expit(-outputs))
+        return np.where(y < 0, 0, np.where(y >= column, 1, inside))

@@ -10,10 +10,10 @@ from jgprior._core.types import Theta
 from jgprior.models.likelihoods.base import (
     Labels,
     Outputs,
-    by_scipy,
     distributions,
     log_rising,
     softplus,
+    special,
 )
 from jgprior.models.likelihoods.poisson import Poisson
 
@@ -44,7 +44,7 @@ class NegativeBinomial(Poisson):
         mean = column * jnp.exp(outputs)
         return mean, mean + (jnp.exp(theta["log_scale"]) * mean) ** 2
 
-    def cdf(self, theta: Theta, outputs: Outputs, y: Labels, column: Any = 1.0) -> Outputs:
-        size = jnp.exp(-2 * theta["log_scale"])
-        chance = size / (size + column * jnp.exp(outputs))
-        return jnp.where(y < 0, 0, by_scipy("betainc", size, jnp.maximum(jnp.floor(y), 0) + 1, chance))
+    def cdf(self, theta: Theta, outputs: Any, y: Any, column: Any = 1.0) -> np.ndarray:
+        size = np.exp(-2 * theta["log_scale"])
+        chance = size / (size + column * np.exp(outputs))
+        return np.where(y < 0, 0, special().betainc(size, np.maximum(np.floor(y), 0) + 1, chance))

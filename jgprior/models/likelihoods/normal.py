@@ -5,7 +5,6 @@ from typing import Any, ClassVar
 
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.special import ndtr
 
 from jgprior._core.checks import checked_scalar
 from jgprior._core.types import Number, Scalar, Theta
@@ -15,6 +14,7 @@ from jgprior.models.likelihoods.base import (
     Outputs,
     distributions,
     is_positive,
+    special,
 )
 
 
@@ -66,8 +66,9 @@ class Normal(Likelihood):
     def moments(self, theta: Theta, outputs: Outputs, column: Any = 1.0) -> tuple[Outputs, Outputs]:
         return outputs, jnp.zeros_like(outputs) + (column * jnp.exp(self.log_scale(theta))) ** 2
 
-    def cdf(self, theta: Theta, outputs: Outputs, y: Labels, column: Any = 1.0) -> Outputs:
-        return ndtr((y - outputs) * jnp.exp(-self.log_scale(theta)) / column)
+    def cdf(self, theta: Theta, outputs: Any, y: Any, column: Any = 1.0) -> np.ndarray:
+        scale = np.exp(theta["log_scale"]) if self.noise_scale is None else np.asarray(self.noise_scale)
+        return special().ndtr((y - outputs) / (scale * column))
 
 
 class KnownError(Normal):

@@ -71,6 +71,3 @@ class Ordinal(Likelihood):
     def distribution(self, theta: Theta, outputs: Outputs, column: Any = 1.0) -> Any:
         logits = self._log_probabilities(theta, outputs[..., None], jnp.arange(self.num_classes))
         return distributions().CategoricalLogits(logits, validate_args=False)
-
-    def cdf(self, theta: Theta, outputs: Outputs, y: Labels, column: Any = 1.0) -> Outputs:
-        return jnp.sum(self.probabilities(theta, outputs), -1, where=jnp.arange(self.num_classes) <= y[..., None])

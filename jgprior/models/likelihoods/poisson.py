@@ -11,10 +11,10 @@ from jgprior.models.likelihoods.base import (
     Labels,
     Likelihood,
     Outputs,
-    by_scipy,
     distributions,
     is_count,
     is_positive,
+    special,
 )
 
 
@@ -44,5 +44,5 @@ class Poisson(Likelihood):
     def moments(self, theta: Theta, outputs: Outputs, column: Any = 1.0) -> tuple[Outputs, Outputs]:
         return column * jnp.exp(outputs), column * jnp.exp(outputs)
 
-    def cdf(self, theta: Theta, outputs: Outputs, y: Labels, column: Any = 1.0) -> Outputs:
-        return jnp.where(y < 0, 0, by_scipy("gammaincc", jnp.maximum(jnp.floor(y), 0) + 1, column * jnp.exp(outputs)))
+    def cdf(self, theta: Theta, outputs: Any, y: Any, column: Any = 1.0) -> np.ndarray:
+        return np.where(y < 0, 0, special().gammaincc(np.maximum(np.floor(y), 0) + 1, column * np.exp(outputs)))

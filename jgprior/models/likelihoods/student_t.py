@@ -11,9 +11,9 @@ from jgprior.models.likelihoods.base import (
     Labels,
     Likelihood,
     Outputs,
-    by_scipy,
     distributions,
     log_rising,
+    special,
 )
 
 
@@ -47,6 +47,6 @@ class StudentT(Likelihood):
     def distribution(self, theta: Theta, outputs: Outputs, column: Any = 1.0) -> Any:
         return distributions().StudentT(self._freedom(theta), outputs, jnp.exp(theta["log_scale"]), validate_args=False)
 
-    def cdf(self, theta: Theta, outputs: Outputs, y: Labels, column: Any = 1.0) -> Outputs:
-        freedom, z = self._freedom(theta), (y - outputs) * jnp.exp(-theta["log_scale"])
-        return 0.5 + jnp.sign(z) * by_scipy("betainc", 0.5, freedom / 2, z**2 / (freedom + z**2)) / 2
+    def cdf(self, theta: Theta, outputs: Any, y: Any, column: Any = 1.0) -> np.ndarray:
+        freedom = np.asarray(self._freedom(theta))
+        return special().stdtr(freedom, (y - outputs) * np.exp(-theta["log_scale"]))

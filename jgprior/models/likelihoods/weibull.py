@@ -48,5 +48,5 @@ class Weibull(Likelihood):
     def distribution(self, theta: Theta, outputs: Outputs, column: Any = 1.0) -> Any:
         return distributions().Weibull(jnp.exp(outputs), jnp.exp(-theta["log_scale"]), validate_args=False)
 
-    def cdf(self, theta: Theta, outputs: Outputs, y: Labels, column: Any = 1.0) -> Outputs:
-        return -jnp.expm1(-jnp.exp((jnp.log(jnp.maximum(y, 0)) - outputs) * jnp.exp(-theta["log_scale"])))
+    def cdf(self, theta: Theta, outputs: Any, y: Any, column: Any = 1.0) -> np.ndarray:
+        return -np.expm1(-((np.maximum(y, 0) * np.exp(-outputs)) ** np.exp(-theta["log_scale"])))
