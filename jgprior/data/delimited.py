@@ -107,7 +107,7 @@ def read_delimited(path: Path, layout: Layout, expected: Sequence[str], notes: l
     text, encoding = read_text(path, layout.encoding)
     if "\0" in text:
         raise InputError(f"{path} is not text, or its encoding is not known. Save it again as UTF-8.")
-    if encoding == "Windows-1252" and not layout.encoding:
+    if encoding == "Windows-1252" and not (layout.encoding or text.isascii()):
         notes.append(f"{path.name} is not UTF-8, so it was read as Windows-1252; data.read.encoding changes that.")
     delimiter = {"tab": "\t", "\\t": "\t"}.get(layout.delimiter or "", layout.delimiter)
     if declared := re.match(rf'"?sep=(.)"?({_LINE_END})', text, re.IGNORECASE):
