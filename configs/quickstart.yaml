@@ -1,12 +1,12 @@
 description: >-
-  Logistic regression on the breast-cancer data that comes with scikit-learn. Each prior's strength is chosen by
-  cross-validation. The Jensen-gap prior reads a labelled pool, so it is compared with L2 trained on that pool too.
-data: {name: breast_cancer, n: 25, test: 200, pool: 200}
-prior: {reference: pool, base_scale: 3}
+  A prior learned from 60 simulated clinics, each with its own dose-response curve, and scored on 20 new clinics that
+  get 5 patients each. The linear prior is a mixed model. The baselines ignore the old clinics, or the new rows.
+task: learn
+data: {name: clinics, test: 0.25}
+learn: {method: auto, task_rows: 5}
 arms:
-  L2: {prior: l2, select.strength: [0.1, 0.3, 1, 3, 10]}
-  no prior: {prior: none}
-  Jensen gap: {prior: jensen_gap, select.strength: [0.3, 1, 3, 10]}
-  L2 on the same labels: {prior: l2, select.strength: [0.1, 0.3, 1, 3, 10], data.train_on_pool: true}
+  linear: {}
+  flexible: {learn.flexible: true}
 grid:
-  seed: 0..9
+  seed: 0..1
+plot: {y: [test_loss, test_no_pooling_loss, test_complete_pooling_loss]}

@@ -117,7 +117,7 @@ IMAGES = {
 }
 BUNDLED = ("breast_cancer", "diabetes", "digits", "iris", "wine")
 """These come with scikit-learn."""
-NAMES = (*BUNDLED, *FILES, *IMAGES, *grouped.NAMED)
+NAMES = ("clinics", *BUNDLED, *FILES, *IMAGES, *grouped.NAMED)
 
 
 def cache_folder() -> Path:

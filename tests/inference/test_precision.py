@@ -15,7 +15,7 @@ CALLS = {
     "nuts": lambda key, posterior: jg.sample_nuts(key, posterior, START, num_warmup=2, num_samples=4, num_chains=1),
     "sgmcmc": lambda key, posterior: jg.sample_sgmcmc(key, posterior, START, batch_size=8, num_samples=4),
     "laplace": lambda key, posterior: jg.fit_laplace(posterior, START),
-    "evidence": lambda key, posterior: jg.log_marginal(key, posterior),
+    "evidence": lambda key, posterior: jg.log_marginal(key, posterior, effort=jg.Annealing(2, 8)),
     "vi": lambda key, posterior: jg.fit_vi(key, posterior, START, num_steps=2),
 }
 
@@ -25,12 +25,11 @@ def precisions_seen(call):
 
     def loss(theta, batch):
         found = jax.make_jaxpr(lambda: jnp.ones(2) @ jnp.ones(2))().eqns[-1].params["precision"]
-        # Checking a batch's shapes computes nothing, and gives the loss no θ that is differentiated or batched.
-        if type(theta).__name__ in ("JVPTracer", "LinearizeTracer", "BatchTracer"):
-            seen.add(found and found[0])
+        jax.debug.callback(lambda: seen.add(found and found[0]))  # a check of shapes is traced, but never runs
         return logistic_loss(theta, batch)
 
-    call(loss)
+    jax.block_until_ready(call(loss))
+    jax.effects_barrier()
     return seen
 
 

@@ -19,7 +19,7 @@ def test_the_most_negative_weight_counts_each_row_by_its_likelihood():
 
 
 def test_a_config_calls_it_an_objective(cli):
-    arguments = "run", "quickstart", "arms={}", "grid={}", "prior={name: jensen_gap, reference: train}"
+    arguments = "run", "breast_cancer", "arms={}", "grid={}", "prior={name: jensen_gap, reference: train}"
     cli(*arguments, "prior.strength=-0.5", "inference=map", "--out=out")
     assert jg.load_run("out").results.kind.item() == "objective"
     assert "not a prior" in cli(*arguments, "prior.strength=-0.5", "inference=nuts", status=2).err

@@ -139,7 +139,7 @@ def test_every_inference_method_is_one_word_and_bad_chains_are_flagged(cli):
             run.thetas(trial)["weight"].mean(0), np.linalg.solve(x.T @ x + np.eye(2) / 100, x.T @ y), atol=0.03
         )
     Path("d.yaml").write_text(SIMULATED + "inference: {name: sgmcmc, num_samples: 10, thinning: 1}")
-    assert "Warning: the trial: The chains have not mixed" in cli("run", "d.yaml").err
+    assert "Warning: The chains have not mixed" in cli("run", "d.yaml").err
 
 
 def test_priors_and_references_give_their_closed_forms(cli):

@@ -10,16 +10,8 @@ from jgprior.runner.report.escaping import for_latex, for_markdown
 from jgprior.runner.report.results import Run
 
 _HEADLINE = (
-    *(
-        "test_loss",
-        "test_error",
-        "test_rmse",
-        "risk_bound",
-        "plain_bound",
-        "holdout_bound",
-        "majority_error",
-        "true_risk",
-    ),
+    *("test_loss", "test_error", "test_rmse", "test_no_pooling_loss", "test_complete_pooling_loss"),
+    *("risk_bound", "plain_bound", "holdout_bound", "majority_error", "true_risk"),
     *("no_pooling_loss", "complete_pooling_loss", "tilt_weight", "worth"),
     *("neg_log_marginal", "overfitting_term", "expectation_bound", "bound_stderr", "true_loss", "failure_rate", "kind"),
     *("log_marginal", "log_marginal_elbo", "log_marginal_laplace", "validation_loss", "validation_error"),
@@ -43,6 +35,8 @@ class Table(NamedTuple):
 def headline(run: Run) -> list[str]:
     own = [metric.name.rpartition(":")[2] for metric in run.config.trials[0].settings.metrics]
     names = [name for name in dict.fromkeys([*run.config.study.plot.y, *_HEADLINE, *own]) if name in run.metrics]
+    if "test_no_pooling_loss" in names:  # the figures from the old groups would be mistaken for rivals of these
+        names = [name for name in names if name.startswith("test_") or name in (*run.config.study.plot.y, *own)]
     return names or run.metrics[:3]
 
 
@@ -106,7 +100,8 @@ def notices(run: Run, limit: int = 10) -> list[str]:
         ),
         ("Warning", [(t, w) for t in run.config.trials for w in run.records.get(t.id, {}).get("warnings", ())]),
     ):
-        lines += [f"{title}: {trial.label}: {text}" for trial, text in chosen[:limit]]
+        name = lambda trial: f"{trial.label}: " * (len(run.config.trials) > 1)
+        lines += [f"{title}: {name(trial)}{text}" for trial, text in chosen[:limit]]
         if len(chosen) > limit:
             lines.append(f"{title}: {len(chosen) - limit} more; see results.csv.")
     return lines

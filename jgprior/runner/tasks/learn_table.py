@@ -4,14 +4,17 @@ import dataclasses
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
 from jgprior import _defaults as defaults
 from jgprior.data.dataset import Dataset
 from jgprior.estimators import advice
 from jgprior.estimators.carried import CarriedPrior
-from jgprior.estimators.fitting import fit_table
+from jgprior.estimators.fitting import fit_table, shared_scale_prior
 from jgprior.estimators.learning import learn_from_table, planned
+from jgprior.estimators.members import update
 from jgprior.estimators.portrait import old_groups, portrait
+from jgprior.estimators.setting import in_float64, linear_rows
 from jgprior.runner.config.schema import Settings
 from jgprior.runner.execution.job import Job
 from jgprior.runner.tasks import Outcome
@@ -36,6 +39,7 @@ def check(settings: Settings) -> None:
     )
 
 
+@in_float64()
 def _test_losses(settings: Settings, prior: CarriedPrior, training: Dataset, testing: Dataset) -> dict[str, float]:
     """Each test group is fitted to some of its rows, as a user would, and scored on others."""
     n, losses = _rows_of_a_task(settings), []
@@ -48,17 +52,15 @@ def _test_losses(settings: Settings, prior: CarriedPrior, training: Dataset, tes
             seen, scored = (
                 dataclasses.replace(testing.take(part), groups=None) for part in (rows[:n], rows[n:][:_MAX_SCORED_ROWS])
             )
-            losses.append(
-                [
-                    np.average(each.losses(scored), weights=scored.weights)
-                    for each in (fit_table(seen, prior=prior).fitted, pooled)
-                ]
-            )
-    return (
-        dict(zip(("test_loss", "test_complete_pooling_loss"), np.mean(losses, axis=0).tolist(), strict=True))
-        if losses
-        else {}
-    )
+            rows_seen, blank = linear_rows(seen, prior.template.encoding), prior.template
+            alone = update(blank.likelihood, [shared_scale_prior(blank.likelihood, rows_seen)], rows_seen).members
+            fits = {
+                "test_loss": fit_table(seen, prior=prior).fitted,
+                "test_no_pooling_loss": dataclasses.replace(blank, members=alone),
+                "test_complete_pooling_loss": pooled,
+            }
+            losses.append({name: np.average(fit.losses(scored), weights=scored.weights) for name, fit in fits.items()})
+    return pd.DataFrame(losses).mean().to_dict()
 
 
 def run(settings: Settings, job: Job) -> Outcome:
