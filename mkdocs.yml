@@ -9,8 +9,11 @@ theme:
 nav:
   - index.md
   - tutorial.md
-  - Guides: [training.md, regularizers.md, inference.md, configs.md, tables.md, learning.md, bounds.md, batch-jobs.md]
-  - Reference: [theory.md, config-reference.md, api.md, architecture.md]
+  - Tables: [tables.md, groups.md, reading.md]
+  - Networks: [training.md, networks.md, bounds.md]
+  - Studies: [configs.md, batch-jobs.md]
+  - The parts: [regularizers.md, inference.md, learning.md]
+  - Reference: [glossary.md, theory.md, config-reference.md, api.md, architecture.md]
   - Measurements: [results.md, benchmarks.md]
 exclude_docs: |
   *.py

@@ -13,9 +13,12 @@ from pydantic.fields import FieldInfo
 
 import jgprior
 from jgprior.certificates.certificate import Certificate
+from jgprior.certificates.hold_out import HoldOutCertificate
+from jgprior.certificates.statements import Statement
 from jgprior.inference import annealing, chains, ensemble, laplace, marginal, nuts, prediction, selection, vi
 from jgprior.inference.map import MAPFit
 from jgprior.learning.learner import LearnedPrior
+from jgprior.learning.transfer import FineTuned
 from jgprior.regularizers import running
 from jgprior.runner.config import schema
 from jgprior.runner.report import results
@@ -24,7 +27,7 @@ RESULTS = (
     *(MAPFit, ensemble.EnsembleFit, laplace.GaussianFit, laplace.LaplaceFit, vi.VIFit),
     *(chains.Samples, chains.Diagnostics, nuts.NUTSDiagnostics, marginal.LogMarginal, annealing.AnnealingRun),
     *(selection.CrossValidation, prediction.Prediction, prediction.Evaluation, running.Monitor),
-    *(jgprior.bounds.kinds.Bound, Certificate, LearnedPrior, results.Run),
+    *(jgprior.bounds.kinds.Bound, Statement, Certificate, HoldOutCertificate, LearnedPrior, FineTuned, results.Run),
 )
 
 
@@ -45,8 +48,14 @@ class ListedFields(griffe.Extension):
             attr.docstring = griffe.Docstring("", parent=attr)
 
 
-def _entry(item: Any, inherited: bool = False) -> str:
-    members = "[auxiliary, minibatch, reference, init, __call__, update]" if inherited else "false"
+_INHERITED = {
+    "regularizers": "[auxiliary, minibatch, reference, init, __call__, update]",
+    "estimators.scikit": "[losses, summary, likelihood_parameters_, save, to_arviz]",
+}
+
+
+def _entry(item: Any) -> str:
+    members = next((names for part, names in _INHERITED.items() if part in item.__module__), "false")
     return f"::: {item.__module__}.{item.__qualname__}\n    options: {{inherited_members: {members}}}\n"
 
 
@@ -56,7 +65,7 @@ def api() -> Iterator[str]:
         yield f"## `{module.__name__.replace('jgprior', 'jg')}`\n"
         for item in members(module):
             if not inspect.ismodule(item):
-                yield _entry(item, inherited="regularizers" in item.__module__)
+                yield _entry(item)
     yield "## Results\n\nThe functions above return these. Read their fields; there is no need to import them.\n"
     yield from map(_entry, RESULTS)
 

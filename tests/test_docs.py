@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from simulated import printed_table
 
 from jgprior.runner import config
 from jgprior.runner.config import yaml_text
@@ -21,7 +22,11 @@ def blocks(name, language):
     return re.findall(rf"```{language}\n(.*?)```", PAGES[name].read_text("utf-8"), re.DOTALL)
 
 
-@pytest.mark.parametrize("name", [name for name in PAGES if blocks(name, "python")])
+@pytest.mark.filterwarnings("ignore::jgprior.errors.FitNote")
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=[pytest.mark.long] * (name != "README.md")) for name in PAGES if blocks(name, "python")],
+)
 def test_python_examples_run_and_their_assertions_hold(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     code = "\n".join(blocks(name, "python"))
@@ -40,13 +45,25 @@ def test_configs_are_valid_and_links_lead_somewhere(name, cli):
         assert (PAGES[name].parent / target).exists()
 
 
-def test_the_commands_for_a_table(cli):
-    x = np.random.default_rng(0).normal(size=200).round(3)
-    for name in ("patients", "new_patients", "registry"):
-        pd.DataFrame({"x": x, "outcome": np.where(np.sin(9 * x) < 2 * x, "well", "ill")}).to_csv(
-            f"{name}.csv", index=False
-        )
-    for line in "".join(blocks("tables.md", "sh")).splitlines():
-        effort = ["learn.num_steps=50"] * ("learn-prior" in line) + ["certify.base_scale=3"] * ("--certify" in line)
-        printed = cli(*shlex.split(line.partition(" > ")[0])[1:], *effort)
-        assert re.search("p_well|trials", printed.out)
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["tables.md", "groups.md", "bounds.md"])
+def test_the_commands_for_a_table(cli, name):
+    rng = np.random.default_rng(0)
+    x = pd.DataFrame({"x": rng.normal(size=200).round(3)})
+    patients = x.assign(outcome=np.where(rng.logistic(size=200) < 2 * x.x, "well", "ill"))
+    clinics = x.assign(clinic=np.arange(200) % 25, response=x.x + rng.normal(size=200))
+    tables = {
+        **dict.fromkeys(("patients", "new_patients"), patients),
+        **{"north": patients[:100], "south": patients[100:], "visits": patients.assign(patient=np.arange(200) // 2)},
+        **{"clinics": clinics, "new_clinic": clinics[:5].drop(columns="clinic")},
+        "wards": x.assign(years=2.5, falls=rng.poisson(np.exp(x.x))),
+        "trial": x.assign(days=rng.exponential(300, 200), died=rng.integers(2, size=200)),
+    }
+    for stem, table in tables.items():
+        table.to_csv(f"{stem}.csv", index=False)
+    for line in "".join(blocks(name, "sh")).splitlines():
+        printed = cli(*(words := shlex.split(line.partition(" > ")[0])[1:]))
+        if words[0] == "predict":
+            assert len(printed_table(printed)) == 200
+        else:
+            assert "intercept" in printed.out if words[0] == "summary" else "Report:" in printed.err
