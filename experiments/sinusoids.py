@@ -39,11 +39,11 @@ def rmse(key: Any, model: Any, prior: Any, x: Any, y: Any) -> Any:
         means = eqx.filter_vmap(lambda theta: model.outputs(theta, inputs[5:]))(thetas)
         return jnp.sqrt(jnp.mean((jax.nn.softmax(-losses) @ means - targets[5:]) ** 2))
 
-    return jax.lax.map(of_task, (x, y)).mean()
+    return jax.lax.map(of_task, (x, y))
 
 
-def run(seed: int, num_steps: int = 3000, num_test_tasks: int = 50) -> tuple[float, float]:
-    """The test RMSE before and after learning."""
+def run(seed: int, num_steps: int = 3000, num_test_tasks: int = 50) -> tuple[np.ndarray, np.ndarray]:
+    """Each test task's RMSE before and after learning."""
     rng, (init_key, key, test_key) = np.random.default_rng(seed), jax.random.split(jax.random.key(seed), 3)
     (x, y), (test_x, test_y) = draw_tasks(rng, 20, 5), draw_tasks(rng, num_test_tasks, 35)
     centre, unit = y.mean(), y.std()
@@ -63,11 +63,11 @@ def run(seed: int, num_steps: int = 3000, num_test_tasks: int = 50) -> tuple[flo
         num_steps=num_steps,
         learning_rate=0.02,
     )
-    scored = lambda model, prior: unit * float(rmse(test_key, model, prior, test_x, (test_y - centre) / unit))
+    scored = lambda model, prior: unit * np.asarray(rmse(test_key, model, prior, test_x, (test_y - centre) / unit))
     return scored(model, jg.priors.Normal(family.loc, 0.5)), scored(learned.model, learned.base)
 
 
 if __name__ == "__main__":
-    results = np.array([run(seed) for seed in range(int(sys.argv[1]) if sys.argv[1:] else 5)])
+    results = np.array([run(seed) for seed in range(int(sys.argv[1]) if sys.argv[1:] else 5)]).mean(-1)
     for label, values in zip(("before learning", "learned prior"), results.T, strict=True):
         print(f"{label:16} RMSE {values.mean():.3f} ± {values.std(ddof=1) / len(values) ** 0.5:.3f}  {values.round(3)}")

@@ -1,4 +1,5 @@
 import itertools
+import warnings
 
 import equinox as eqx
 import finite
@@ -179,3 +180,15 @@ def test_a_vague_component_rescues_a_conflicting_task():
     assert learning.check_conflict(alike, jnp.zeros(2)).vague_probability < 0.05
     with pytest.warns(jg.FitWarning, match="conflict"):
         assert (learning.check_conflict(opposed, jnp.array([2.0, 2.0])).init < -1).all()
+
+
+@pytest.mark.long
+def test_no_pooling_trains_a_users_network(key):
+    """All-zero weights are a saddle of a network, from which a baseline would score at chance, ln 2."""
+    model = jg.models.wrap(eqx.nn.MLP(2, 2, 4, 1, activation=jnp.tanh, use_final_bias=False, key=key))
+    x = np.random.default_rng(0).normal(size=(16, 80, 2))
+    tasks = learning.Tasks.from_batches([(each, (each[:, 0] > 0).astype(int)) for each in x])
+    family = priors.LayerwiseGaussian(model.init(), 0.5)
+    with warnings.catch_warnings(action="ignore"):
+        found = jg.learn_prior(key, model, family, tasks, 40, tilt_weight=0, num_steps=25, inner="particles")
+    assert found.held_out.no_pooling < 0.5

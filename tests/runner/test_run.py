@@ -12,7 +12,10 @@ from sklearn.linear_model import LogisticRegression
 
 import jgprior as jg
 from jgprior.runner import config
-from jgprior.runner.recipes.problem import make_batches
+from jgprior.runner.execution import execute
+from jgprior.runner.execution.folder import RunFolder
+from jgprior.runner.recipes.problem import make_batches, make_problem
+from jgprior.runner.tasks import fit
 
 pytestmark = pytest.mark.quick_compile
 
@@ -202,3 +205,21 @@ def test_the_stored_sample_of_format_1_opens_whole(cli):
     iris.features.to_csv("iris.csv", index=False)
     predictions = [line.split(",")[0] for line in cli("predict", "old", "iris.csv").out.splitlines()[1:]]
     assert np.mean(np.array(predictions) == iris.target.to_numpy()) > 0.95
+
+
+def test_a_folds_l2_prior_takes_its_share_of_the_strength():
+    document = {
+        "name": "c",
+        "data": {"name": "logistic_simulator", "n": 20},
+        "prior": {"name": "l2", "base_scale": 1e6},
+    }
+    settings = config.build(document).trials[0].settings
+    problem = make_problem(settings, make_batches(settings))
+    fold = problem.prior(1.0, 8.0, np.arange(20) < 15)
+    np.testing.assert_allclose(fold.flat_parameters()[1] ** -2, 8 * 15 / 20, rtol=1e-5)
+
+
+def test_an_error_in_a_built_in_check_is_not_swallowed(cli, monkeypatch):
+    monkeypatch.setattr(fit, "check", lambda settings: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        execute(config.build({"name": "c", "data": "iris"}), RunFolder("out"))

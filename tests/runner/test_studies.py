@@ -2,15 +2,21 @@
 
 import json
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import stats
 
 import jgprior as jg
-from experiments import mixed_effects, sinusoids
+from experiments import sinusoids
+from experiments.grouped import ours, rivals, tables
 from experiments.studies import __main__ as studies
 from experiments.studies import regression, taylor
 from jgprior.runner import config
+from jgprior.runner.recipes.problem import make_batches
+
+pytestmark = pytest.mark.long
 
 
 def results(cli, *arguments):
@@ -28,7 +34,10 @@ def test_mushroom_adult(cli, public_data):
 
 def test_certificates_on_mushroom(cli, public_data):
     found = results(cli, "certificates", "data=mushroom", "seed=10")
-    assert found.test_error.item() <= found.risk_bound.item() < 0.005
+    # Wu and Seldin certify 0.0147. The test error is itself a mean of 1,625 rows.
+    assert found.risk_bound.item() < 0.0147
+    assert stats.binom.sf(round(1625 * found.test_error.item()) - 1, 1625, found.risk_bound.item()) > 0.001
+    assert found.kind.item() == "certificate"
 
 
 def test_bound_coverage(cli):
@@ -65,15 +74,21 @@ def test_both_theorems_hold_on_the_simulators(cli, point):
     assert found.expectation_bound["optimal"] < found.expectation_bound["base"] - margin
 
 
-def test_related_tasks_match_a_mixed_effects_model():
-    learned, alone, pooled, mixed = mixed_effects.compare("exam", 0, "learn.tilt_weight=0")
-    assert learned < min(alone, pooled) - 0.02
-    assert learned < mixed + 0.005
+def is_clearly_positive(gains):
+    return np.mean(gains) > 3 * stats.sem(gains)
+
+
+@pytest.mark.filterwarnings("ignore::jgprior.errors.FitWarning")
+def test_a_flexible_prior_beats_a_mixed_model_on_growth_curves():
+    split = tables.split("chick_weight", 0)
+    prior = jg.estimators.learn_prior(split.x.iloc[split.old], split.y[split.old], split.groups[split.old], 4, True)
+    assert is_clearly_positive(rivals.correlated(split) - ours.new_groups(split, prior).loss)
 
 
 def test_a_network_prior_learns_sinusoids():
     before, after = sinusoids.run(0, num_test_tasks=20)
-    assert after < 0.31 < before
+    assert is_clearly_positive(before - after)
+    assert not is_clearly_positive(after - 0.309)  # PACOH's published figure
 
 
 def test_g_prior(cli):
@@ -96,7 +111,14 @@ def test_ensembles(cli):
     small = "data={name: digits, n: 100, test: 300}", "inference.max_steps=500", "grid={}"
     found = results(cli, "ensembles", arms, *small).set_index("arm")
     assert 0 < found.diversity["two"] < found.diversity["PAC2"]
-    assert (found.gibbs_loss - found.diversity).tolist() == pytest.approx(found.test_loss.tolist())
+    run = jg.load_run("out")
+    settings, thetas = (trial := run.config.trials[0]).settings, run.thetas(trial.id)
+    x, y = make_batches(settings).test
+    for layer in range(len(thetas) // 2):  # the members' own probabilities, by hand
+        x = jax.nn.gelu(x) if layer else x
+        x = x @ thetas[f"network.layers.{layer}.weight"].mT + thetas[f"network.layers.{layer}.bias"][:, None]
+    p = np.asarray(jax.nn.softmax(x))[:, np.arange(len(y)), y]
+    assert found.diversity["two"] == pytest.approx(np.mean(np.log(p.mean(0)) - np.log(p).mean(0)), abs=1e-5)
 
 
 def test_generative(cli):
@@ -135,7 +157,8 @@ def test_the_studies_of_training(tmp_path):
 
 
 def test_regression(tmp_path, public_data):
-    assert quick_study("regression", tmp_path)["log-likelihood"].item() > regression.MC_DROPOUT["yacht"]
+    mean, sd = -0.66, 0.13 * 20**0.5  # of one split, from the full study's 20. A linear model scores about −3.6.
+    assert quick_study("regression", tmp_path)["log-likelihood"].item() > mean - 3 * sd
     for index, (_, test) in enumerate(regression.standard_splits(308)):
         assert test.tolist() == np.loadtxt(public_data / f"yacht/splits/index_test_{index}.txt").tolist()
 
@@ -143,3 +166,21 @@ def test_regression(tmp_path, public_data):
 def test_cold_posterior(tmp_path):
     loss = quick_study("cold_posterior", tmp_path).set_index(["λ", "temperature"])["test loss"]
     assert loss[3, 1] < loss[1, 0.3] < loss[1, 1]
+
+
+def test_few_groups_cover_within_monte_carlo_error(tmp_path):
+    covered = quick_study("few_groups", tmp_path).covered
+    assert stats.binomtest(int(covered.sum()), len(covered), 0.9).pvalue > 0.001
+
+
+@pytest.mark.filterwarnings("ignore::jgprior.errors.FitNote", "ignore::jgprior.errors.FitWarning")
+def test_the_studies_of_groups(tmp_path):
+    last = quick_study("narrowing", tmp_path).groupby("rows").last()
+    assert (last.upper - last.lower).is_monotonic_decreasing
+    assert quick_study("counts_and_ratings", tmp_path).set_index("method").loss.idxmin() == "learned"
+
+
+def test_the_studies_of_transfer_and_wrong_labels_learn_the_digits(tmp_path):
+    """At their quick sizes they cannot rank the methods. Guessing errs 90% of the time."""
+    assert quick_study("transfer", tmp_path).set_index("method").error["fine_tune"] < 0.45
+    assert quick_study("noisy_labels", tmp_path)["error, %"].max() < 45
