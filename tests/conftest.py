@@ -7,6 +7,10 @@ import jax
 import jax.experimental.compilation_cache.compilation_cache
 import pytest
 from hypothesis import settings
+from jaxtyping import install_import_hook
+
+LAYERS = "_core", "regularizers", "models", "priors", "inference", "bounds", "certificates", "learning"
+install_import_hook([f"jgprior.{layer}" for layer in LAYERS], "shapes.checked")
 
 from jgprior import _catalog as catalog
 from jgprior.cli import main

@@ -196,3 +196,9 @@ def test_dropping_rare_categories_is_said():
     x = pd.DataFrame({"shop": [f"s{index % 230}" for index in range(2300)]})
     model = estimators.Regressor().fit(x, RNG.normal(size=2300))
     assert "200 commonest" in " ".join(model.notes_ + model.warnings_)
+
+
+@pytest.mark.parametrize(("city", "is_noted"), [("Oslo", False), ("Malmö", True)])
+def test_only_a_file_that_is_not_utf_8_is_said_to_be_windows(tmp_path, city, is_noted):
+    (path := tmp_path / "t.csv").write_text(f"city,y\n{city},1.5\nBergen,2.5\nBergen,3.5\n", "cp1252")
+    assert any("Windows-1252" in note for note in jg.data.read_table(path, "y").notes) == is_noted
