@@ -98,7 +98,7 @@ class FeaturePrior(eqx.Module):
             factor[-NUM_FEATURES:] += 0.5 * np.eye(NUM_FEATURES, RANK)[:, None]
         own = likelihood.parameters()
         arrays = jax.tree.map(lambda each: np.asarray(each, np.float32), (mean, log_spread, factor, own, math.log(0.2)))
-        return cls(likelihood, *arrays, warp=warp)  # type: ignore[misc]
+        return cls(jax.tree.map(float, likelihood), *arrays, warp=warp)  # type: ignore[misc]
 
     @property
     def freedom(self) -> Any:

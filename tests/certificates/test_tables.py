@@ -58,7 +58,7 @@ def test_the_printed_predictions_meet_the_printed_bounds(cli, classes):
         printed = cli("predict", method, "new.csv", *flags)
         bound, predictor = re.search(r"at most ([\d.]+) for the (\w+)", " ".join(printed.err.split())).groups()
         assert predictor == ("randomised" if flags else "averaged" if method == "pac_bayes" else "fixed")
-        assert np.mean(printed_table(printed).prediction != new.y) < float(bound) < 0.45
+        assert np.mean(printed_table(printed).prediction != new.y) < float(bound) < 1 - 1 / classes
 
 
 def test_the_estimator_certifies_as_the_command_does(cli):

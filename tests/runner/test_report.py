@@ -1,6 +1,7 @@
 """The pages of one fit and of one prior, in a real browser."""
 
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -29,7 +30,7 @@ def read(browser, path):
         assert len(requests) == 1
         assert page.evaluate("document.documentElement.scrollWidth") <= width
         heights = page.eval_on_selector_all("svg text", "all => all.map(each => each.getBoundingClientRect().height)")
-        assert min(heights) >= 9
+        assert all(height >= 9 for height in heights)
     return page.inner_text("body")
 
 
@@ -44,7 +45,8 @@ def test_a_prior_and_a_fit_under_it(cli, browser):
     cli("fit", "new.csv", "--target=falls", "--prior=p.npz", "--out=out", "--exposure=extra")
     text = read(browser, "out/report.html")
     assert all(part in text[:900] for part in ("falls", "80 rows", "learned from 5 groups", "average"))
-    assert all(part in text for part in ("city[Oslo]", "<script>", "λ"))
+    assert all(part in text for part in ("city[Oslo]", "<script>", "λ", "observed frequency"))
+    assert re.search(r"better by [\d.]+ ± [\d.]+", text)
 
 
 def test_a_certified_classifier(cli, browser):

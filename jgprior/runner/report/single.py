@@ -94,12 +94,12 @@ def fit_page(record: Mapping[str, Any], **common: Any) -> str:
     }
     if "loss" in report:
         gain, error = map(float, report["gain"])
-        verdict = "better" if gain > 2 * error else "worse" if gain < -2 * error else "no clear gain,"
+        verdict = f"{'better' if gain > 0 else 'worse'} by {figure(abs(gain))}"
+        verdict = verdict if abs(gain) > 2 * error else f"no clear gain, at {figure(gain)}"
         check = list(zip(*(report["check"][key] for key in ("labels", "observed", "expected")), strict=True))
         check = [(label, float(observed), float(expected)) for label, observed, expected in check]
         values |= {
-            "verdict": f"{verdict} {'at' if ',' in verdict else 'by'} "
-            "{figure(gain if ',' in verdict else abs(gain))} ± {error:.2g}.",
+            "verdict": f"{verdict} ± {error:.2g}.",
             "calibration": [list(map(float, point)) for point in zip(*report["calibration"], strict=True)],
             "check": check,
             "tallest": max(max(row[1:]) for row in check),
