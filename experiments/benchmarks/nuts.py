@@ -10,6 +10,7 @@ from typing import Any
 
 import blackjax
 import jax
+import numpy as np
 from numpyro.infer import MCMC, NUTS
 
 import jgprior as jg
@@ -67,7 +68,9 @@ def main(quick: bool = False) -> None:
         for label, sampler in list(SAMPLERS.items())[: None if name in WITH_EVERY_PEER else 2]:
             with timed() as timing:
                 thetas = jax.block_until_ready(sampler(jax.random.key(0), *rows))
-            ess = min_ess(thetas, SIZES["num_chains"])
+            # The least ESS is noisy, so on the small table it is the mean of five keys.
+            more = (sampler(jax.random.key(seed), *rows) for seed in range(1, 1 if n or quick else 5))
+            ess = np.mean([min_ess(each, SIZES["num_chains"]) for each in (thetas, *more)])
             found[label] = ess / timing.seconds, ess / timing.running
             in_all, running = (first / second for first, second in zip(found["jgprior"], found[label], strict=True))
             lead = f"; jgprior is {in_all:.1f}× in all, {running:.1f}× without compiling" * (sampler is not ours)

@@ -59,6 +59,8 @@ class Method(eqx.Module):
     """
 
     needs_proper_posterior: ClassVar[bool] = True
+    has_uneven_steps: ClassVar[bool] = False
+    """Then a CPU runs a sweep's trials on threads, where a vmap would wait for the longest at every step."""
 
     if TYPE_CHECKING:
 

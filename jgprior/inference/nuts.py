@@ -1,19 +1,17 @@
 """NumPyro's No-U-Turn sampler, in coordinates whitened by the Laplace fit."""
 
-import os
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float
 
 from jgprior import _defaults as defaults
-from jgprior._core.checks import check_counts, check_range, is_concrete
+from jgprior._core.checks import check_counts, check_range
 from jgprior._core.precision import precise_jit, precisely
+from jgprior._core.threads import in_threads, on_one_cpu
 from jgprior._core.trees import flatten, unflatten_samples
 from jgprior._core.types import Key, Progress, Theta, Vector
 from jgprior.inference.chains import Diagnostics, Samples
@@ -22,8 +20,10 @@ from jgprior.inference.geometry import MAX_DENSE, Geometry, dense_geometry
 from jgprior.inference.map import run
 from jgprior.inference.method import Method, strongly_typed
 from jgprior.inference.posterior import Posterior
+from jgprior.models.base import trait
 
 _MAX_MISFIT = 1000.0
+_MAX_CELLS_UNOPTIMISED = 100_000
 _COORDINATES = (
     "whitened by the Laplace fit",
     "not whitened: whitening was turned off",
@@ -78,6 +78,7 @@ class NUTS(Method):
     max_tree_depth: int = eqx.field(static=True, default=defaults.NUTS.max_tree_depth)
     whiten: bool = eqx.field(static=True, default=True)
     batch_size = None
+    has_uneven_steps: ClassVar[bool] = True
 
     def __check_init__(self) -> None:
         check_counts(4, num_samples=self.num_samples)
@@ -132,8 +133,13 @@ class NUTS(Method):
             rng_key=key,
         )
 
-    @precise_jit
     def start(self, key: Key, energy: Energy) -> _State:
+        cells = energy.posterior.rows.count * energy.num_parameters
+        is_small = trait(energy.posterior.loss_fn, "is_linear") and cells <= _MAX_CELLS_UNOPTIMISED
+        return (_start_unoptimised if is_small and on_one_cpu(key, energy) else _start)(self, key, energy)
+
+    @precisely
+    def _start(self, key: Key, energy: Energy) -> _State:
         start = flatten(energy.like)
         noise_key, chain_key = jax.random.split(key)
         noise = jax.random.normal(noise_key, (max(self.num_chains, 8), len(start)), start.dtype)
@@ -170,29 +176,22 @@ class NUTS(Method):
         return strongly_typed(jax.lax.fori_loop(begin, end, step, chain))
 
     @precise_jit
-    def _advance_one(self, energy: Energy, state: _State, index: Any, begin: Any, end: Any) -> _Chain:
+    def _advance_one(self, energy: Energy, state: _State, begin: Any, end: Any, index: Any) -> _Chain:
         return self._advance_chain(
             energy, state.geometry, jax.tree.map(lambda leaf: leaf[index], state.chains), begin, end
         )
 
     @precise_jit
     def _advance_all(self, energy: Energy, state: _State, begin: Any, end: Any) -> _Chain:
-        return jax.vmap(lambda chain: self._advance_chain(energy, state.geometry, chain, begin, end))(state.chains)
+        one = lambda chain: self._advance_chain(energy, state.geometry, chain, begin, end)
+        return jax.lax.map(one, state.chains) if self.num_chains == 1 else jax.vmap(one)(state.chains)
 
     def advance(self, energy: Energy, state: _State, begin: Any, end: Any, block: Minibatch | None = None) -> _State:
-        if not is_concrete(energy, state) or [device.platform for device in state.chains.draws.devices()] != ["cpu"]:
-            return state._replace(chains=self._advance_all(energy, state, begin, end))
-        # On one CPU, threads beat vmap: no chain waits for another's deeper tree, and every core works.
-        jitted: Any = NUTS._advance_one
-        compiled = jitted.lower(self, energy, state, np.int32(0), begin, end).compile()
-        x64 = jax.enable_x64.value
-
-        def on_thread(index: int) -> _Chain:
-            with jax.enable_x64(x64):
-                return jax.block_until_ready(compiled(self, energy, state, np.int32(index), begin, end))
-
-        with ThreadPoolExecutor(min(self.num_chains, os.cpu_count() or 1)) as pool:
-            return state._replace(chains=_stack(list(pool.map(on_thread, range(self.num_chains)))))
+        if on_one_cpu(energy, state):
+            return state._replace(
+                chains=in_threads(NUTS._advance_one, self.num_chains, self, energy, state, begin, end)
+            )
+        return state._replace(chains=self._advance_all(energy, state, begin, end))
 
     @precise_jit
     def finish(self, energy: Energy, state: _State) -> NUTSSamples:
@@ -205,10 +204,9 @@ class NUTS(Method):
         return NUTSSamples(unflatten_samples(draws.reshape(-1, draws.shape[-1]), energy.like), diagnostics)
 
 
-@jax.jit
-@precisely
-def _stack(chains: list[_Chain]) -> _Chain:
-    return jax.tree.map(lambda *leaves: jnp.stack(leaves), *chains)
+_start = eqx.filter_jit(NUTS._start)
+# It runs once, so on a small table optimising its code takes far longer than it saves.
+_start_unoptimised = eqx.filter_jit(NUTS._start, compiler_options={"xla_backend_optimization_level": 0})  # type: ignore[call-overload]
 
 
 @precisely

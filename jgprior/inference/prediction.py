@@ -149,11 +149,16 @@ def evaluate(model: Model, thetas: Thetas, data: Batch, *, weights: ArrayLike | 
             **_prediction_totals(model, thetas, part),
         }
         totals = jax.tree.map(jnp.add, totals, new) if totals else new
-    result = Evaluation(*(totals["losses"] / rows.total_weight))
+    return _from_totals(totals, rows.total_weight)
+
+
+@jax.jit
+def _from_totals(totals: dict[str, Any], weight: Any) -> Evaluation:
+    result = Evaluation(*(totals["losses"] / weight))
     if "error" in totals:
-        result = result._replace(error=totals["error"] / rows.total_weight)
+        result = result._replace(error=totals["error"] / weight)
     if "squares" in totals:
-        result = result._replace(rmse=jnp.sqrt(totals["squares"] / rows.total_weight))
+        result = result._replace(rmse=jnp.sqrt(totals["squares"] / weight))
     if "table" in totals:
         stated, observed, counts = totals["table"]
         reliability = jnp.stack(

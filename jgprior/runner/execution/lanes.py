@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jgprior._core.sharding import shard
+from jgprior._core.threads import in_threads, on_one_cpu, stack
 
 
 def shape_of(tree: Any) -> Any:
@@ -17,11 +18,9 @@ def shape_of(tree: Any) -> Any:
 
 
 def _stack(*leaves: Any) -> Any:
-    if not eqx.is_array(leaves[0]):
-        return leaves[0]
-    is_key = jnp.issubdtype(leaves[0].dtype, jax.dtypes.prng_key)
-    stacked = jnp.stack(leaves) if is_key else np.stack(leaves)
-    return jax.device_put(stacked) if len(leaves) % jax.local_device_count() else shard(stacked, jax.local_devices())
+    stacked = stack(*leaves)
+    is_even = eqx.is_array(stacked) and jax.local_device_count() > 1 and not len(leaves) % jax.local_device_count()
+    return shard(stacked, jax.local_devices()) if is_even else stacked
 
 
 class Lanes:
@@ -45,9 +44,11 @@ class Lanes:
         self.common = jax.tree.map(lambda x: jnp.asarray(x) if eqx.is_array(x) else x, eqx.filter(inputs[0], mask))
         self.varying = jax.tree.map(_stack, *(eqx.filter(each, mask, inverse=True) for each in inputs))
 
-    def __call__(self, fn: Callable[..., Any], *states: Any, shared: tuple[Any, ...] = ()) -> Any:
+    def __call__(self, fn: Callable[..., Any], *states: Any, shared: tuple[Any, ...] = (), uneven: bool = False) -> Any:
         if self.count == 1:
             return fn(self.common, *states, *shared)
+        if uneven and on_one_cpu(self.varying):
+            return in_threads(_one_lane, self.count, fn, self.common, self.varying, states, shared)
         return _vmapped(fn, self.common, self.varying, states, shared)
 
     def unstack(self, tree: Any) -> list[Any]:
@@ -63,3 +64,9 @@ class Lanes:
 @eqx.filter_jit
 def _vmapped(fn: Callable[..., Any], common: Any, varying: Any, states: Any, shared: Any) -> Any:
     return eqx.filter_vmap(lambda varying, states: fn(eqx.combine(varying, common), *states, *shared))(varying, states)
+
+
+@eqx.filter_jit
+def _one_lane(fn: Callable[..., Any], common: Any, varying: Any, states: Any, shared: Any, index: Any) -> Any:
+    varying, states = jax.tree.map(lambda leaf: leaf[index] if eqx.is_array(leaf) else leaf, (varying, states))
+    return fn(eqx.combine(varying, common), *states, *shared)

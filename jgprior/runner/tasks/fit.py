@@ -228,13 +228,15 @@ def run_together(trials: Sequence[Settings], job: Job, *, same_rows: bool) -> li
         raise ShapesDiffer
     rows = lambda inputs: jax.tree.leaves((inputs.problem.train, inputs.problem.reference))
     lanes = Lanes(inputs, rows if same_rows else None)
-    devices = _chain_devices(inputs[0].method) if len(inputs) == 1 else None
+    method = inputs[0].method
+    devices = _chain_devices(method) if len(inputs) == 1 else None
 
     def advance(state: Any, begin: Any, end: Any) -> Any:
-        return lanes(_advance, (state[0], inputs[0].method.spread(state[1], devices)), shared=(begin, end))
+        state = state[0], method.spread(state[1], devices)
+        return lanes(_advance, state, shared=(begin, end), uneven=method.has_uneven_steps)
 
     start = lambda: lanes(_start, _choose(lanes, inputs[0], blank=job.checkpoint.is_file()))
-    state = job.iterate(start, advance, 0 if inputs[0].average else inputs[0].method.total_steps)
+    state = job.iterate(start, advance, 0 if inputs[0].average else method.total_steps)
     results = zip(trials, inputs, lanes.unstack(lanes(_finish, state)), strict=True)
     return [_outcome(settings, by_seed[settings.seed], each, *result) for settings, each, result in results]
 
