@@ -191,8 +191,14 @@ class Descent:
                 length,
             )
         moved, scores = tuple(map(np.asarray, moved)), np.array(state.scores)
-        score = np.nan_to_num(self.score(self.forecasts(moved[3])).mean(), nan=np.inf)
-        best, scores[index] = moved[3] if score <= scores.min() else state.best, score
+        losses = self.score(self.forecasts(moved[3]))
+        scores[index] = np.nan_to_num(losses.mean(), nan=np.inf)
+        is_kept = scores[index] <= scores.min()
+        if not is_kept and self.members[0].warp is None:
+            # A linear prior has little to overfit, so noise in the held-out loss must not stop it short.
+            excess = losses - self.score(self.forecasts(state.best))
+            is_kept = scores[index] <= scores.min() + 2 * excess.std() / len(excess) ** 0.5
+        best = moved[3] if is_kept else state.best
         return State(*moved, best, scores)  # type: ignore[call-arg]
 
     def trained(self, position: Any) -> FeaturePrior:

@@ -32,7 +32,8 @@ class Gaussians(eqx.Module):
 
     log_weights: Float[Any, "components"]
     means: Float[Any, "components d"]
-    roots: Float[Any, "components d d"]
+    roots: Float[Any, "components d rank"]
+    """Square, except where a sample's deviations stand in for a covariance."""
     like: Theta
 
     @classmethod
