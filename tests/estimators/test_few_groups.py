@@ -13,7 +13,7 @@ from simulated import FAMILIES, printed_table
 import jgprior as jg
 from jgprior import estimators
 
-pytestmark = pytest.mark.filterwarnings("ignore::jgprior.errors.FitNote")
+pytestmark = [pytest.mark.quick_compile, pytest.mark.filterwarnings("ignore::jgprior.errors.FitNote")]
 TRIALS = pd.DataFrame({"n": [107, 44, 51, 39, 139, 20, 78, 35], "events": [23, 12, 19, 9, 39, 6, 9, 10]})
 
 

@@ -17,7 +17,7 @@ from jgprior.learning import Episode, free_energy
 from jgprior.models import likelihoods
 from jgprior.priors.features import FeatureNetwork, FeaturePrior
 
-pytestmark = pytest.mark.filterwarnings("ignore::jgprior.errors.FitNote")
+pytestmark = [pytest.mark.quick_compile, pytest.mark.filterwarnings("ignore::jgprior.errors.FitNote")]
 NORMAL = FAMILIES["normal"]
 
 

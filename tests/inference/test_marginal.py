@@ -7,6 +7,8 @@ from scipy import special
 
 import jgprior as jg
 
+pytestmark = pytest.mark.quick_compile
+
 
 def assert_within_three_errors(result, wanted):
     assert result.stderr < 0.2
@@ -59,6 +61,7 @@ def test_annealing_from_a_start_corrects_that_start(key):
     assert_within_three_errors(jg.log_marginal(key, problem.posterior(), start=start), problem.log_marginal())
 
 
+@pytest.mark.long
 def test_ionosphere_evidence(public_data, key):
     table = np.loadtxt(public_data / "ionosphere" / "ionosphere.data", delimiter=",", dtype=str)
     x = table[:, :-1].astype(float)

@@ -41,6 +41,7 @@ def test_every_method_finds_the_conjugate_posterior(method, key):
 
 
 @pytest.mark.parametrize("name", ["minibatch vi", "sgmcmc"])
+@pytest.mark.long
 def test_streams_find_it_too(name, key):
     problem = Conjugate()
     problem.check(1, *METHODS[name](key, problem.posterior(data=as_stream(problem.data))))
@@ -52,6 +53,7 @@ def test_an_ensemble_reads_a_stream(key):
     problem.check(1, fit.thetas.mean(0))
 
 
+@pytest.mark.long
 def test_float64(x64, key):
     problem = Conjugate()
     problem.check(1, *METHODS["laplace"](key, problem.posterior()), mean_error=1e-8, covariance_error=1e-8)
@@ -91,6 +93,7 @@ TILTED = {
 
 
 @pytest.mark.parametrize("method", TILTED.values(), ids=TILTED)
+@pytest.mark.long
 def test_a_jensen_gap_posterior_matches_quadrature(method, key):
     problem = TiltedLogistic()
     thetas = method(key, problem.posterior())
@@ -145,6 +148,7 @@ class Sblrc:
 
 
 @pytest.mark.parametrize("name", ["german_credit_logistic", "kidiq", "sblrc"])
+@pytest.mark.long
 def test_nuts_reproduces_published_posteriors(name, public_data, key):
     read = lambda part: json.loads((public_data / "reference" / f"{name}_{part}.json").read_text())
     if name == "german_credit_logistic":

@@ -64,6 +64,7 @@ def test_one_line_gives_numpyro_the_same_jensen_gap_posterior(model, lam):
     assert -potential_energy(tilted, positional, {"y": DATA["y"]}, THETA) == approx(ours.log_density(THETA), rel=1e-5)
 
 
+@pytest.mark.long
 def test_both_samplers_export_to_arviz_with_a_plain_log_likelihood(model, key):
     tilted = interop.with_jensen_gap(poisson, REFERENCE, 0.5)
     mcmc = MCMC(NUTS(tilted, target_accept_prob=0.95), num_warmup=400, num_samples=1000, progress_bar=False)

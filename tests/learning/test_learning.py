@@ -35,6 +35,7 @@ def test_both_theorems_hold_exactly_on_the_finite_model(x64, key, lam):
 
 
 @pytest.mark.parametrize("form", ["gaussian", "mixture"])
+@pytest.mark.long
 def test_the_informative_prior_has_the_moments_of_the_average_posterior(key, form):
     # A mean under N(0, 1) from n = 4 draws of N(2, 1): posteriors N(4ȳ/5, 1/5), with ȳ ~ N(2, 1/4).
     pool = (np.random.default_rng(0).normal(2, 1, 20_000),)
@@ -48,6 +49,7 @@ def test_the_informative_prior_has_the_moments_of_the_average_posterior(key, for
     assert jg.fit_vi(key, posterior, jnp.zeros(1)).theta[0] == approx((1.6 / 0.36 + 1) / (1 / 0.36 + 1), abs=0.05)
 
 
+@pytest.mark.long
 def test_iterating_on_a_pool_stops_at_the_best_held_out_loss(key):
     pool = logistic_rows(0, 24, np.full(8, 0.2))
     found = learning.iterate_prior(
@@ -103,6 +105,7 @@ def test_gradients_match_finite_differences(x64, key, tilt_weight):
     np.testing.assert_allclose(jax.grad(objective)(point), differences, atol=1e-6)
 
 
+@pytest.mark.long
 def test_held_out_tasks_choose_the_tilt_and_the_prior_beats_both_baselines(key):
     model, tasks = (
         jg.models.LinearGaussian(2, noise_scale=0.5, intercept=False),
@@ -163,6 +166,7 @@ def test_a_mixture_finds_two_clusters_of_tasks(key, inner):
     np.testing.assert_allclose(jax.nn.softmax(found.logits), [0.75, 0.25], atol=0.05)
 
 
+@pytest.mark.long
 def test_learning_lam_lowers_the_bound_towards_the_best_true_loss(key):
     simulator = jg.models.LinearGaussianSimulator([1.0, -1.0], np.eye(2))
     options = {"tilt_weight": 1, "validation": 0, "learn_lam": True, "num_tasks": 256}

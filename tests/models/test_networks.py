@@ -40,6 +40,7 @@ METHODS = {
 
 
 @pytest.mark.parametrize("model", MODELS.values(), ids=MODELS)
+@pytest.mark.long
 def test_every_method_fits_a_network(model, key):
     posterior = jg.Posterior(model.loss, jg.priors.Normal(0.0, 0.7), images(0, 200))
     for name, method in METHODS.items():

@@ -129,6 +129,7 @@ model: {name: linear, args: {noise_scale: 1, intercept: false}}
 """
 
 
+@pytest.mark.long
 def test_every_inference_method_is_one_word_and_bad_chains_are_flagged(cli):
     Path("c.yaml").write_text(
         SIMULATED + "grid: {inference: [map, ensemble, laplace, laplace_diagonal, vi, vi_full_rank, nuts, sgmcmc]}"

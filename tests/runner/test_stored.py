@@ -74,6 +74,7 @@ def test_dotted_keys_count_towards_the_nesting_limit(cli):
     assert "limit of 20 levels" in cli("run", "quickstart", "model.args" + ".a" * 2000 + "=1", status=2).err
 
 
+@pytest.mark.long
 def test_output_in_an_ascii_locale(cli):
     Path("c.yaml").write_text("data: {name: iris, n: 30}\narms: {π: {prior: l2}}", "utf-8")
     environment = {**os.environ, "LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
