@@ -13,6 +13,7 @@ from jgprior.regularizers.running import RunningGap
 from jgprior.regularizers.statistics import jensen_gap
 
 _MEMORY = 0.98
+_MAX_GAP = 100
 _DECAY_RANGE = (1e-7, 1.0)
 
 
@@ -20,7 +21,7 @@ class Weights(NamedTuple):
     """Carry it beside the optimizer's state."""
 
     gap: Scalar
-    """J's weight, from −1/λ up."""
+    """J's weight, from −1/λ to 100/λ."""
     decay: Any
     """The weight decay of each array of θ."""
     squared_slopes: Any
@@ -35,10 +36,13 @@ def normalised(slopes: Any, squares: Any, count: Any) -> tuple[Any, Any]:
 
 
 class LearnedWeights(eqx.Module):
-    """The objective L + gap·J(λ) + Σ decay·‖θ‖²/2, whose weights descend the validation loss as θ trains.
+    """The objective L + gap·J(λ) + Σ decay·‖θ‖²/2, whose weights are learned from validation rows as θ trains.
+
+    They raise those rows' mean likelihood, a smooth stand-in for accuracy. The log-loss would reward mere caution,
+    and under wrong labels it drives J's weight the wrong way.
 
     A training step moves θ against each penalty's gradient. So a weight should rise when that gradient agrees with
-    the validation loss's. This looks one step ahead, and needs no second derivatives. J is each batch's own.
+    the validation rows'. This looks one step ahead, and needs no second derivatives. J is each batch's own.
 
     Args:
         loss_fn: `loss_fn(theta, batch)`, with one loss per example.
@@ -89,7 +93,7 @@ class LearnedWeights(eqx.Module):
         """Call every few steps; it costs about two. A step with NaN leaves the weights as they were."""
         parameters, rest = split_parameters(theta)
         losses = lambda rows: lambda parameters: self.loss_fn(eqx.combine(parameters, rest), rows)
-        direction = jax.grad(lambda parameters: losses(validation)(parameters).mean())(parameters)
+        direction = jax.grad(lambda parameters: -jax.nn.logsumexp(-losses(validation)(parameters)))(parameters)
         gap = lambda parameters: jensen_gap(losses(batch)(parameters), self.lam)
         agreements = jax.jvp(gap, (parameters,), (direction,))[1], jax.tree.map(jnp.vdot, parameters, direction)
         agreements = jax.tree.map(lambda each: each.astype(weights.gap.dtype), agreements)
@@ -97,7 +101,7 @@ class LearnedWeights(eqx.Module):
         moved = jnp.sinh(jnp.arcsinh(self.lam * weights.gap) + self.learning_rate * on_gap)
         scaled = lambda decay, step: jnp.clip(decay * jnp.exp(self.learning_rate * step), *_DECAY_RANGE)
         following = Weights(
-            jnp.maximum(moved, -1) / self.lam,
+            jnp.clip(moved, -1, _MAX_GAP) / self.lam,
             jax.tree.map(scaled, weights.decay, on_decay),
             squares,
             weights.num_updates + 1,
