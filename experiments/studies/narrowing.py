@@ -13,7 +13,7 @@ from experiments.studies import display
 def run(quick: bool = False) -> Iterator[display.Row]:
     data = jg.data.load("chick_weight")
     x, y, is_new = data.features, data.target, data.groups == data.groups[0]
-    prior = jg.estimators.learn_prior(x[~is_new], y[~is_new], data.groups[~is_new], 4, flexible=not quick)
+    prior = jg.estimators.learn_prior(x[~is_new], y[~is_new], data.groups[~is_new], 4, not quick, likelihood="normal")
     x, y = x[is_new], y[is_new]
     for count in (0, 5, 9):
         lower, upper = jg.estimators.Regressor(prior).fit(x[:count], y[:count]).predict_interval(x).T
