@@ -19,10 +19,10 @@ from experiments.studies.training import BATCH_SIZE, Splits, splits
 ROUND = 50
 """Steps between looks at the validation error."""
 STEPS_PER_UPDATE = 5
-CANDIDATES = {  # weight decay, and λ or q
-    "weight decay": [(decay, 1.0) for decay in (0.001, 0.003, 0.01, 0.03, 0.1, 0.3)],
-    "signed gap": list(itertools.product((0.003, 0.01, 0.03), (0.5, 1.0))),
-    "generalized cross-entropy": list(itertools.product((0.001, 0.003, 0.01), (0.5, 0.8))),
+CANDIDATES = {  # weight decay, and λ or q; each grid was placed around its best on seeds 10 to 14
+    "weight decay": [(decay, 1.0) for decay in (0.003, 0.01, 0.03, 0.06, 0.1, 0.15)],
+    "signed gap": list(itertools.product((0.01, 0.03, 0.06), (0.5, 0.75))),
+    "generalized cross-entropy": list(itertools.product((0.003, 0.01, 0.03), (0.5, 0.8))),
     "learned weights": [(0.0, 1.0)],
 }
 

@@ -66,8 +66,8 @@ def check_target(data: Dataset, has_prior: bool) -> None:
         raise InputError(f"The target {name!r} is empty in every row.")
     if distinct == 1 and not has_prior and data.column is None:
         raise InputError(
-            f"The target {name!r} has only one class or value, {data.target.iloc[0]!r}, in {len(data)} sample(s), so "
-            "there is nothing to learn. Add rows of another, or use a prior that names the classes."
+            f"The target {name!r} has only one class or value, {data.target[:1].tolist()[0]!r}, in {len(data)} "
+            "sample(s), so there is nothing to learn. Add rows of another, or use a prior that names the classes."
         )
     if data.target.dtype.kind != "f" and (distinct > MAX_CLASSES or (len(data) >= 10 and distinct > 0.8 * len(data))):
         raise InputError(
