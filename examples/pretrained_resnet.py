@@ -31,7 +31,9 @@ def download() -> dict[str, np.ndarray]:
 def features(weights: dict[str, Any], images: Any) -> Any:
     def layer(x: Any, convolution: str, norm: str, stride: int = 1) -> Any:
         kernel, part = weights[f"{convolution}.weight"], lambda name: weights[f"{norm}.{name}"][:, None, None]
-        x = jax.lax.conv_general_dilated(x, kernel, (stride, stride), [(kernel.shape[-1] // 2,) * 2] * 2)
+        # Padded by hand: on a CPU, the convolution's own padding of a 2 × 2 image is fifty times slower.
+        x = jnp.pad(x, [(0, 0)] * 2 + [(kernel.shape[-1] // 2,) * 2] * 2)
+        x = jax.lax.conv(x, kernel, (stride, stride), "VALID")
         return (x - part("running_mean")) * jax.lax.rsqrt(part("running_var") + 1e-5) * part("weight") + part("bias")
 
     x = jax.image.resize((images[:, None] - 0.45) / 0.226, (len(images), 3, 64, 64), "linear")

@@ -38,8 +38,8 @@ def normalised(slopes: Any, squares: Any, count: Any) -> tuple[Any, Any]:
 class LearnedWeights(eqx.Module):
     """The objective L + gap·J(λ) + Σ decay·‖θ‖²/2, whose weights are learned from validation rows as θ trains.
 
-    They raise those rows' mean likelihood, a smooth stand-in for accuracy. The log-loss would reward mere caution,
-    and under wrong labels it drives J's weight the wrong way.
+    The decays lower those rows' log-loss. J's weight raises their mean likelihood, a smooth stand-in for accuracy:
+    under wrong labels the log-loss rewards mere caution, and would drive it the wrong way.
 
     A training step moves θ against each penalty's gradient. So a weight should rise when that gradient agrees with
     the validation rows'. This looks one step ahead, and needs no second derivatives. J is each batch's own.
@@ -66,9 +66,9 @@ class LearnedWeights(eqx.Module):
     def __init__(
         self,
         loss_fn: LossFn,
-        lam: Number = 1.0,
+        lam: Number = 0.75,
         *,
-        learning_rate: Number = 0.1,
+        learning_rate: Number = 0.06,
         gap: Number = 0.0,
         decay: Number = 3e-3,
     ) -> None:
@@ -90,12 +90,13 @@ class LearnedWeights(eqx.Module):
         return losses.mean() + weights.gap * jensen_gap(losses, self.lam) + sum(jax.tree.leaves(decays)) / 2
 
     def update(self, weights: Weights, theta: Theta, batch: Batch, validation: Batch) -> Weights:
-        """Call every few steps; it costs about two. A step with NaN leaves the weights as they were."""
+        """Call every few steps; it costs about three. A step with NaN leaves the weights as they were."""
         parameters, rest = split_parameters(theta)
         losses = lambda rows: lambda parameters: self.loss_fn(eqx.combine(parameters, rest), rows)
-        direction = jax.grad(lambda parameters: -jax.nn.logsumexp(-losses(validation)(parameters)))(parameters)
+        held_out, pull_back = jax.vjp(losses(validation), parameters)
+        (for_gap,), (for_decay,) = pull_back(jax.nn.softmax(-held_out)), pull_back(jnp.ones_like(held_out))
         gap = lambda parameters: jensen_gap(losses(batch)(parameters), self.lam)
-        agreements = jax.jvp(gap, (parameters,), (direction,))[1], jax.tree.map(jnp.vdot, parameters, direction)
+        agreements = jax.jvp(gap, (parameters,), (for_gap,))[1], jax.tree.map(jnp.vdot, parameters, for_decay)
         agreements = jax.tree.map(lambda each: each.astype(weights.gap.dtype), agreements)
         (on_gap, on_decay), squares = normalised(agreements, weights.squared_slopes, weights.num_updates)
         moved = jnp.sinh(jnp.arcsinh(self.lam * weights.gap) + self.learning_rate * on_gap)

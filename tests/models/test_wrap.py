@@ -1,5 +1,3 @@
-import os
-
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -8,10 +6,9 @@ import optax
 import pytest
 from flax import linen, nnx
 from problems import logistic_rows
-from scipy import special, stats
+from scipy import special
 
 import jgprior as jg
-from examples import pretrained_resnet
 
 pytestmark = pytest.mark.quick_compile
 X = np.random.default_rng(0).normal(size=(6, 3)).astype("f")
@@ -83,17 +80,3 @@ def test_fine_tuning_keeps_a_good_source_and_leaves_a_bad_one(key, tmp_path):
     slope = jax.grad(prior.log_prob)(theta)
     assert prior.log_prob(theta) == found[1].prior.log_prob(theta)
     assert prior.log_prob(optax.tree.add_scale(theta, 1e-4, slope)) > prior.log_prob(theta)
-
-
-@pytest.mark.long
-@pytest.mark.filterwarnings("ignore::jgprior.errors.FitWarning")
-def test_a_prior_on_the_head_of_a_pretrained_resnet(fashion_mnist):
-    if not os.environ.get("JGPRIOR_DOWNLOAD_MODELS"):
-        pytest.skip("downloads ResNet-18: set JGPRIOR_DOWNLOAD_MODELS=1")
-    try:
-        weights = pretrained_resnet.download()
-    except (ImportError, OSError) as error:
-        pytest.skip(f"the model cannot be had: {error}")
-    losses = pretrained_resnet.compare(weights)
-    gain = losses["no pooling"] - losses["learned prior"]
-    assert gain.mean() > 3 * stats.sem(gain)

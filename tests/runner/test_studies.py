@@ -1,6 +1,7 @@
 """The shipped studies, cut down, each with the finding that it is there to show."""
 
 import json
+import os
 
 import jax
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 from scipy import stats
 
 import jgprior as jg
+from examples import pretrained_resnet
 from experiments import sinusoids
 from experiments.grouped import ours, rivals, tables
 from experiments.studies import __main__ as studies
@@ -184,3 +186,15 @@ def test_the_studies_of_transfer_and_wrong_labels_learn_the_digits(tmp_path):
     """At their quick sizes they cannot rank the methods. Guessing errs 90% of the time."""
     assert quick_study("transfer", tmp_path).set_index("method").error["fine_tune"] < 0.45
     assert quick_study("noisy_labels", tmp_path)["error, %"].max() < 45
+
+
+@pytest.mark.filterwarnings("ignore::jgprior.errors.FitWarning")
+def test_a_prior_on_the_head_of_a_pretrained_resnet(fashion_mnist):
+    if not os.environ.get("JGPRIOR_DOWNLOAD_MODELS"):
+        pytest.skip("downloads ResNet-18: set JGPRIOR_DOWNLOAD_MODELS=1")
+    try:
+        weights = pretrained_resnet.download()
+    except (ImportError, OSError) as error:
+        pytest.skip(f"the model cannot be had: {error}")
+    losses = pretrained_resnet.compare(weights)
+    assert is_clearly_positive(losses["no pooling"] - losses["learned prior"])

@@ -1,7 +1,7 @@
 name: paused
 description: ''
 data:
-  name: logistic_simulator
+  name: iris
   files: []
   target: null
   group: null
@@ -36,9 +36,7 @@ learn:
   flexible: false
   center_scale: null
   spread_scale: null
-  task_rows: null
   inner: auto
-  num_tasks: 64
   learning_rate: 0.03
   learn_noise: false
   learn_lam: false
@@ -81,7 +79,8 @@ arms:
   learn:
     task: learn
     data.test: 0
-    learn: {tilt_weight: 0, num_steps: 100, validation: 0}
+    learn: {tilt_weight: 0, num_steps: 100, num_tasks: 4, task_rows: 10, 
+        validation: 0}
 grid: []
 plot:
   x: null
