@@ -228,7 +228,8 @@ class Encoding:
         def column(fields: dict[str, Any]) -> Column:
             levels = None if fields["levels"] is None else tuple(fields["levels"])
             typed: dict[str, Any] = {"levels": levels, "shares": tuple(fields["shares"])}
-            return Column(**fields | typed | {"format": Format(**fields.get("format", {}))})
+            typed["format"] = Format(**fields.get("format", {}))
+            return Column(**fields | typed)
 
         extra = column(stored["extra"]) if stored.get("extra") else None
         parts = tuple(map(column, stored["columns"])), column(stored["target"])

@@ -85,7 +85,7 @@ def _near(key: Key, posterior: Posterior) -> Any:
     if count_parameters(init := take_sample(prior.sample(key, 1), 0)) > MAX_DENSE or not posterior.lam:
         return None
     Energy(posterior, None)  # refuses a stream
-    fit = Laplace().fit(key, posterior, ravel(init)[1](posterior.prior.flat_gaussian(init).centre))
+    fit = Laplace().fit(key, posterior, ravel(init)[1](prior.flat_gaussian(init).centre))
     return fit.distribution if fit.converged and fit.positive_definite else None
 
 
