@@ -56,9 +56,9 @@ def run(quick: bool = False) -> Iterator[display.Row]:
         site = lambda: rng.normal(WEIGHTS, spread)  # noqa: B023
         x, y = (np.concatenate(part) for part in zip(*(table(rng, 100, 1, site())[:2] for _ in range(60)), strict=True))
         prior = learn_prior(x, y, np.arange(60).repeat(100), 50)
-        for n, seed in np.ndindex(3, 200):
+        for n, seed in np.ndindex(3, 100):
             weights, n = site(), (50, 150, 500)[n]
-            data, test = (table(rng, size, 1, weights) for size in (n, 16_384))
+            data, test = (table(rng, size, 1, weights) for size in (n, 4096))
             yield from rows(f"sites differ by {spread}, {n} rows", seed, data, test, prior)
 
 
