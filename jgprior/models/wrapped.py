@@ -90,7 +90,7 @@ def _from_nnx(module: Any) -> tuple[Callable[[Any, Any], Any], Any]:
 
     module = nnx.clone(module)
     module.eval()
-    graph, params, others = nnx.split(module, nnx.Param, ...)[:3]
+    graph, params, others = nnx.split(module, nnx.Param, ...)  # type: ignore[misc]
     apply = lambda others, params, x: nnx.merge(graph, params, others, copy=True)(x)
     return jax.tree_util.Partial(apply, others), params
 
