@@ -65,6 +65,7 @@ def mixed_log_loss(theta, batch):
     ("model", "loss"),
     [(jg.models.Softmax(2, 2), "error"), (jg.models.MLP(2, 2, width=4), "error"), (MODEL, "log_loss"), (MODEL, brier)],
 )
+@pytest.mark.long
 def test_draws_are_corrected_and_the_true_risk_is_covered(key, model, loss):
     found = jg.certify(key, model, DATA, loss=loss, floor=0.01, base_scale=3.0, num_draws=20_000, num_steps=100)
     error = lambda theta, batch: 1.0 * (model.outputs(theta, batch[0]).argmax(1) != batch[1])

@@ -41,6 +41,7 @@ def test_studies_with_no_events_give_a_low_finite_rate():
     assert np.isfinite(prior.worth)
 
 
+@pytest.mark.long
 def test_the_normal_reference_and_its_export_to_numpyro():
     studies = pd.DataFrame({"se": 88 / np.sqrt([74, 166, 328, 20, 25, 58])})
     y = [-51, -49, -36, -47, -90, -54]

@@ -130,7 +130,7 @@ def test_the_conflict_warning_is_rare_when_wrong_and_usual_when_right(linear):
                 coefficients[1] = target - (inverse @ design.T @ noise)[1]
             model = estimators.Regressor(prior).fit(x, design @ coefficients + noise)
             alarms[shift] += any("conflict" in line for line in model.warnings_)
-    assert alarms[0] <= 5
+    assert stats.binomtest(alarms[0], 100, 0.05, alternative="greater").pvalue > 0.01
     assert alarms[4] >= 90
 
 

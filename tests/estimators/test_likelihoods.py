@@ -43,6 +43,7 @@ def test_losses_are_scipys(family, is_double):
 
 
 @every
+@pytest.mark.long
 def test_the_estimator_and_the_command_line_find_the_truth(cli, family):
     x, y, losses = family.table(np.random.default_rng(0), 1200)
     model = family.estimator().fit(x[:600], y[:600])

@@ -102,6 +102,7 @@ def test_the_prior_file_owns_lam_and_the_tilt(cli):
     assert (found[1].sd < found[None].sd).all()
 
 
+@pytest.mark.long
 def test_a_key_selects_its_method(cli):
     x, y, _ = FAMILIES["normal"].table(np.random.default_rng(0), 60)
     x.assign(y=y).to_csv("t.csv", index=False)

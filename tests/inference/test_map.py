@@ -37,12 +37,14 @@ def test_l1_matches_the_lasso_and_its_zeros(prior):
 
 @pytest.mark.parametrize("optimizer", [None, optax.adam(optax.cosine_decay_schedule(0.05, 3000))])
 @pytest.mark.parametrize("wrap", [lambda rows: rows, as_stream], ids=["memory", "stream"])
+@pytest.mark.long
 def test_minibatch_map_finds_the_mode_under_a_minibatched_tilt(optimizer, wrap):
     problem = TiltedLogistic()
     fit = jg.fit_map(problem.posterior(wrap), jnp.zeros(2), batch_size=8, max_steps=3000, optimizer=optimizer)
     np.testing.assert_allclose(fit.theta, problem.mode, atol=0.07)
 
 
+@pytest.mark.long
 def test_an_equinox_network_is_a_theta(key, x64):
     x = np.linspace(-2, 2, 40)[:, None]
     model, y = jg.models.MLP(1, width=8, noise_scale=0.1), np.sin(2 * x[:, 0])

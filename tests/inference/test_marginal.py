@@ -51,6 +51,7 @@ def test_skewed_closed_form(key):
     )
 
 
+@pytest.mark.long
 def test_a_tilted_prior_is_normalised(key):
     problem = TiltedLogistic()
     assert_within_three_errors(jg.log_marginal(key, problem.posterior()), problem.log_marginal)

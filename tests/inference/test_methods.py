@@ -118,6 +118,7 @@ def test_nuts_falls_back_openly_and_bad_chains_warn(key):
     assert samples.diagnostics.r_hat.max() > 1.3
 
 
+@pytest.mark.long
 def test_noisy_sgmcmc_and_short_vi_warn(key):
     posterior = Conjugate().posterior()
     with pytest.warns(jg.FitWarning, match="heated"):

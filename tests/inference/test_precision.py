@@ -35,6 +35,7 @@ def precisions_seen(call):
 
 @pytest.mark.filterwarnings("ignore::jgprior.errors.FitWarning")
 @pytest.mark.parametrize("name", CALLS)
+@pytest.mark.long
 def test_inference_asks_for_full_precision_itself(key, name):
     posterior = lambda loss: jg.Posterior(loss, jg.priors.Normal(START, 1.0), ROWS)
     trace = lambda loss: CALLS[name](key, posterior(loss))

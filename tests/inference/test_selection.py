@@ -55,6 +55,7 @@ def test_warm_starts_reach_scikit_learns_fits_on_separable_badly_scaled_rows(key
     np.testing.assert_allclose(result.fold_losses[0], wanted, rtol=0.01, atol=1e-3)
 
 
+@pytest.mark.long
 def test_validation_rows_stay_out_of_the_reference(key, x64):
     data, base = logistic_rows(0, 30, np.zeros(12)), jg.priors.Normal(0.0, 1.0)
     shuffled = tuple(leaf[::-1] for leaf in data)

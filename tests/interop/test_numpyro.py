@@ -117,6 +117,7 @@ def with_hyperparameters(x, y=None):
     numpyro.sample("y", dist.Poisson(rate * x), obs=y)
 
 
+@pytest.mark.long
 def test_param_sites_are_learned_by_name_and_exported(key, model):
     rng = np.random.default_rng(0)
     logs = rng.normal(2, 0.4, 80)
@@ -142,6 +143,7 @@ def test_a_wrapped_model_predicts_and_draws_unravel_in_batches(model, key):
     np.testing.assert_array_equal(flat.unravel(draws)["z"][1, 3], flat.unravel(draws[1, 3])["z"])
 
 
+@pytest.mark.long
 def test_laplace_survives_a_step_that_overflows():
     def counts(x, y=None):
         weights = numpyro.sample("weights", dist.Normal(jnp.array([6.0, 0.0]), 0.05).to_event(1))

@@ -77,6 +77,7 @@ LINEAR = jg.models.LinearGaussian(2, noise_scale=1.0, intercept=False)
 
 
 @pytest.mark.parametrize(("inner", "tolerance"), [("conjugate", 0.002), ("variational", 0.04)])
+@pytest.mark.long
 def test_no_tilt_recovers_empirical_bayes(key, inner, tolerance):
     batches = hierarchy()
     best = optimize.minimize(lambda p: -evidence(batches, p[:2], np.exp(p[2:4]), np.exp(p[4])), np.zeros(5)).x
@@ -118,6 +119,7 @@ def test_held_out_tasks_choose_the_tilt_and_the_prior_beats_both_baselines(key):
     np.testing.assert_allclose(found.base.loc["weight"], [1, -1], atol=3 / 160**0.5)
 
 
+@pytest.mark.long
 def test_the_laplace_inner_step_has_implicit_gradients_and_is_exact_for_a_normal(x64, key):
     batches, family = hierarchy(5), priors.FullGaussian(LINEAR.init())
     exact = learning.prior_objective(
@@ -157,6 +159,7 @@ def test_a_users_own_family_is_learned_and_saved(key, tmp_path):
 
 
 @pytest.mark.parametrize("inner", ["variational", "particles"])
+@pytest.mark.long
 def test_a_mixture_finds_two_clusters_of_tasks(key, inner):
     rng, loss = np.random.default_rng(0), lambda theta, batch: (batch[0] - theta[0]) ** 2 / 2
     tasks = learning.Tasks.from_batches([(rng.normal(mean, 1, 8),) for mean in [-2] * 30 + [2] * 10])

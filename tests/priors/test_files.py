@@ -60,6 +60,7 @@ def test_a_saved_prior_is_the_same(make, tmp_path):
     assert eqx.tree_equal(loaded.sample(KEY, 3), prior.sample(KEY, 3))
 
 
+@pytest.mark.long
 def test_a_tilt_needs_its_reference_and_works_in_a_new_process(tmp_path):
     rows, path = logistic_rows(0, 30), tmp_path / "tilted.npz"
     prior = priors.Tilted(priors.Normal(THETA, 2.0), jg.JensenGap(MODEL.loss, rows, 0.5), 30, spare=["bias"])

@@ -105,6 +105,7 @@ assert jnp.allclose(weight - moved, jax.grad(whole)(weight), rtol=1e-4, atol=1e-
 """
 
 
+@pytest.mark.long
 def test_eight_microbatches_on_four_devices_give_the_full_batchs_gradient():
     """It continues the manual's sharded example, so that is run on four devices too."""
     blocks = re.findall(

@@ -68,6 +68,7 @@ def test_a_sweep_matches_scikit_learn_resumes_grows_and_is_never_overwritten(cli
     assert "holds other files" in cli("run", "c.yaml", "--out", ".", status=2).err
 
 
+@pytest.mark.long
 def test_a_sweep_traces_its_model_as_often_as_a_smaller_one_and_keys_do_not_depend_on_company(cli):
     Path("m.py").write_text(
         "import jgprior as jg\nclass Model(jg.models.Logistic):\n"
@@ -146,6 +147,7 @@ def test_every_inference_method_is_one_word_and_bad_chains_are_flagged(cli):
     assert "Warning: The chains have not mixed" in cli("run", "d.yaml").err
 
 
+@pytest.mark.long
 def test_priors_and_references_give_their_closed_forms(cli):
     Path("c.yaml").write_text(
         SIMULATED + "prior: {strength: 5}\ninference: laplace\narms:\n"
