@@ -110,13 +110,17 @@ def test_every_method_and_both_tilts(family, key):
     model, rows, theta, losses = as_model(family, 300)
     base, flat = jg.priors.Normal(0.0, 3.0), lambda thetas: np.asarray(thetas["weight"]).reshape(-1, 2).mean(0)
     tilted = lambda tilt: jg.Posterior(model.loss, jg.priors.Tilted(base, tilt(model.loss, rows), 10), rows)
-    posterior = tilted(jg.JensenGap)
+    posterior = jg.Posterior(model.loss, base, rows)
     reference = Laplace().fit(key, posterior, model.init())
     sd = np.asarray(reference.draws(key, 1000)["weight"]).std(0)
     assert jg.evaluate(model, reference.draws(key, 50), rows).loss == pytest.approx(losses.mean(), abs=0.04)
     assert (abs(flat(reference.theta) - theta["weight"]) < 4 * sd).all()
-    assert (abs(flat(jg.fit_map(tilted(jg.LossVariance), model.init()).theta) - theta["weight"]) < 4 * sd).all()
-    for method in (MAP(), Newton(), VI(500), NUTS(200, 100, 1), SGMCMC(100, 400, num_chains=1), Ensemble(MAP(), 2)):
+    for tilt in (jg.JensenGap, jg.LossVariance):
+        mode = Newton().fit(key, steadier := tilted(tilt), reference.theta).theta
+        assert steadier.prior.regularizer(mode) < steadier.prior.regularizer(reference.theta)
+        assert (abs(flat(mode) - theta["weight"]) < 4 * sd).all()
+    # An ensemble's members are `MAP`'s fits.
+    for method in (VI(500), NUTS(200, 100, 1), SGMCMC(100, 400, num_chains=1), Ensemble(MAP(), 2)):
         found = flat(method.fit(key, posterior, model.init()).draws(key, 400))
         assert (abs(found - flat(reference.theta)) < sd / 2).all(), method
 

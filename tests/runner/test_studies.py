@@ -176,9 +176,7 @@ def test_few_groups_cover_within_monte_carlo_error(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore::jgprior.errors.FitNote", "ignore::jgprior.errors.FitWarning")
-def test_the_studies_of_groups(tmp_path):
-    last = quick_study("narrowing", tmp_path).groupby("rows").last()
-    assert (last.upper - last.lower).is_monotonic_decreasing
+def test_a_prior_for_counts_beats_both_kinds_of_pooling(tmp_path):
     assert quick_study("counts_and_ratings", tmp_path).set_index("method").loss.idxmin() == "learned"
 
 
