@@ -56,19 +56,26 @@ def _parse(content: bytes, delimiter: str, width: int, layout: Layout) -> tuple[
     """The records that have `width` cells, by column; and the others, by their place among all records."""
     odd: dict[int, str] = {}
     names = list(map(str, range(width)))
-    table = pyarrow.csv.read_csv(
-        pa.BufferReader(content),
-        # Only one thread knows the number of each record.
-        pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=2**24),
-        pyarrow.csv.ParseOptions(
-            delimiter=delimiter,
-            quote_char=layout.quotes != "text" and '"',
-            newlines_in_values=True,
-            ignore_empty_lines=False,
-            invalid_row_handler=lambda row: odd.update({row.number - 1: row.text}) or "skip",
-        ),
-        pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), check_utf8=False),
-    )
+
+    def read(on_odd_record: Any) -> pa.Table:
+        return pyarrow.csv.read_csv(
+            pa.BufferReader(content),
+            # Threads are faster, but only a single one knows the number of an odd record.
+            pyarrow.csv.ReadOptions(column_names=names, use_threads=not on_odd_record, block_size=2**24),
+            pyarrow.csv.ParseOptions(
+                delimiter=delimiter,
+                quote_char=layout.quotes != "text" and '"',
+                newlines_in_values=True,
+                ignore_empty_lines=False,
+                invalid_row_handler=on_odd_record,
+            ),
+            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), check_utf8=False),
+        )
+
+    try:
+        table = read(None)
+    except pa.ArrowInvalid:
+        table = read(lambda row: odd.update({row.number - 1: row.text}) or "skip")
     return table.columns, {place: next(_split(text, delimiter, layout), [""]) for place, text in odd.items()}
 
 
@@ -125,8 +132,9 @@ def read_delimited(path: Path, layout: Layout, expected: Sequence[str], notes: l
         width = max((each for each, count in widths.items() if 3 * count >= max(widths.values())), default=1)
         # Counting a text's lines is far cheaper than finding out by parsing that there are too many.
         check_size(path, text.count("\n") - SAMPLE_ROWS if '"' not in text else 0, width)
-        has_quotes, is_padded = '"' in text, f'{delimiter} "' in text
-        is_open = has_quotes and not text.rstrip("\r\n " + delimiter).endswith('"')
+        quoted = text.rfind('"') + 1  # often only the header is
+        is_padded = text.find(f'{delimiter} "', 0, quoted) >= 0
+        is_open = bool(quoted and re.compile(rf"[^\r\n {re.escape(delimiter)}]").search(text, quoted))
         content = (text if text.endswith(("\n", "\r")) else text + "\n").encode()
         del text
         grid = with_odd_records(*_parse(content, delimiter, width, layout))._replace(delimiter=delimiter)
@@ -135,10 +143,12 @@ def read_delimited(path: Path, layout: Layout, expected: Sequence[str], notes: l
     if is_padded and layout.quotes != "text":  # PyArrow takes a quote after a space for text
         grid = grid._replace(columns=[pc.replace_substring_regex(c, r'^ +"(.*)" *$', r"\1") for c in grid.columns])
     breaks = np.zeros(len(grid.lines), int)
-    if has_quotes and max(content.count(b"\n"), content.count(b"\r")) > len(breaks) - is_open:
-        for column in grid.columns:
-            if matches(column, r"[\r\n]").any():
-                breaks += pc.count_substring_regex(column, _LINE_END).to_numpy()
+    # With as many lines as records, only the last can hold a line's end: that of a quote which is never closed.
+    has_more_lines = quoted and any(end in content and content.count(end) > len(breaks) for end in (b"\n", b"\r"))
+    first = 0 if has_more_lines else len(breaks) - is_open
+    for column in grid.columns:
+        if matches(column[first:], r"[\r\n]").any():
+            breaks[first:] += pc.count_substring_regex(column[first:], _LINE_END).to_numpy()
     grid = grid._replace(lines=grid.lines + bool(declared) + np.cumsum(breaks) - breaks)
     is_open = is_open and bool(breaks[-1]) and grid.row(len(breaks) - 1)[-1].endswith(("\n", "\r"))
     _check_quotes(path, grid, np.flatnonzero(breaks), is_open, layout)

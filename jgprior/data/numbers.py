@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from jgprior.data.cells import matches
 
 MISSING = ("", "?", "na", "n/a", "n.a.", "nan", "null", "#n/a", "<na>", "\\n")
 MISSING_NUMBERS = (*MISSING, "none", "nil", "missing", "-", "--", "–", "—", ".", "#div/0!", "#value!", "#num!")
+_ROWS_PER_THREAD = 2**15
 _UNIT = r"[$€£¥%]"
 _PLAIN = r"[+-]?(\d+{m}?\d*|{m}\d+)([eE][+-]?\d+)?"
 _GROUPED = r"[+-]?[1-9]\d{{0,2}}(({g}\d{{2}})*{g}\d{{3}}|({g}\d{{3}})+)({m}\d*)?"
@@ -41,7 +43,12 @@ def plain_numbers(text: Any) -> np.ndarray | None:
         text[:100].filter(pc.not_equal(text[:100], "")).cast(pa.float64())  # fails sooner than the whole would
         if pc.min(pc.binary_length(text)).as_py() == 0:
             text = pc.if_else(pc.equal(text, ""), None, text)
-        return text.cast(pa.float64()).to_numpy(zero_copy_only=False)
+        cast = lambda part: part.cast(pa.float64()).to_numpy(zero_copy_only=False)
+        if len(text) <= _ROWS_PER_THREAD:
+            return cast(text)
+        parts = (text[start : start + _ROWS_PER_THREAD] for start in range(0, len(text), _ROWS_PER_THREAD))
+        with ThreadPoolExecutor(pa.cpu_count()) as threads:
+            return np.concatenate(list(threads.map(cast, parts)))
     except pa.ArrowInvalid:
         return None
 
