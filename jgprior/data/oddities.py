@@ -23,12 +23,14 @@ def _wild_row(values: np.ndarray, column: Column) -> int | None:
         or max(column.high - column.mean, column.mean - column.low) < 2 * column.scale
     ):
         return None
-    distances = np.abs(values - np.median((present := values[~np.isnan(values)])[:: len(present) // 1000 + 1]))
-    farthest = np.nanmax(distances)
-    others = distances < farthest / _WILD
-    between = values[~others & (distances > 0)]
+    present = values[~np.isnan(values)]
+    some = np.sort(present[:: len(present) // 1000 + 1])
+    distances = np.abs(values - some[len(some) // 2])
+    others = distances < np.fmax.reduce(distances) / _WILD
+    if np.count_nonzero(others) <= 0.7 * len(present):
+        return None
     # At most two such values, as with −999 and 999, beside a column that varies without them.
-    if others.sum() <= 0.7 * len(present) or len(np.unique(between)) > 2 or len(np.unique(values[others])) < 5:
+    if len(np.unique(values[~others & (distances > 0)])) > 2 or len(np.unique(values[others])) < 5:
         return None
     is_apart = np.abs(distances[others]).max() * _WILD < distances[~others & (distances > 0)].min()
     return int(np.nanargmax(distances)) if is_apart else None

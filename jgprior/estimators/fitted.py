@@ -82,7 +82,13 @@ class Fitted:
         with in_float64():
             return build_model(self.described, encoding.num_features, num_classes, likelihood)
 
-    @property
+    def with_results(self, **results: Any) -> "Fitted":
+        """The same model, fitted otherwise. Building a model costs as much as predicting a fold, so it is shared."""
+        found = dataclasses.replace(self, **results)
+        found.__dict__["model"] = self.model
+        return found
+
+    @functools.cached_property
     def likelihood(self) -> Likelihood:
         if not isinstance(self.model, Conditional):
             raise InputError(

@@ -86,14 +86,14 @@ def _averaged_modes(
     )
     chosen, best = by_likelihood(path.losses / lam), int(np.nanargmin(path.losses))
     precision = base + added[best]
-    with_fit = lambda index: dataclasses.replace(blank, thetas=named_draws(path.fits[chosen, index], like))
+    with_fit = lambda index: blank.with_results(thetas=named_draws(path.fits[chosen, index], like))
     root = np.linalg.inv(np.linalg.cholesky(path.hessian + np.diag(precision))).T
     posterior = Gaussians(np.zeros(1), path.fits[chosen, -1].mean(0)[None], root[None], like)
     site = Site.at(mode := path.fits[best, -1], -precision * mode / lam, path.hessian / lam)
     problems = ["Some fits did not converge in cross-validation. Look for wild values."] * (
         not path.converged[chosen].all()
     )
-    found = dataclasses.replace(with_fit(-1), members=(Member(posterior),), site=site, warnings=tuple(problems))
+    found = with_fit(-1).with_results(members=(Member(posterior),), site=site, warnings=tuple(problems))
     return found, with_fit, float(strengths[best])
 
 
@@ -228,12 +228,12 @@ def fit_table(
             members = carried.members if carried else [wide() if prior else shared_scale_prior(family, rows)]
             found = update(family, members, rows, lam, tilt)
             site = found.site if members[found.best].warp is None else None
-            fitted = dataclasses.replace(blank, members=found.members, site=site, warnings=tuple(found.problems))
+            fitted = blank.with_results(members=found.members, site=site, warnings=tuple(found.problems))
             how = "the exact posterior" if family.is_normal and not tilt else "Laplace's approximation"
 
             def without_fold(index: int) -> Fitted:
                 kept = rows._replace(weights=rows.weights - folds()[:, index])
-                return dataclasses.replace(blank, members=update(family, members, kept, lam, tilt).members)
+                return blank.with_results(members=update(family, members, kept, lam, tilt).members)
 
         warnings = check_against_prior(data, rows, original, carried, found) if original and carried else []
     warnings += _unidentified(fitted) if prior == "wide" and fitted.members else []

@@ -1,6 +1,7 @@
 """The scikit-learn estimators. They only turn X and y into a table, and hand it to the code that the commands use."""
 
 import dataclasses
+import functools
 import os
 from typing import Any, Self
 
@@ -9,6 +10,7 @@ import pandas as pd
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils.multiclass import type_of_target
 from sklearn.utils.validation import check_is_fitted
+from threadpoolctl import ThreadpoolController
 
 from jgprior import _defaults
 from jgprior.data.dataset import Dataset
@@ -27,6 +29,8 @@ from jgprior.models import likelihoods
 from jgprior.store.models import read_model, write_model
 
 PathLike = str | os.PathLike[str]
+_SMALL_TABLE = 10**6
+_thread_pools = functools.cache(ThreadpoolController)
 
 
 class _Estimator(BaseEstimator):
@@ -76,17 +80,15 @@ class _Estimator(BaseEstimator):
         return data, about | {"from_frame": to_pandas(X) is not None}, name, prior
 
     def _fit(self, data: Dataset, about: dict[str, Any], name: str, prior: Any) -> Self:
-        found = fit_table(
-            data, name, prior, lam=self.lam, vague=self.vague, method=self.method, seed=seed_of(self.random_state)
-        )
-        notes = list(data.notes)
-        if found.prior is None:
-            notes += advice.on_target(data) if self.likelihood == "auto" and not data.role else ()
-            notes += (
-                assessment.notes_on_residuals(assessment.cross_validated(found))
-                if len(data) >= advice.LEAST_ROWS
-                else []
-            )
+        # On a small table, NumPy's threads only take the cores from JAX's.
+        with _thread_pools().limit(limits=1 if data.features.size < _SMALL_TABLE else None, user_api="blas"):
+            options: Any = {"lam": self.lam, "vague": self.vague, "method": self.method}
+            found = fit_table(data, name, prior, seed=seed_of(self.random_state), **options)
+            notes = list(data.notes)
+            if found.prior is None and self.likelihood == "auto" and not data.role:
+                notes += advice.on_target(data)
+            if found.prior is None and len(data) >= advice.LEAST_ROWS:
+                notes += assessment.notes_on_residuals(assessment.cross_validated(found))
         return self._adopt(
             dataclasses.replace(found.fitted, about=found.fitted.about | about | {"advice": notes}), speak=True
         )

@@ -19,7 +19,7 @@ from jgprior.inference import curvature
 from jgprior.models.likelihoods import Likelihood
 from jgprior.priors.gaussians import Gaussians
 
-_BLOCKS = ((128, 32), (1024, 64))
+_BLOCKS = ((256, 16), (1024, 64))
 """Rows in a block, and blocks. The loops stop after the last block that has rows."""
 _COLUMNS_AT_ONCE = 8
 _MAX_STEPS = 500
