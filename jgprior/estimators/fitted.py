@@ -12,6 +12,7 @@ import pandas as pd
 
 from jgprior import _catalog as catalog
 from jgprior._core.checks import check_range
+from jgprior._core.compiling import quick_jit
 from jgprior._core.gaussian import Gaussian
 from jgprior._core.trees import from_named
 from jgprior.certificates.randomised import randomised_probabilities
@@ -37,7 +38,7 @@ LINEAR: dict[str, Any] = {"name": "auto", "args": {}}
 _ATOMS = 512
 
 
-@eqx.filter_jit
+@quick_jit
 def _network_outputs(model: Conditional, thetas: Any, x: Any) -> Any:
     arrays, rest = eqx.partition(thetas, eqx.is_inexact_array)
     return jax.lax.map(lambda each: model.outputs(eqx.combine(each, rest), x), arrays, batch_size=16)

@@ -4,9 +4,9 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import numpy as np
 
+from jgprior._core.compiling import quick_jit
 from jgprior.errors import FitError
 from jgprior.inference.conjugate import Sums, conjugate
 from jgprior.inference.linear import Design, LinearRows, Site, coefficient_places, laplace, site_at
@@ -17,7 +17,7 @@ from jgprior.priors.gaussians import Gaussians, lower_root
 _NEGLIGIBLE = 1e-6
 
 
-@eqx.filter_jit
+@quick_jit
 def _warped(warp: Any, x: Any) -> Any:
     return warp(x)
 

@@ -15,6 +15,7 @@ from jaxtyping import Array, Float
 
 from jgprior import _defaults as defaults
 from jgprior._core.checks import check_counts
+from jgprior._core.compiling import quick_jit
 from jgprior._core.precision import precise_jit
 from jgprior._core.resuming import resumable
 from jgprior._core.trees import choose, flatten_samples, ravel, take_sample
@@ -224,7 +225,7 @@ def anneal(key: Key, base: Any, log_factor: Penalty, settings: Annealing) -> Ann
     return _finish(resumable("annealing", inputs, lambda: _start(*inputs), advance, settings.max_stages), settings)
 
 
-@eqx.filter_jit
+@quick_jit
 def _finish(last: _State, settings: Annealing) -> AnnealingRun:
     size = settings.num_particles
     estimates, finished = last.log_estimates[_PILOT_RUNS:], ~(last.beta < 1)

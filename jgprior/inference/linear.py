@@ -3,6 +3,7 @@
 θ is flat, as `models.Linear` flattens it: the biases, the likelihood's own parameters, and then the weights.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
+from jgprior._core.compiling import quick_jit
 from jgprior._core.precision import precisely
 from jgprior._core.trees import choose
 from jgprior._core.types import Scalar, Vector
@@ -23,6 +25,7 @@ _BLOCKS = ((256, 16), (1024, 64))
 """Rows in a block, and blocks. The loops stop after the last block that has rows."""
 _COLUMNS_AT_ONCE = 8
 _MAX_STEPS = 500
+_jit = functools.partial(quick_jit, jit=jax.jit)
 
 
 class LinearRows(NamedTuple):
@@ -167,7 +170,7 @@ class Design(NamedTuple):
         return self._over_blocks(add, (jnp.zeros_like(z), jnp.zeros((len(z), len(z)), z.dtype), jnp.zeros_like(z)))
 
 
-@jax.jit
+@_jit
 @precisely
 def _laplace(design: Design, mean: Vector, root: Any, lam: Scalar, tilt: Scalar | None) -> Any:
     weights, total = design.blocks.weights, jnp.maximum(design.blocks.weights.sum(), 1e-30)
@@ -225,7 +228,7 @@ def laplace(design: Design, prior: Gaussians, lam: float = 1.0, tilt: float = 0.
     return Gaussians(log_weights, means[:, :size], roots[:, :size, :size], prior.like), converged
 
 
-@jax.jit
+@_jit
 @precisely
 def _curvature(design: Design, z: Vector) -> Any:
     return design.curvature(z, design.blocks.weights)[:2]
@@ -246,7 +249,7 @@ class RidgePath(NamedTuple):
     """Of the rows' loss, at the best strength's fit."""
 
 
-@jax.jit
+@_jit
 @precisely
 def _ridge_path(design: Design, base: Scalar, precisions: Any, count: Any) -> RidgePath:
     num_folds, size = design.blocks.weights.shape[-1], design.size

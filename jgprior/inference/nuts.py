@@ -10,6 +10,7 @@ from jaxtyping import Array, Float
 
 from jgprior import _defaults as defaults
 from jgprior._core.checks import check_counts, check_range
+from jgprior._core.compiling import CPU_OPTIONS, quick_jit
 from jgprior._core.precision import precise_jit, precisely
 from jgprior._core.threads import in_threads, on_one_cpu
 from jgprior._core.trees import flatten, unflatten_samples
@@ -204,9 +205,9 @@ class NUTS(Method):
         return NUTSSamples(unflatten_samples(draws.reshape(-1, draws.shape[-1]), energy.like), diagnostics)
 
 
-_start = eqx.filter_jit(NUTS._start)
+_start = quick_jit(NUTS._start)
 # It runs once, so on a small table optimising its code takes far longer than it saves.
-_start_unoptimised = eqx.filter_jit(NUTS._start, compiler_options={"xla_backend_optimization_level": 0})  # type: ignore[call-overload]
+_start_unoptimised = eqx.filter_jit(NUTS._start, compiler_options=CPU_OPTIONS | {"xla_backend_optimization_level": 0})  # type: ignore[call-overload]
 
 
 @precisely

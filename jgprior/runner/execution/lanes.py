@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jgprior._core.compiling import quick_jit
 from jgprior._core.sharding import shard
 from jgprior._core.threads import in_threads, on_one_cpu, stack
 
@@ -61,12 +62,12 @@ class Lanes:
         ]
 
 
-@eqx.filter_jit
+@quick_jit
 def _vmapped(fn: Callable[..., Any], common: Any, varying: Any, states: Any, shared: Any) -> Any:
     return eqx.filter_vmap(lambda varying, states: fn(eqx.combine(varying, common), *states, *shared))(varying, states)
 
 
-@eqx.filter_jit
+@quick_jit
 def _one_lane(fn: Callable[..., Any], common: Any, varying: Any, states: Any, shared: Any, index: Any) -> Any:
     varying, states = jax.tree.map(lambda leaf: leaf[index] if eqx.is_array(leaf) else leaf, (varying, states))
     return fn(eqx.combine(varying, common), *states, *shared)

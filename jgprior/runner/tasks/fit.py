@@ -12,6 +12,7 @@ import numpy as np
 from jgprior import _catalog as catalog
 from jgprior._core.batches import count_rows
 from jgprior._core.checks import as_float
+from jgprior._core.compiling import quick_jit
 from jgprior._core.resuming import resumable
 from jgprior._core.trees import (
     count_parameters,
@@ -131,7 +132,7 @@ def _advance_search(inputs: _Inputs, state: Any, begin: Any, end: Any) -> Any:
     return _search(inputs).advance(state, begin, end)
 
 
-@eqx.filter_jit
+@quick_jit
 def _chosen(inputs: _Inputs, state: Any) -> _Choice:
     if state is None:
         return _Choice(inputs.problem.lam, inputs.problem.strength)
@@ -154,7 +155,7 @@ def _posterior(problem: Problem, lam: Scalar, strength: Scalar) -> Posterior:
     return build(problem, lam, strength)
 
 
-_compiled_posterior = eqx.filter_jit(Problem.posterior)
+_compiled_posterior = quick_jit(Problem.posterior)
 
 
 def _energy(inputs: _Inputs, choice: _Choice) -> Energy:
@@ -241,7 +242,7 @@ def run_together(trials: Sequence[Settings], job: Job, *, same_rows: bool) -> li
     return [_outcome(settings, by_seed[settings.seed], each, *result) for settings, each, result in results]
 
 
-@eqx.filter_jit
+@quick_jit
 def _averaged(validation: Any, init: Theta, per_fold: bool) -> Thetas:
     return validation.average(init, per_fold=per_fold)
 

@@ -1,0 +1,33 @@
+"""Compiling jgprior's own programs, which on a small table takes longer than running them."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.extend.core
+
+# On CPUs, JAX 0.10's older code generator compiles these programs in half the time, and they run as fast.
+CPU_OPTIONS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__[:2] == (0, 10) else {}
+
+
+def _is_outermost() -> bool:
+    current = jax.extend.core.get_opaque_trace_state()
+    with jax.core.eval_context():
+        return current == jax.extend.core.get_opaque_trace_state()
+
+
+def quick_jit(function: Callable[..., Any], jit: Any = eqx.filter_jit) -> Any:
+    """`jit(function)`, with `CPU_OPTIONS` unless it is called inside a transform, where JAX forbids them."""
+    nested = jit(function)
+    if not CPU_OPTIONS:
+        return nested
+    outermost = jit(function, compiler_options=CPU_OPTIONS)
+
+    @functools.wraps(function)
+    def compiled(*arguments: Any, **keywords: Any) -> Any:
+        return (outermost if _is_outermost() and jax.default_backend() == "cpu" else nested)(*arguments, **keywords)
+
+    compiled.lower = outermost.lower  # type: ignore[attr-defined]
+    return compiled
