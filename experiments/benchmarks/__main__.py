@@ -16,6 +16,7 @@ NAMES = (
     "start_up",
     "learning",
     "groups",
+    "few_groups",
     "fine_tuning",
     "reading",
     "estimators",

@@ -65,7 +65,7 @@ def main(quick: bool = False) -> None:
         importlib.import_module(module)
     for name, n in list(TABLES.items())[: 1 if quick else None]:
         rows, found = rows_of(name, n), {}
-        for label, sampler in list(SAMPLERS.items())[: None if name in WITH_EVERY_PEER else 2]:
+        for label, sampler in list(SAMPLERS.items())[: None if name in WITH_EVERY_PEER else 2 : 2 if quick else 1]:
             with timed() as timing:
                 thetas = jax.block_until_ready(sampler(jax.random.key(0), *rows))
             # The least ESS is noisy, so on the small table it is the mean of five keys.
