@@ -19,9 +19,10 @@ from jgprior.runner.execution import devices
 from jgprior.runner.recipes import sources
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # workers share any GPU
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # each worker has one core, and idle threads spin
 if jax.__version_info__[:2] == (0, 10):
     # This version's older code generator compiles in half the time. `XLA_FLAGS= pytest` uses the default one.
-    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1")
 gc.set_threshold(100_000)  # tracing makes many short-lived objects
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
@@ -37,11 +38,22 @@ def shared_compilations(tmp_path_factory):
     jax.experimental.compilation_cache.compilation_cache.reset_cache()
 
 
+def set_optimiser(node):
+    """Tests marked `quick_compile` check logic, not rounding, and would spend their time in XLA's optimiser."""
+    is_quick = bool((mark := node.get_closest_marker("quick_compile")) and mark.kwargs.get("enabled", True))
+    jax.config.update("jax_disable_most_optimizations", is_quick)
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(is_quick)  # for subprocesses
+
+
 @pytest.fixture(autouse=True, scope="module")
-def compiler_settings(request):
-    """Modules marked `quick_compile` test logic, not rounding, and spend their time in XLA's optimiser."""
+def module_compiler_settings(request):
     devices.release_compiled_programs()
-    jax.config.update("jax_disable_most_optimizations", bool(request.node.get_closest_marker("quick_compile")))
+    set_optimiser(request.node)
+
+
+@pytest.fixture(autouse=True)
+def compiler_settings(request):
+    set_optimiser(request.node)
 
 
 @pytest.fixture

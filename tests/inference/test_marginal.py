@@ -25,6 +25,7 @@ def test_gaussian_closed_form(key, lam):
     assert result.elbo == approx(wanted, abs=0.03)
 
 
+@pytest.mark.quick_compile(enabled=False)
 def test_the_standard_error_is_calibrated(key):
     problem = Conjugate()
     results = [jg.log_marginal(each, problem.posterior()) for each in jax.random.split(key, 30)]
@@ -52,6 +53,7 @@ def test_skewed_closed_form(key):
 
 
 @pytest.mark.long
+@pytest.mark.quick_compile(enabled=False)
 def test_a_tilted_prior_is_normalised(key):
     problem = TiltedLogistic()
     assert_within_three_errors(jg.log_marginal(key, problem.posterior()), problem.log_marginal)
@@ -63,6 +65,7 @@ def test_annealing_from_a_start_corrects_that_start(key):
 
 
 @pytest.mark.long
+@pytest.mark.quick_compile(enabled=False)
 def test_ionosphere_evidence(public_data, key):
     table = np.loadtxt(public_data / "ionosphere" / "ionosphere.data", delimiter=",", dtype=str)
     x = table[:, :-1].astype(float)

@@ -54,6 +54,7 @@ def test_an_ensemble_reads_a_stream(key):
 
 
 @pytest.mark.long
+@pytest.mark.quick_compile
 def test_float64(x64, key):
     problem = Conjugate()
     problem.check(1, *METHODS["laplace"](key, problem.posterior()), mean_error=1e-8, covariance_error=1e-8)

@@ -13,7 +13,6 @@ import jgprior as jg
 from jgprior._core.trees import take_sample
 
 pytestmark = pytest.mark.quick_compile
-MODELS = {"mlp": jg.models.MLP(9, 2, width=3), "cnn": jg.models.CNN(9, 2, channels=[2], width=3, activation="tanh")}
 
 
 def images(seed, n):
@@ -39,9 +38,9 @@ METHODS = {
 }
 
 
-@pytest.mark.parametrize("model", MODELS.values(), ids=MODELS)
 @pytest.mark.long
-def test_every_method_fits_a_network(model, key):
+def test_every_method_fits_a_network(key):
+    model = jg.models.CNN(9, 2, channels=[2], width=3, activation="tanh")  # its head is an MLP
     posterior = jg.Posterior(model.loss, jg.priors.Normal(0.0, 0.7), images(0, 200))
     for name, method in METHODS.items():
         with warnings.catch_warnings(action="ignore", category=jg.FitWarning):  # the runs are cut short

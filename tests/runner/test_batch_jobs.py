@@ -96,6 +96,7 @@ def test_signals_and_kills_lose_nothing_and_a_second_command_is_refused(cli):
     ids=["vmapped training", "prior learning"],
 )
 @pytest.mark.filterwarnings("ignore::jgprior.errors.FitWarning")
+@pytest.mark.quick_compile
 def test_other_long_work_continues_with_the_unbroken_numbers(tmp_path, settings):
     trials = [
         trial.settings
@@ -127,6 +128,7 @@ def test_other_long_work_continues_with_the_unbroken_numbers(tmp_path, settings)
     ],
     ids=["cross-validation", "annealing", "certificate"],
 )
+@pytest.mark.quick_compile
 def test_searches_stop_inside_and_continue_with_the_unbroken_numbers(cli, monkeypatch, settings, part):
     Path("c.yaml").write_text(json.dumps({"data": {"name": "logistic_simulator", "n": 30}, **settings}))
     cli("run", "c.yaml", "--out=unbroken")
@@ -240,6 +242,7 @@ def on_virtual_devices(count):
 
 
 @pytest.mark.parametrize("hosts", [1, 2])
+@pytest.mark.quick_compile
 def test_sharded_code_gives_one_devices_numbers(hosts, key):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
@@ -269,6 +272,7 @@ def test_sharded_code_gives_one_devices_numbers(hosts, key):
         )
 
 
+@pytest.mark.quick_compile
 def test_trials_spread_over_devices_give_the_same_results(cli):
     Path("c.yaml").write_text("data: {name: breast_cancer, n: 40}\nprior: l2\ngrid: {seed: 0..5}")
     process = launch("run", "c.yaml", "--out", "spread", env=on_virtual_devices(4))

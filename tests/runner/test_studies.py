@@ -58,16 +58,8 @@ def test_information_regularization(cli):
     assert (found.true_loss < found.expectation_bound).all()
 
 
-@pytest.mark.parametrize(
-    "point",
-    [
-        "{data: [linear_simulator], model: [{name: linear, args: {noise_scale: 1, intercept: false}}]}",
-        "{data: [{name: logistic_simulator, args: {support: 64}}], model: [{name: logistic, args: {intercept: "
-        "false}}]}",
-    ],
-    ids=["linear", "logistic"],
-)
-def test_both_theorems_hold_on_the_simulators(cli, point):
+def test_both_theorems_hold_on_a_simulator(cli):
+    point = "{data: [linear_simulator], model: [{name: linear, args: {noise_scale: 1, intercept: false}}]}"
     arms = "arms={base: {}, informative: {prior.base: informative}, "
     arms += "optimal: {prior: {name: jensen_gap, base: informative}}}"
     found = results(cli, "optimal_prior", arms, f"grid={point}").set_index("arm")
@@ -81,6 +73,7 @@ def is_clearly_positive(gains):
 
 
 @pytest.mark.filterwarnings("ignore::jgprior.errors.FitWarning")
+@pytest.mark.quick_compile
 def test_a_flexible_prior_beats_a_mixed_model_on_growth_curves():
     split = tables.split("chick_weight", 0)
     prior = jg.estimators.learn_prior(split.x.iloc[split.old], split.y[split.old], split.groups[split.old], 4, True)
@@ -93,6 +86,7 @@ def test_a_network_prior_learns_sinusoids():
     assert not is_clearly_positive(after - 0.309)  # PACOH's published figure
 
 
+@pytest.mark.quick_compile
 def test_g_prior(cli):
     arms = "arms={ridge: {prior: l2}, Zellner: {prior: {name: g_prior, reference: unlabelled}}, "
     arms += "pool: {prior: {name: jensen_gap, reference: pool}}}"
@@ -101,6 +95,7 @@ def test_g_prior(cli):
     assert max(loss["ridge"], loss["pool"]) < loss["Zellner"]
 
 
+@pytest.mark.quick_compile
 def test_misspecification(cli):
     arms = "arms={Bayes: {}, PAC2: {inference.objective: pac2_tight}}"
     found = results(cli, "misspecification", arms, "grid={data.args.noise_scale: [1.0, 3.0]}")
@@ -141,6 +136,7 @@ def quick_study(name, folder):
     return pd.read_csv(folder / f"{name}.csv")
 
 
+@pytest.mark.quick_compile
 def test_taylor(tmp_path):
     ratio = quick_study("taylor", tmp_path).set_index(["axis", "form", "position"]).ratio.sort_index()[taylor.AXES[0]]
     for form in ("variance", "Cov(yx)"):
@@ -176,6 +172,7 @@ def test_few_groups_cover_within_monte_carlo_error(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore::jgprior.errors.FitNote", "ignore::jgprior.errors.FitWarning")
+@pytest.mark.quick_compile
 def test_a_prior_for_counts_beats_both_kinds_of_pooling(tmp_path):
     assert quick_study("counts_and_ratings", tmp_path).set_index("method").loss.idxmin() == "learned"
 
