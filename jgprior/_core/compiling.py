@@ -8,7 +8,8 @@ import equinox as eqx
 import jax
 import jax.extend.core
 
-# On CPUs, JAX 0.10's older code generator compiles these programs in half the time, and they run as fast.
+# On CPUs, JAX 0.10's older code generator compiles in half the time. Measure before using it elsewhere: NUTS and
+# prior learning run as fast under it, but annealing takes twice as long.
 CPU_OPTIONS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__[:2] == (0, 10) else {}
 
 

@@ -8,9 +8,8 @@ import functools
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
+import equinox as eqx
 import jax
-
-from jgprior._core.compiling import quick_jit
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -26,4 +25,4 @@ def precisely(function: Callable[P, T]) -> Callable[P, T]:
 
 
 def precise_jit(function: Callable[P, T]) -> Any:
-    return quick_jit(precisely(function))
+    return eqx.filter_jit(precisely(function))

@@ -16,7 +16,6 @@ from jgprior import _defaults as defaults
 from jgprior import priors
 from jgprior._core.batches import Rows, count_rows, take_rows
 from jgprior._core.checks import check_counts, check_range
-from jgprior._core.compiling import quick_jit
 from jgprior._core.gaussian import Gaussian
 from jgprior._core.precision import precise_jit
 from jgprior._core.resuming import resumable
@@ -115,7 +114,7 @@ class Certifier(eqx.Module):
     def _optimizer(self) -> Any:
         return optax.adam(optax.cosine_decay_schedule(self.learning_rate, self.num_steps))
 
-    @quick_jit
+    @eqx.filter_jit
     def _start(self, like: Vector, count: int) -> Any:
         moves = Move(*jnp.zeros((2, count, len(like)), like.dtype))
         return moves, jax.vmap(self._optimizer().init)(moves)

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from jgprior import _defaults, priors
-from jgprior._core.compiling import quick_jit
 from jgprior._core.trees import count_parameters, count_samples, flatten, named_parameters, ravel, take_sample
 from jgprior._core.types import Scalar, Theta, Thetas
 from jgprior.errors import FitError, InputError
@@ -50,7 +49,7 @@ def thinned(thetas: Thetas, limit: int) -> Thetas:
     return thetas if count <= limit else take_sample(jax.device_get(thetas), np.arange(limit) * count // limit)
 
 
-@quick_jit
+@eqx.filter_jit
 def _root_at(posterior: Posterior, theta: Theta) -> Any:
     return Spectrum.of(quadratic_model(lambda z: Energy(posterior, theta)(z), flatten(theta))[2]).inverse_root()
 

@@ -15,7 +15,6 @@ from jaxtyping import Array, Float
 
 from jgprior import _defaults as defaults
 from jgprior._core.checks import check_counts
-from jgprior._core.compiling import quick_jit
 from jgprior._core.precision import precise_jit
 from jgprior._core.resuming import resumable
 from jgprior._core.trees import choose, flatten_samples, ravel, take_sample
@@ -225,7 +224,7 @@ def anneal(key: Key, base: Any, log_factor: Penalty, settings: Annealing) -> Ann
     return _finish(resumable("annealing", inputs, lambda: _start(*inputs), advance, settings.max_stages), settings)
 
 
-@quick_jit
+@eqx.filter_jit
 def _finish(last: _State, settings: Annealing) -> AnnealingRun:
     size = settings.num_particles
     estimates, finished = last.log_estimates[_PILOT_RUNS:], ~(last.beta < 1)

@@ -13,7 +13,6 @@ from jaxtyping import Array
 from jgprior import _defaults as defaults
 from jgprior._core.batches import take_rows
 from jgprior._core.checks import check_counts
-from jgprior._core.compiling import quick_jit
 from jgprior._core.trees import flatten, split_parameters
 from jgprior._core.types import Key, Progress, Theta, Thetas, Vector
 from jgprior.inference import pac2
@@ -91,7 +90,7 @@ class Ensemble(Method):
 
         return jax.vmap(one)(jax.random.split(key, self.num_members))
 
-    @quick_jit
+    @eqx.filter_jit
     def advance(self, energy: Energy, state: Any, begin: Any, end: Any, block: Minibatch | None = None) -> Any:
         if self.objective == "bayes":
             return jax.vmap(lambda state: self.member.advance(energy, state, begin, end, block))(state)

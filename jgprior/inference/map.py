@@ -10,7 +10,6 @@ from jaxtyping import Array
 
 from jgprior import _defaults as defaults
 from jgprior._core.checks import check_counts, is_concrete
-from jgprior._core.compiling import quick_jit
 from jgprior._core.precision import precise_jit
 from jgprior._core.trees import count_parameters, flatten, map_parameters
 from jgprior._core.types import Key, Progress, Scalar, Theta, Thetas, Vector
@@ -107,14 +106,14 @@ class MAP(Method):
     def start(self, key: Key, energy: Energy) -> _State:
         return self.start_at(key, energy, energy.extend(energy.like))
 
-    @quick_jit
+    @eqx.filter_jit
     def start_at(self, key: Key, energy: Energy, z: Vector) -> _State:
         if self.is_lbfgs and (smoothed := smooth_l1(energy)):
             z = smoothed.lift(z)
         state = self._optimizer().init(self._variables(energy, z))
         return strongly_typed(_State(z, state, jnp.asarray(0), jnp.asarray(0), key))
 
-    @quick_jit
+    @eqx.filter_jit
     def advance(self, energy: Energy, state: _State, begin: Any, end: Any, block: Minibatch | None = None) -> _State:
         if not self.is_lbfgs:
             descend = lambda i, state, rows: self.descend(
@@ -157,7 +156,7 @@ class MAP(Method):
         return smoothed.lower(state.z) if smoothed else state.z
 
     def finish(self, energy: Energy, state: _State) -> MAPFit:
-        return (MAP._finish if energy.is_stream else quick_jit(MAP._finish))(self, energy, state)
+        return (MAP._finish if energy.is_stream else eqx.filter_jit(MAP._finish))(self, energy, state)
 
     def _finish(self, energy: Energy, state: _State) -> MAPFit:
         z = state.z

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 from jgprior import _defaults as defaults
 from jgprior._core.checks import check_counts, check_range
 from jgprior._core.compiling import CPU_OPTIONS, quick_jit
-from jgprior._core.precision import precise_jit, precisely
+from jgprior._core.precision import precisely
 from jgprior._core.threads import in_threads, on_one_cpu
 from jgprior._core.trees import flatten, unflatten_samples
 from jgprior._core.types import Key, Progress, Theta, Vector
@@ -176,13 +176,15 @@ class NUTS(Method):
 
         return strongly_typed(jax.lax.fori_loop(begin, end, step, chain))
 
-    @precise_jit
+    @quick_jit
+    @precisely
     def _advance_one(self, energy: Energy, state: _State, begin: Any, end: Any, index: Any) -> _Chain:
         return self._advance_chain(
             energy, state.geometry, jax.tree.map(lambda leaf: leaf[index], state.chains), begin, end
         )
 
-    @precise_jit
+    @quick_jit
+    @precisely
     def _advance_all(self, energy: Energy, state: _State, begin: Any, end: Any) -> _Chain:
         one = lambda chain: self._advance_chain(energy, state.geometry, chain, begin, end)
         return jax.lax.map(one, state.chains) if self.num_chains == 1 else jax.vmap(one)(state.chains)
@@ -194,7 +196,8 @@ class NUTS(Method):
             )
         return state._replace(chains=self._advance_all(energy, state, begin, end))
 
-    @precise_jit
+    @quick_jit
+    @precisely
     def finish(self, energy: Energy, state: _State) -> NUTSSamples:
         geometry, chains = state.geometry, state.chains
         draws = geometry.colour(chains.draws)

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
 from jgprior._core.batches import Rows
-from jgprior._core.compiling import quick_jit
 from jgprior._core.trees import as_pytree, count_samples, split_parameters, take_sample
 from jgprior._core.types import Batch, LossFn, Scalar, Theta, Thetas
 from jgprior.models import Model
@@ -39,7 +38,7 @@ def _average(fn: Callable[[Theta], tuple[Any, Any]], thetas: Thetas, num_rows: i
     return log_total - jnp.log(count), jax.tree.map(lambda total: total / count, sums)
 
 
-@quick_jit
+@eqx.filter_jit
 def _loss_totals(loss_fn: LossFn, thetas: Thetas, rows: Rows) -> Float[Array, "2"]:
     def both(theta: Theta) -> tuple[Any, Any]:
         losses = rows.losses(loss_fn, theta)
@@ -80,7 +79,7 @@ def class_probabilities(distribution: Any) -> Any:
     return distribution.probs if isinstance(distribution, dist.CategoricalLogits | dist.CategoricalProbs) else None
 
 
-@quick_jit
+@eqx.filter_jit
 def predict(model: Model, thetas: Thetas, x: Any) -> Prediction:
     """The model average's class probabilities, or its mean and standard deviation."""
     x = jax.tree.map(jnp.asarray, x)
@@ -113,7 +112,7 @@ class Evaluation(NamedTuple):
     y falling below each decile."""
 
 
-@quick_jit
+@eqx.filter_jit
 def _prediction_totals(model: Model, thetas: Thetas, rows: Rows) -> dict[str, Any]:
     batch, weights = rows.batch, jnp.ones(rows.count) if rows.weights is None else rows.weights
     if not isinstance(batch, tuple | list) or len(batch) != 2:

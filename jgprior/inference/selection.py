@@ -14,7 +14,6 @@ from jaxtyping import Array, ArrayLike, Float, Int
 from jgprior import _defaults as defaults
 from jgprior._core.batches import Rows, count_rows, row_bytes, take_rows
 from jgprior._core.checks import as_float, check_counts, check_range
-from jgprior._core.compiling import quick_jit
 from jgprior._core.precision import precise_jit
 from jgprior._core.trees import flatten, parameter_axis, ravel, unflatten_samples
 from jgprior._core.types import Batch, Key, LossFn, Scalar, Theta, Thetas, Vector
@@ -142,7 +141,7 @@ class Search(eqx.Module):
     def total_steps(self) -> int:
         return len(self.lams) * len(self.strengths)
 
-    @quick_jit
+    @eqx.filter_jit
     def start(self) -> tuple[Any, Any]:
         starts = jnp.tile(flatten(self.init), (self.num_folds + self.keep_fits, 1))
         blank = jnp.zeros((self.total_steps, len(starts)), jnp.result_type(float, starts))
@@ -187,7 +186,7 @@ class Search(eqx.Module):
 
         return jax.lax.fori_loop(begin, end, every_fold, state)
 
-    @quick_jit
+    @eqx.filter_jit
     def finish(self, state: Any) -> CrossValidation:
         (losses, converged, fits), shape = state[1], (len(self.lams), len(self.strengths), -1)
         sizes = jnp.bincount(self.folds, length=self.num_folds).astype(losses.dtype)
@@ -195,7 +194,7 @@ class Search(eqx.Module):
         return CrossValidation(self.lams, self.strengths, losses, sizes, converged, fits)
 
 
-@quick_jit
+@eqx.filter_jit
 def score_candidates(
     make_posterior: Callable[[Any, Scalar, Scalar], Posterior],
     init: Theta,

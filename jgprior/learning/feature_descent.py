@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from jgprior._core.precision import precise_jit
+from jgprior._core.compiling import quick_jit
+from jgprior._core.precision import precisely
 from jgprior._core.sharding import shard
 from jgprior._core.types import Scalar
 from jgprior.learning.episode import Episode, Forecast, forecast, free_energy
@@ -58,7 +59,8 @@ def _penalty(prior: FeaturePrior, start: FeaturePrior) -> Scalar:
     return value / 2
 
 
-@precise_jit
+@quick_jit
+@precisely
 def _descend(
     like: FeaturePrior, state: Any, starts: Any, rows: Episode, windows: Windows, rates: Any, share: Scalar, length: int
 ) -> Any:
@@ -78,7 +80,8 @@ def _descend(
     return jax.lax.fori_loop(0, len(rates), step, state)
 
 
-@precise_jit
+@quick_jit
+@precisely
 def _forecasts(
     like: FeaturePrior, positions: Any, rows: Episode, seen: Windows, scored: Windows, tilt: Any, n: int
 ) -> Forecast:

@@ -13,7 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from jgprior._core.precision import precise_jit
+from jgprior._core.compiling import quick_jit
+from jgprior._core.precision import precisely
 from jgprior._core.types import Key, Progress, Scalar
 from jgprior.inference import Posterior
 from jgprior.inference.linear import LinearRows, Site, coefficient_places, count_own, own_parameters
@@ -100,7 +101,8 @@ class _Model(eqx.Module):
         return self(position)[0][None]
 
 
-@precise_jit
+@quick_jit
+@precisely
 def _settings(model: _Model, positions: Any) -> tuple[Any, Any]:
     return jax.lax.map(lambda position: model(position)[1], positions)
 

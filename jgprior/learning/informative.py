@@ -12,7 +12,6 @@ from jax.scipy.special import gammaln, xlogy
 from jaxtyping import Array, Float
 
 from jgprior._core.checks import check_counts, checked_scalar
-from jgprior._core.compiling import quick_jit
 from jgprior._core.trees import flatten, parameter_axis, ravel, take_sample
 from jgprior._core.types import Batch, Key, LossFn, Number, Scalar, Theta
 from jgprior.errors import FitError, InputError
@@ -60,7 +59,7 @@ def _discrete(key: Key, loss_fn: LossFn, prior: Prior, source: Any, n: int, lam:
     return Discrete(base.atoms, shares @ jax.nn.softmax(log_prior - lam * totals))
 
 
-@quick_jit
+@eqx.filter_jit
 def _fit_all(key: Key, method: Any, loss_fn: LossFn, prior: Prior, init: Theta, tasks: Tasks, lam: Scalar) -> Any:
     def one(key: Key, rows: Batch) -> Any:
         fit = method.fit(key, Posterior(loss_fn, prior, rows, lam), init)

@@ -2,12 +2,12 @@
 
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jgprior._core.batches import Rows, count_rows, take_rows
-from jgprior._core.compiling import quick_jit
 from jgprior._core.trees import named_parameters
 from jgprior._core.types import Batch, Key, Theta
 from jgprior.bounds.kinds import MEANING
@@ -81,7 +81,7 @@ def _true_risk(key: Key, certificate: Certificate, risk: Risk, simulator: Simula
     return risk.unit * map_samples(of_theta, certificate.sample(key, _TRUE_RISK_DRAWS)).mean()
 
 
-@quick_jit
+@eqx.filter_jit
 def _test_risk(key: Key, certificate: Certificate, risk: Risk, like: Theta, test: Batch) -> Any:
     passes = -(-_TEST_DRAWS // count_rows(test))
     return risk.unit * risk_by_draws(key, risk, like, certificate.posterior.flat_gaussian(like), Rows(test), passes)[0]
