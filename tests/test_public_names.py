@@ -1,6 +1,7 @@
 """What a release has offered stays. To record new names, run this file as a script."""
 
 import inspect
+import re
 import typing
 from pathlib import Path
 
@@ -8,9 +9,42 @@ import typer
 
 import jgprior as jg
 from jgprior import cli
+from jgprior.learning.descent import make_learner
 from jgprior.runner.config import schema
 
 RELEASED = Path(__file__).parent / "samples" / "public_names.txt"
+# These pass their `**options` on to another function.
+FORWARDS = {
+    "jgprior.learn_prior": make_learner,
+    "jgprior.learning.optimal_prior": jg.learning.informative_prior,
+    "jgprior.learning.iterate_prior": jg.learning.informative_prior,
+}
+
+
+def is_ours(item):
+    return getattr(item, "__module__", "").startswith("jgprior")
+
+
+def arguments(path, function):
+    parameters = [each for each in inspect.signature(function).parameters.values() if each.name not in ("self", "cls")]
+    for index, parameter in enumerate(parameters):
+        if parameter.kind is parameter.KEYWORD_ONLY:
+            yield f"{path}({parameter.name}=)"
+        elif parameter.kind is parameter.POSITIONAL_OR_KEYWORD:
+            yield f"{path}({index}: {parameter.name})"
+
+
+def members(path, kind):
+    """Methods with their arguments, fields, and the attributes that an estimator's `fit` sets."""
+    owners = list(filter(is_ours, kind.__mro__))
+    names = {name for owner in owners for name in (*vars(owner), *inspect.get_annotations(owner))}
+    if hasattr(kind, "get_params"):
+        names |= {name for owner in owners for name in re.findall(r"self\.(\w+_)\b", inspect.getsource(owner))}
+    for name in names:
+        if not name.startswith("_") and not name.startswith("set_"):  # scikit-learn makes `set_fit_request`
+            yield f"{path}.{name}"
+            if inspect.isfunction(method := getattr(kind, name, None)) or inspect.ismethod(method):
+                yield from arguments(f"{path}.{name}", method)
 
 
 def python_names(module):
@@ -19,12 +53,16 @@ def python_names(module):
             yield from python_names(item)
             continue
         yield (path := f"{module.__name__}.{name}")
-        function = item.__init__ if inspect.isclass(item) else item
-        for index, parameter in enumerate(inspect.signature(function).parameters.values()):
-            if parameter.kind is parameter.KEYWORD_ONLY:
-                yield f"{path}({parameter.name}=)"
-            elif parameter.kind is parameter.POSITIONAL_OR_KEYWORD and parameter.name != "self":
-                yield f"{path}({index - inspect.isclass(item)}: {parameter.name})"
+        if inspect.isclass(item):
+            yield from arguments(path, item.__init__)
+            yield from members(path, item)
+            continue
+        yield from arguments(path, item)
+        if path in FORWARDS:
+            yield from (name for name in arguments(path, FORWARDS[path]) if name.endswith("=)"))
+        result = inspect.signature(item).return_annotation
+        if inspect.isclass(result) and is_ours(result) and result.__name__ not in module.__all__:
+            yield from members(f"{path}()", result)
 
 
 def config_keys(section, prefix="config "):
@@ -48,5 +86,10 @@ def test_nothing_released_is_gone():
     assert set(RELEASED.read_text("utf-8").splitlines()) - offered() == set()
 
 
+def test_every_name_is_recorded():
+    assert offered() - set(RELEASED.read_text("utf-8").splitlines()) == set()
+
+
 if __name__ == "__main__":
-    RELEASED.write_text("".join(f"{name}\n" for name in sorted(offered())), "utf-8")
+    names = offered() | set(RELEASED.read_text("utf-8").splitlines())
+    RELEASED.write_text("".join(f"{name}\n" for name in sorted(names)), "utf-8")
