@@ -17,7 +17,7 @@ from jgprior import estimators
 pytestmark = pytest.mark.quick_compile
 
 SAMPLES = Path(__file__).parents[1] / "samples"
-PREDICTED = sorted(SAMPLES.glob("version_*/*.predicted.csv"))
+PREDICTED = sorted(SAMPLES.glob("*/*.predicted.csv"))
 
 
 @pytest.mark.parametrize("path", PREDICTED, ids=lambda path: f"{path.parent.name}/{path.name}")
