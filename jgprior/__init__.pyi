@@ -1,6 +1,7 @@
 from . import bounds as bounds
 from . import data as data
 from . import estimators as estimators
+from . import grouped as grouped
 from . import inference as inference
 from . import interop as interop
 from . import learning as learning

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import settings
 from jaxtyping import install_import_hook
 
-LAYERS = "_core", "regularizers", "models", "priors", "inference", "bounds", "certificates", "learning"
+LAYERS = "_core", "regularizers", "models", "priors", "inference", "bounds", "certificates", "grouped", "learning"
 install_import_hook([f"jgprior.{layer}" for layer in LAYERS], "shapes.checked")
 
 from jgprior import _catalog as catalog

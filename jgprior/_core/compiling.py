@@ -11,6 +11,8 @@ import jax.extend.core
 # On CPUs, JAX 0.10's older code generator compiles in half the time. Measure before using it elsewhere: NUTS and
 # prior learning run as fast under it, but annealing takes twice as long.
 CPU_OPTIONS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__[:2] == (0, 10) else {}
+# XLA hands sums over broadcast products to the YNNPACK library, which takes five times as long over short axes.
+SHORT_AXES = CPU_OPTIONS | {"xla_cpu_experimental_ynn_fusion_type": ""}
 
 
 def _is_outermost() -> bool:
@@ -19,12 +21,12 @@ def _is_outermost() -> bool:
         return current == jax.extend.core.get_opaque_trace_state()
 
 
-def quick_jit(function: Callable[..., Any], jit: Any = eqx.filter_jit) -> Any:
-    """`jit(function)`, with `CPU_OPTIONS` unless it is called inside a transform, where JAX forbids them."""
+def quick_jit(function: Callable[..., Any], jit: Any = eqx.filter_jit, options: dict[str, Any] = CPU_OPTIONS) -> Any:
+    """`jit(function)`, with the CPU compiler's `options` unless it is inside a transform, where JAX forbids them."""
     nested = jit(function)
-    if not CPU_OPTIONS:
+    if not options:
         return nested
-    outermost = jit(function, compiler_options=CPU_OPTIONS)
+    outermost = jit(function, compiler_options=options)
 
     @functools.wraps(function)
     def compiled(*arguments: Any, **keywords: Any) -> Any:

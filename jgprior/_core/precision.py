@@ -4,8 +4,9 @@ Accelerators multiply float32 in TF32 or bfloat16 by default, which puts noise o
 The setting holds only while these functions are traced, so the user's own code keeps theirs.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec, TypeVar
 
 import equinox as eqx
@@ -26,3 +27,11 @@ def precisely(function: Callable[P, T]) -> Callable[P, T]:
 
 def precise_jit(function: Callable[P, T]) -> Any:
     return eqx.filter_jit(precisely(function))
+
+
+@contextlib.contextmanager
+def in_float64() -> Iterator[None]:
+    """For this thread and this block alone. A TPU has no float64, so there the CPU does the work."""
+    device = jax.devices("cpu")[0] if jax.default_backend() == "tpu" else jax.config.values["jax_default_device"]
+    with jax.enable_x64(True), jax.default_device(device), jax.default_matmul_precision("highest"):
+        yield

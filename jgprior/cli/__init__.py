@@ -149,6 +149,9 @@ def learn_prior(
     target: Annotated[str | None, _column("The column to predict.")] = None,
     group: Annotated[str | None, _column("The column that names each row's group.")] = None,
     flexible: Annotated[bool, typer.Option("--flexible", help="Learn curves and features too.")] = False,
+    varying: Annotated[
+        str | None, typer.Option(metavar="COL,COL", help="The slopes that differ between groups; '' for none.")
+    ] = None,
     likelihood: Likelihood = None,
     exposure: Exposure = None,
     trials: Trials = None,
@@ -160,9 +163,9 @@ def learn_prior(
     from jgprior.cli import tables
 
     options = _columns(target, group, likelihood, exposure, trials, event, stderr, weight)
-    raise typer.Exit(
-        tables.learn_prior(arguments, out, options | {"task": "learn", "learn.flexible": flexible or None})
-    )
+    slopes = None if varying in (None, "auto") else [name.strip() for name in str(varying).split(",") if name.strip()]
+    learn = {"task": "learn", "learn.flexible": flexible or None, "learn.varying": slopes}
+    raise typer.Exit(tables.learn_prior(arguments, out, options | learn))
 
 
 @app.command()

@@ -7,32 +7,33 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jgprior.cli.tables import Request
+from jgprior.cli.request import Request
 from jgprior.data.cells import Layout
 from jgprior.data.tables import read_new_rows
 from jgprior.errors import InputError
-from jgprior.estimators.carried import CarriedPrior
-from jgprior.estimators.fitted import Fitted
-from jgprior.estimators.terms import readable_parameters
+from jgprior.estimators.results.carried import CarriedPrior
+from jgprior.estimators.results.fitted import Fitted
+from jgprior.estimators.results.opening import opened
+from jgprior.estimators.results.terms import readable_parameters
 from jgprior.runner.config.schema import Run
 from jgprior.runner.execution import devices
 from jgprior.runner.execution.folder import RunFolder
 from jgprior.runner.report.console import say, show_table
 from jgprior.runner.report.results import to_csv
-from jgprior.store.models import read_model
 
 
 def open_fitted(path: Path, trial: str | None = None, allow_code: bool = False) -> Fitted:
     """For a prior file, the model of a new group of which nothing has been seen."""
     devices.configure(Run())
-    if (stored := read_model(path, trial)) is None:
-        prior = CarriedPrior.load(path)
+    if isinstance(found := opened(path, trial=trial, allow_code=allow_code), CarriedPrior):
+        prior = found
         worth = f" It is worth about {prior.worth:.3g} rows, trials or units of exposure." * bool(
             np.isfinite(prior.worth)
         )
         say(f"This is {prior.description}.{worth}")
+        for problem in prior.convergence.problems() if prior.convergence else ():
+            say(f"Warning: {problem}", "yellow")
         return prior.without_rows()
-    found = Fitted.from_stored(stored, path, allow_code=allow_code)
     for warning in found.warnings:
         say(f"Warning: the fit of {path} was flagged: {warning}", "yellow")
     return found
@@ -86,14 +87,10 @@ def predict(
         far.append("Some predictions are NaN or infinite: their inputs lie far outside the training rows.")
     for note in (*data.notes, *surprises, *far):
         say(f"Warning: {note.removeprefix('Warning: ')}", "yellow")
-    if certificate := fitted.about.get("certificate"):
-        is_other = certificate["predictor"] == "randomised" and not randomised
-        lines = [
-            line
-            for line in certificate["statements"]
-            if line.startswith("For plain" if is_other else ("Certificate", "Objective"))
-        ]
-        say("\n".join(lines + ["The certificate itself covers `predict --randomised`."] * is_other))
+    if certificate := fitted.about.certificate:
+        is_other = certificate.predictor == "randomised" and not randomised
+        pointer = ["The certificate itself covers `predict --randomised`."] * is_other
+        say("\n".join([*certificate.claims(is_randomised=randomised), *pointer]))
     elif fitted.randomised is not None and not randomised:
         say("This model's certificate covers `predict --randomised`, not these averaged predictions.")
     _write(frame)

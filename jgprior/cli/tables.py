@@ -7,8 +7,8 @@ from typing import Any
 
 from jgprior._files import write_whole
 from jgprior.cli import studies
+from jgprior.cli.request import Request
 from jgprior.errors import InputError
-from jgprior.runner.config import building as configs
 from jgprior.runner.config import schema
 from jgprior.runner.config.overrides import flattened
 from jgprior.runner.execution.folder import RunFolder
@@ -18,36 +18,16 @@ _FAST_KEYS = {"prior.vague", "prior.tilt_weight", "prior.file", "grid.seed", "gr
 _STUDY_SECTIONS = ("model", "prior", "select", "inference", "temperature", "log_marginal", "metrics", "grid", "arms")
 
 
-@dataclasses.dataclass(frozen=True)
-class Request:
-    name: str
-    tables: list[str]
-    options: Mapping[str, Any]
-    """The flags, as config keys."""
-    overrides: list[str]
-    version: int = configs.FORMAT_VERSION
-
-    @property
-    def keys(self) -> set[str]:
-        return {override.partition("=")[0] for override in self.overrides}
-
-    def config(self, extra: Mapping[str, Any] | None = None) -> configs.Config:
-        first, *others = (str(Path(table).absolute()) for table in self.tables)
-        given = {key: value for key, value in self.options.items() if value is not None}
-        document = {"name": self.name, "data": {"name": first, "files": others, "test": 0}, **given, **(extra or {})}
-        return configs.assemble(document, self.overrides, Path.cwd(), self.version)
-
-
 def table_defaults(is_classification: bool, cells: int) -> dict[str, Any]:
-    from jgprior.estimators.defaults import as_settings
+    from jgprior.estimators.fits.defaults import as_settings
 
     return as_settings(is_classification, cells)
 
 
 def _spelled_out(request: Request, settings: schema.Settings, data: Any, cells: int) -> dict[str, Any]:
     """The defaults as a study would state them, less those that a choice of the user's own contradicts."""
-    from jgprior.estimators.defaults import as_settings
-    from jgprior.estimators.setting import likelihood_name
+    from jgprior.estimators.fits.defaults import as_settings
+    from jgprior.estimators.inputs.setting import likelihood_name
     from jgprior.models import likelihoods
     from jgprior.runner.recipes import prior_files
 
@@ -81,7 +61,7 @@ def _spelled_out(request: Request, settings: schema.Settings, data: Any, cells: 
 def fit(table: Path, out: Path, options: Mapping[str, Any], overrides: list[str]) -> int:
     request = Request(table.stem or "table", [str(table)], options, overrides, (folder := RunFolder(out)).version)
     settings = request.config().trials[0].settings
-    from jgprior.estimators.defaults import MAX_CELLS_IN_FLOAT64
+    from jgprior.estimators.inputs.setting import MAX_CELLS_IN_FLOAT64
     from jgprior.runner.recipes.sources import load_source
 
     data: Any = load_source(settings)
@@ -110,8 +90,9 @@ def _from_models(request: Request, out: Path) -> int:
     import json
 
     from jgprior.cli.models import open_fitted
-    from jgprior.estimators.portrait import portrait
-    from jgprior.estimators.sites import learn_from_sites
+    from jgprior.estimators.earlier.portrait import portrait
+    from jgprior.estimators.earlier.sites import learn_from_sites
+    from jgprior.runner.recipes.methods import make_request
     from jgprior.runner.report.single import prior_page
     from jgprior.store.folder import to_json
 
@@ -119,20 +100,20 @@ def _from_models(request: Request, out: Path) -> int:
         "learn.center_scale",
         "learn.spread_scale",
         "learn.vague",
+        "learn.varying",
         "seed",
     } or request.options.get("learn.flexible"):
         raise InputError(
-            "From fitted models, learn-prior takes only seed and learn.center_scale, spread_scale and vague, not "
-            f"{'--flexible' if wrong is True else min(wrong)}."
+            "From fitted models, learn-prior takes only seed and learn.center_scale, spread_scale, varying and vague, "
+            f"not {'--flexible' if wrong is True else min(wrong)}."
         )
     if out.exists():
         raise InputError(f"{out} already exists, and is left as it is. Choose another --out.")
-    settings = dataclasses.replace(request, tables=["t.csv"], options={"data.target": "y"}).config().trials[0].settings
-    sites, options = {path: open_fitted(Path(path)) for path in request.tables}, settings.learn
-    prior, warnings = learn_from_sites(
-        list(sites.values()), options.center_scale, options.spread_scale, settings.seed, None
-    )
-    prior.with_vague_component(options.vague).save(out)
+    options = {"data.target": "y", "learn.varying": request.options.get("learn.varying")}
+    settings = dataclasses.replace(request, tables=["t.csv"], options=options).config().trials[0].settings
+    sites = {path: open_fitted(Path(path)) for path in request.tables}
+    prior, warnings = learn_from_sites(list(sites.values()), make_request(settings))
+    prior.save(out)
     page = out.with_name(f"{out.name}.run") / "report.html"
     write_whole(page, prior_page(json.loads(to_json(portrait(prior, sites))), warnings, (), name=request.name))
     for warning in warnings:
@@ -146,7 +127,7 @@ def _from_tables(request: Request, out: Path, folder: RunFolder) -> int:
         raise InputError("Learning from tables needs --target COL.")
     settings = request.config().trials[0].settings
     family_keys = {"model", "lam", "learn.method", *(f"learn.{key}" for key in schema.FAMILY_KEYS)}
-    is_family = settings.learn.tilt_weight or any(
+    is_family = settings.learn.tilt_weight not in (None, 0, "search") or any(
         key in family_keys or key.rpartition(".")[0] in family_keys or key.startswith(("model.", "learn.family."))
         for key in request.keys
     )

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,14 @@ def _is_constant(values: np.ndarray, low: float, high: float) -> bool:
     """Up to the rounding of float64, or, among a few values that are not whole, of float32."""
     size = max(abs(low), abs(high))
     return high - low <= 1e-13 * size or (high - low <= 3e-7 * size and high % 1 != 0 and len(np.unique(values)) <= 3)
+
+
+def _typical_error(data: Dataset) -> float:
+    """The median, which one estimate that is all but unknown does not rule. A bad error is refused later."""
+    errors = data.column.to_numpy(float)
+    is_valid = np.isfinite(errors) & (errors > 0)
+    weights = None if data.weights is None else data.weights[is_valid]
+    return float(np.quantile(errors[is_valid], 0.5, weights=weights, method="inverted_cdf")) if is_valid.any() else 1.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -122,6 +130,8 @@ class Encoding:
         target = column(str(data.target.name), as_array(data.target), True)
         if target.levels is None:
             centre, scale = (target.mean, target.scale or 1.0) if scale_target else (0.0, 1.0)
+            if scale_target and data.role == "stderr":  # estimates can agree by chance, far within their errors
+                scale = float(np.hypot(target.scale, _typical_error(data)))
             target = dataclasses.replace(target, mean=centre, scale=scale)
         extra = None if data.column is None else column(str(data.column.name), as_array(data.column), True)
         encoding = cls(columns, target, role=data.role, extra=extra, units=data.units)
@@ -155,6 +165,10 @@ class Encoding:
                 column = dataclasses.replace(old, levels=levels, shares=shares)
             known[column.name] = column
         return known
+
+    def features_of(self, names: Collection[str]) -> np.ndarray:
+        """True for each feature that comes from one of these columns."""
+        return np.array([column.name in names for column in self.columns for _ in column.feature_names], bool)
 
     def spans(self) -> Iterator[tuple[Column, slice]]:
         start = 0

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import os
+from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -13,20 +14,23 @@ from sklearn.utils.validation import check_is_fitted
 from threadpoolctl import ThreadpoolController
 
 from jgprior import _defaults
+from jgprior._core.precision import in_float64
 from jgprior.data.dataset import Dataset
 from jgprior.data.frames import to_pandas
 from jgprior.errors import InputError
-from jgprior.estimators import advice, assessment
-from jgprior.estimators.carried import CarriedPrior
-from jgprior.estimators.fitted import Fitted
-from jgprior.estimators.fitting import fit_table
-from jgprior.estimators.frames import announce, labels_of, new_data, seed_of, training_data
-from jgprior.estimators.setting import ROLES, check_rows, fit_encoding, in_float64, likelihood_name
-from jgprior.estimators.terms import readable_parameters
+from jgprior.estimators.fits import advice, assessment
+from jgprior.estimators.fits.fitting import fit_table
+from jgprior.estimators.inputs.frames import announce, labels_of, new_data, seed_of, training_data
+from jgprior.estimators.inputs.setting import ROLES, check_rows, fit_encoding, likelihood_name
+from jgprior.estimators.records import About
+from jgprior.estimators.results.carried import CarriedPrior
+from jgprior.estimators.results.fitted import Fitted
+from jgprior.estimators.results.opening import opened
+from jgprior.estimators.results.terms import readable_parameters
 from jgprior.inference import predictive
 from jgprior.inference.linear import LinearRows
 from jgprior.models import likelihoods
-from jgprior.store.models import read_model, write_model
+from jgprior.store.models import write_model
 
 PathLike = str | os.PathLike[str]
 _SMALL_TABLE = 10**6
@@ -47,7 +51,7 @@ class _Estimator(BaseEstimator):
         tags.input_tags.allow_nan = True
         return tags
 
-    def _table(self, X: Any, y: Any, has_classes: bool, **keywords: Any) -> tuple[Dataset, dict[str, Any], str, Any]:
+    def _table(self, X: Any, y: Any, has_classes: bool, **keywords: Any) -> tuple[Dataset, About, str, Any]:
         """The rows, what is noted about them, the likelihood, and the prior."""
         prior, roles = self.prior, {role: getattr(self, role, None) for role in ROLES}
         is_file = isinstance(prior, str | os.PathLike) and prior != "wide"
@@ -67,19 +71,17 @@ class _Estimator(BaseEstimator):
                 f"That {'prior' if known else 'likelihood'} is for a {'Regressor' if has_classes else 'Classifier'}. "
                 "Use one."
             )
-        names = (
-            carried.source.get("input_names", list(known.by_name) * (len(known.by_name) == 1))
-            if carried and known
-            else None
-        )
-        data, about = training_data(X, y, name, roles, known=known, names=names, **keywords)
+        names = carried.record.input_names if carried and known else None
+        if known and names is None:  # only one column can be told by its place
+            names = tuple(known.by_name) if len(known.by_name) == 1 else ()
+        data, naming = training_data(X, y, name, roles, known=known, names=names, **keywords)
         if is_file:
             prior = CarriedPrior.load(prior, encoding=known or fit_encoding(data, name))
-        if carried and "classes" in about:
-            about["classes"] = carried.source.get("classes", {}) | about["classes"]
-        return data, about | {"from_frame": to_pandas(X) is not None}, name, prior
+        if carried and naming.classes is not None:
+            naming = naming.but(classes={**(carried.record.classes or {}), **naming.classes})
+        return data, About(from_frame=to_pandas(X) is not None).named_as(naming), name, prior
 
-    def _fit(self, data: Dataset, about: dict[str, Any], name: str, prior: Any) -> Self:
+    def _fit(self, data: Dataset, about: About, name: str, prior: Any) -> Self:
         # On a small table, NumPy's threads only take the cores from JAX's.
         with _thread_pools().limit(limits=1 if data.features.size < _SMALL_TABLE else None, user_api="blas"):
             options: Any = {"lam": self.lam, "vague": self.vague, "method": self.method}
@@ -89,15 +91,17 @@ class _Estimator(BaseEstimator):
                 notes += advice.on_target(data)
             if found.prior is None and len(data) >= advice.LEAST_ROWS:
                 notes += assessment.notes_on_residuals(assessment.cross_validated(found))
-        return self._adopt(
-            dataclasses.replace(found.fitted, about=found.fitted.about | about | {"advice": notes}), speak=True
-        )
+        return self._adopt_fit(found.fitted, about, notes)
+
+    def _adopt_fit(self, fitted: Fitted, of_table: About, notes: Sequence[str]) -> Self:
+        about = fitted.about.named_as(of_table).but(from_frame=of_table.from_frame, advice=tuple(notes))
+        return self._adopt(dataclasses.replace(fitted, about=about), speak=True)
 
     def _adopt(self, fitted: Fitted, *, speak: bool = False) -> Self:
-        self.fitted_, self.warnings_, self.notes_ = fitted, list(fitted.warnings), list(fitted.about.get("advice", ()))
+        self.fitted_, self.warnings_, self.notes_ = fitted, list(fitted.warnings), list(fitted.about.advice)
         self.n_features_in_ = len(names := self._names or list(fitted.encoding.by_name))
         self.__dict__.pop("feature_names_in_", None)
-        if fitted.about.get("from_frame", True):
+        if fitted.about.from_frame:
             self.feature_names_in_ = np.array(names, object)
         if speak:
             announce(self.warnings_, self.notes_)
@@ -105,7 +109,7 @@ class _Estimator(BaseEstimator):
 
     @property
     def _names(self) -> list[str]:
-        return self.fitted_.about.get("input_names", [])
+        return list(self.fitted_.about.input_names or ())
 
     def _rows(self, X: Any, y: Any = None) -> Dataset:
         check_is_fitted(self)
@@ -212,7 +216,7 @@ class Classifier(ClassifierMixin, _Estimator):
                 "Unknown label type: continuous. For numbers use Regressor; for classes, make y categorical or text."
             )
         if self.certify:
-            from jgprior.estimators.certifying import Plan, certify_table
+            from jgprior.estimators.fits.certifying import Plan, certify_table
 
             method = "pac_bayes" if self.certify is True else self.certify
             plan = Plan.of(
@@ -225,10 +229,10 @@ class Classifier(ClassifierMixin, _Estimator):
         if plan is None:
             return self._fit(data, about, name, prior)
         fitted, self.certificate_, _ = certify_table(data, plan, name, prior)
-        return self._adopt(dataclasses.replace(fitted, about=fitted.about | about | {"advice": data.notes}), speak=True)
+        return self._adopt_fit(fitted, about, data.notes)
 
     def _adopt(self, fitted: Fitted, *, speak: bool = False) -> Self:
-        labels = labels_of(fitted.encoding.classes or (), fitted.about.get("classes", {}))
+        labels = labels_of(fitted.encoding.classes or (), fitted.about.classes or {})
         is_ordered = fitted.likelihood_name != "auto" and fitted.likelihood.is_ordered
         self._order = np.arange(len(labels)) if is_ordered else np.argsort(labels)
         self.classes_ = labels[self._order]
@@ -313,13 +317,6 @@ class Regressor(RegressorMixin, _Estimator):
         return self.fitted_.survival(data, time)
 
 
-def fitted_of(given: Any) -> Fitted:
-    found = load(given) if isinstance(given, str | os.PathLike) else given
-    if not hasattr(found, "fitted_"):
-        raise InputError(f"With no y, X must list fitted estimators or their paths, not a {type(found).__name__}.")
-    return found.fitted_
-
-
 def load(path: PathLike, *, like: Any = None, trial: str | None = None, allow_code: bool = False) -> Any:
     """The estimator in a saved model or a `jgprior fit` folder, or the prior in a prior file.
 
@@ -328,9 +325,8 @@ def load(path: PathLike, *, like: Any = None, trial: str | None = None, allow_co
         trial: Which one, if the folder has several.
         allow_code: Import the folder's own model, if it has one. Nothing else ever runs code.
     """
-    if (stored := read_model(path, trial)) is None:
-        return CarriedPrior.load(path, like)
-    fitted = Fitted.from_stored(stored, path, allow_code=allow_code, like=like)
+    if isinstance(fitted := opened(path, like=like, trial=trial, allow_code=allow_code), CarriedPrior):
+        return fitted
     encoding, name = fitted.encoding, fitted.likelihood_name
     if encoding.classes is not None:
         return Classifier(likelihood="auto" if name == "classes" else name)._adopt(fitted)

@@ -89,66 +89,6 @@ class Spectrum(NamedTuple):
         return (self.scale[:, None] * self.vectors * sizes) @ self.vectors.T
 
 
-class NewtonState(NamedTuple):
-    z: Vector
-    step: Vector
-    """The one that led to `z`."""
-    value: Scalar
-    spectrum: Spectrum
-    decrement: Scalar
-    """How many nats the quadratic model could still gain."""
-    step_size: Scalar
-    num_steps: Array
-
-    @classmethod
-    def at(cls, z: Vector) -> "NewtonState":
-        one, blank = jnp.ones((), z.dtype), Spectrum(z, z, jnp.zeros((len(z), len(z)), z.dtype))
-        return cls(z, jnp.zeros_like(z), one * jnp.nan, blank, one * jnp.inf, one, jnp.zeros((), int))
-
-    @property
-    def converged(self) -> Array:
-        return jnp.isfinite(self.value) & (self.decrement <= 1e-3 + resolution(self.value))
-
-
-def newton(f: Function, state: NewtonState, max_steps: Any, model: Any = None) -> NewtonState:
-    """Damped Newton steps. It compiles faster than L-BFGS, and leaves the Hessian at the mode.
-
-    `model(z)` gives the value, gradient and Hessian, where there is a faster way than differentiating `f`.
-    """
-    tolerance = 10 * jnp.finfo(state.z.dtype).eps
-
-    def step(state: NewtonState) -> NewtonState:
-        value, gradient, hessian = model(state.z) if model else quadratic_model(f, state.z)
-        spectrum = Spectrum.of(hessian)
-        root = spectrum.inverse_root()
-        whitened = gradient @ root
-        direction, decrement = -root @ whitened, whitened @ whitened / 2
-
-        def too_long(size: Scalar) -> Array:
-            gain = value - f(state.z + size * direction)
-            # A gain far beyond the slope's promise is an overflow or a cancellation, not a better point.
-            plausible = gain <= 20 * size * decrement + 1 + resolution(value)
-            return (size > 1e-9 * longest) & ~((gain >= 0.1 * size * decrement - resolution(value)) & plausible)
-
-        # Where the curvature vanishes, the full step would be too long for any backtracking.
-        longest = jnp.fmin(1, 1e3 * (1 + jnp.abs(state.z).max()) / jnp.abs(direction).max())
-        size = jax.lax.while_loop(too_long, lambda size: size / 3, longest)
-        # Below the energy's resolution, a decrement that has stopped shrinking is rounding noise.
-        stuck = (decrement < resolution(value)) & (decrement > state.decrement / 2)
-        move, count = jnp.where(size > 1e-9 * longest, size * direction, 0), state.num_steps + 1
-        taken = NewtonState(
-            state.z + move, move, value, spectrum, decrement, jnp.where(stuck, 0, size / longest), count
-        )
-        # The value can be finite where its derivatives overflow. Most of the last step is then taken back.
-        back = state._replace(z=state.z - 0.75 * state.step, step=state.step / 4, step_size=state.step_size / 4)
-        return choose(jnp.isfinite(value + decrement), taken, back._replace(num_steps=count))
-
-    def unfinished(state: NewtonState) -> Array:
-        return (state.num_steps < max_steps) & (state.decrement > tolerance) & (state.step_size > 1e-9)
-
-    return jax.lax.while_loop(unfinished, step, state)
-
-
 class _BFGSState(NamedTuple):
     z: Vector
     value: Scalar

@@ -12,6 +12,7 @@ from jgprior._core.types import Key, Scalar, Vector
 from jgprior.inference import curvature
 from jgprior.inference.energy import Energy
 from jgprior.inference.map import MAP
+from jgprior.inference.newton import NewtonState, newton
 from jgprior.priors.tilted import untilted
 
 MAX_DENSE = 1000
@@ -58,9 +59,9 @@ def dense_geometry(key: Key, energy: Energy, max_steps: int = 2000) -> Geometry:
 
 @precise_jit
 def _polish(energy: Energy, z: Vector, max_steps: int) -> Geometry:
-    found = curvature.newton(lambda z: energy(z), curvature.NewtonState.at(z), max_steps)
-    root, scale = found.spectrum.inverse_root(), found.spectrum.scale
-    return Geometry(found.z, root, scale, found.value, found.converged, found.spectrum.is_positive_definite)
+    found = newton(lambda z: energy(z), NewtonState.at(z), max_steps)
+    root, scale = found.factor.inverse_root(), found.factor.scale
+    return Geometry(found.z, root, scale, found.value, found.converged, found.factor.is_positive_definite)
 
 
 def diagonal_geometry(key: Key, energy: Energy, max_steps: int = 2000) -> Geometry:

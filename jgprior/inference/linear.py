@@ -1,4 +1,4 @@
-"""Newton's method for a model that is linear in θ, compiled once for any number of rows up to a capacity.
+"""The losses and derivatives of a model that is linear in θ, compiled once for any number of rows up to a capacity.
 
 θ is flat, as `models.Linear` flattens it: the biases, the likelihood's own parameters, and then the weights.
 """
@@ -19,7 +19,6 @@ from jgprior._core.trees import choose
 from jgprior._core.types import Scalar, Vector
 from jgprior.inference import curvature
 from jgprior.models.likelihoods import Likelihood
-from jgprior.priors.gaussians import Gaussians
 
 _BLOCKS = ((256, 16), (1024, 64))
 """Rows in a block, and blocks. The loops stop after the last block that has rows."""
@@ -73,6 +72,12 @@ def own_parameters(likelihood: Likelihood, flat: Any) -> dict[str, Any]:
     for name, value in sorted(likelihood.parameters().items()):
         found[name] = flat[..., start : (start := start + value.size)].reshape((*flat.shape[:-1], *value.shape))
     return found
+
+
+def linear_like(likelihood: Likelihood, num_inputs: int) -> dict[str, np.ndarray]:
+    """`Linear.init`, without JAX."""
+    shape = likelihood.output_shape
+    return {"bias": np.zeros(shape), **likelihood.parameters(), "weight": np.zeros((num_inputs, *shape))}
 
 
 def coefficient_places(likelihood: Likelihood, size: int) -> np.ndarray:
@@ -147,6 +152,19 @@ class Design(NamedTuple):
 
         return self._over_blocks(add, (jnp.zeros(self.blocks.weights.shape[-1], z.dtype), jnp.zeros_like(z)))
 
+    def totals(self, z: Vector, lam: Scalar | None) -> tuple[Scalar, Vector, Scalar]:
+        """Σ weight·ℓ, its gradient, and, if λ is given, ln Σ weight·exp(−λℓ)."""
+
+        def add(total: Any, index: Any, block: LinearRows) -> Any:
+            losses, slopes = jax.vmap(jax.value_and_grad(self._loss))(self._arguments(z, block), block)
+            is_real = block.weights > 0
+            losses, slopes = jnp.where(is_real, losses, 0), jnp.where(is_real[:, None], slopes, 0)
+            log_sum = 0 if lam is None else jax.nn.logsumexp(jnp.log(block.weights) - lam * losses)
+            gradient = self._pull_back(block.weights[:, None] * slopes, block.x)
+            return total[0] + block.weights @ losses, total[1] + gradient, jnp.logaddexp(total[2], log_sum)
+
+        return self._over_blocks(add, (jnp.zeros((), z.dtype), jnp.zeros_like(z), jnp.full((), -jnp.inf, z.dtype)))
+
     def curvature(self, z: Vector, weights: Any, spread: Any = None) -> tuple[Vector, Any, Vector]:
         """Σ weight·∇ℓ, and Σ weight·∇²ℓ + Σ spread·∇ℓ∇ℓᵀ; and Σ spread·∇ℓ."""
         outputs = count_own(self.likelihood)[0]
@@ -170,62 +188,11 @@ class Design(NamedTuple):
         return self._over_blocks(add, (jnp.zeros_like(z), jnp.zeros((len(z), len(z)), z.dtype), jnp.zeros_like(z)))
 
 
-@_jit
-@precisely
-def _laplace(design: Design, mean: Vector, root: Any, lam: Scalar, tilt: Scalar | None) -> Any:
-    weights, total = design.blocks.weights, jnp.maximum(design.blocks.weights.sum(), 1e-30)
-
-    def energy(noise: Vector) -> tuple[Scalar, Any]:
-        """And, under a tilt, n times each row's share of the likelihood."""
-        losses = jnp.where(weights > 0, lam * design.losses(mean + root @ noise), 0)
-        value = jnp.sum(weights * losses)
-        if tilt is None:
-            return value + noise @ noise / 2, None
-        terms = jnp.log(weights / total + 1e-300) - losses
-        gap = weights.sum() * jax.nn.logsumexp(terms) + value
-        return value + tilt * gap + noise @ noise / 2, weights.sum() * jax.nn.softmax(terms)
-
-    def quadratic(noise: Vector) -> Any:
-        value, shares = energy(noise)
-        if tilt is None:
-            gradient, hessian, _ = design.curvature(mean + root @ noise, lam * weights)
-        else:
-            tilted = lam * (weights + tilt * (weights - shares)) + 1e-300 * weights
-            gradient, hessian, centre = design.curvature(
-                mean + root @ noise, tilted * (weights > 0), tilt * lam**2 * shares
-            )
-            hessian -= jnp.outer(centre, centre) / (tilt * lam**2 * total)
-        return value, gradient @ root + noise, root.T @ hessian @ root + jnp.eye(len(noise), dtype=noise.dtype)
-
-    found = curvature.newton(lambda noise: energy(noise)[0], curvature.NewtonState.at(0 * mean), _MAX_STEPS, quadratic)
-    spectrum = found.spectrum
-    log_evidence = jnp.log(spectrum.scale).sum() - jnp.log(jnp.abs(spectrum.values)).sum() / 2 - found.value
-    return (
-        log_evidence,
-        mean + root @ found.z,
-        root @ spectrum.inverse_root(),
-        found.converged & spectrum.is_positive_definite,
-    )
-
-
-def _padded(array: np.ndarray, size: int) -> np.ndarray:
+def padded_to(array: np.ndarray, size: int) -> np.ndarray:
     """A vector with zeros, or a matrix with the identity."""
     found = np.zeros(size) if array.ndim == 1 else np.eye(size)
     found[tuple(map(slice, array.shape))] = array
     return found
-
-
-def laplace(design: Design, prior: Gaussians, lam: float = 1.0, tilt: float = 0.0) -> tuple[Gaussians, np.ndarray]:
-    """Laplace's posterior under each Gaussian, weighted by its evidence; and which of them converged.
-
-    With a `tilt` w, the prior is times exp(−w·n·J), with J taken under these rows.
-    """
-    size, settings = prior.means.shape[1], (float(lam), float(tilt) if tilt and lam and design.count else None)
-    parts = zip(prior.means, prior.roots, strict=True)
-    fits = [_laplace(design, _padded(mean, design.size), _padded(root, design.size), *settings) for mean, root in parts]
-    evidence, means, roots, converged = (np.stack(arrays) for arrays in zip(*fits, strict=True))
-    log_weights = np.where(np.isfinite(evidence), prior.log_weights + evidence, -np.inf)
-    return Gaussians(log_weights, means[:, :size], roots[:, :size, :size], prior.like), converged
 
 
 @_jit
@@ -235,7 +202,7 @@ def _curvature(design: Design, z: Vector) -> Any:
 
 
 def site_at(design: Design, theta: np.ndarray) -> Site:
-    gradient, hessian = map(np.asarray, _curvature(design, _padded(theta, design.size)))
+    gradient, hessian = map(np.asarray, _curvature(design, padded_to(theta, design.size)))
     return Site.at(theta, gradient[: len(theta)], hessian[: len(theta), : len(theta)])
 
 

@@ -17,6 +17,7 @@ from jgprior.errors import FitError
 from jgprior.inference import curvature, propriety
 from jgprior.inference.energy import Energy, Minibatch
 from jgprior.inference.method import Fit, Method, strongly_typed, take_steps
+from jgprior.inference.newton import NewtonState, newton
 from jgprior.inference.posterior import Posterior
 from jgprior.inference.sparsity import smooth_l1
 from jgprior.models.base import trait
@@ -191,18 +192,18 @@ class Newton(Method):
         return self.max_steps
 
     @precise_jit
-    def start(self, key: Key, energy: Energy) -> curvature.NewtonState:
-        return curvature.NewtonState.at(energy.extend(energy.like))
+    def start(self, key: Key, energy: Energy) -> NewtonState:
+        return NewtonState.at(energy.extend(energy.like))
 
     @precise_jit
     def advance(self, energy: Energy, state: Any, begin: Any, end: Any, block: Minibatch | None = None) -> Any:
-        return curvature.newton(_as_function(energy), state, end)
+        return newton(_as_function(energy), state, end)
 
-    def position(self, energy: Energy, state: curvature.NewtonState) -> Vector:
+    def position(self, energy: Energy, state: NewtonState) -> Vector:
         return state.z
 
     @precise_jit
-    def finish(self, energy: Energy, state: curvature.NewtonState) -> MAPFit:
+    def finish(self, energy: Energy, state: NewtonState) -> MAPFit:
         unbounded = flat = jnp.asarray(False)
         if not is_proper(energy.posterior.prior):
             unbounded, flat = propriety.probe(energy, state.z, state.step)

@@ -14,7 +14,9 @@ from jgprior._core.precision import precisely
 from jgprior._core.trees import flatten_samples, ravel, take_sample
 from jgprior._core.types import Key, LossFn, Number, Scalar, Theta, Vector
 from jgprior.errors import InputError
-from jgprior.learning.implicit import find_mode, inverse_and_log_determinant, laplace_energy
+from jgprior.inference.curvature import quadratic_model
+from jgprior.inference.elimination import Elimination
+from jgprior.inference.newton import NewtonState, newton
 from jgprior.learning.tasks import Tasks
 from jgprior.models.base import trait
 from jgprior.models.simulators import gap_under
@@ -24,6 +26,8 @@ from jgprior.regularizers import jensen_gap
 
 InnerName = Literal["auto", "conjugate", "laplace", "variational", "particles"]
 _MAX_FOR_FULL_RANK = 40
+_MAX_NEWTON_STEPS = 100
+_LEAST_PIVOT = 0.05
 
 
 class Setting(eqx.Module):
@@ -80,41 +84,44 @@ def _antithetic(key: Key, count: int, like: Vector) -> Any:
     return jnp.vstack([noise, -noise])
 
 
-class Conjugate(Inner):
-    """Exact: a linear-Gaussian model with a set noise scale, a Gaussian family, and no tilt."""
-
-    def _solve(self, setting: Setting, task: Tasks) -> tuple[Scalar, Vector, Any]:
-        energy = lambda noise: setting.energy(setting.family.colour(noise), task) + noise @ noise / 2
-        zero = jnp.zeros_like(ravel(setting.like)[0])
-        root = jnp.linalg.cholesky(jax.hessian(energy)(zero))
-        mode = -jax.scipy.linalg.cho_solve((root, True), jax.grad(energy)(zero))
-        return energy(jax.lax.stop_gradient(mode)) + jnp.log(jnp.diag(root)).sum(), mode, root
-
-    def free_energy(self, key: Key, setting: Setting, local: Any, task: Tasks) -> Scalar:
-        return self._solve(setting, task)[0]
-
-    def draws(self, key: Key, setting: Setting, local: Any, task: Tasks) -> tuple[Any, Vector]:
-        _, mode, root = self._solve(setting, task)
-        noise = mode + jax.scipy.linalg.solve_triangular(root.T, _antithetic(key, 128, mode).T).T
-        return _equal_weights(jax.vmap(setting.family.colour)(noise))
-
-
 class Laplace(Inner):
     """A Gaussian at each task's mode, for a Gaussian family and a smooth loss. Gradients follow the mode implicitly."""
 
-    def _solve(self, setting: Setting, task: Tasks) -> tuple[Any, Vector]:
-        energy = lambda setting: lambda noise: setting.energy(setting.family.colour(noise), task) + noise @ noise / 2
+    def _energy(self, setting: Setting, task: Tasks) -> Any:
+        return lambda noise: setting.energy(setting.family.colour(noise), task) + noise @ noise / 2
+
+    def _mode(self, energy: Any, start: Vector) -> Vector:
+        def model(noise: Vector) -> Any:
+            value, gradient, hessian = quadratic_model(energy, noise)
+            return value, gradient, Elimination.of(hessian, _LEAST_PIVOT)
+
+        blank = Elimination(jnp.outer(start, start), start[0], start[0])
+        return newton(energy, NewtonState.at(start, blank), _MAX_NEWTON_STEPS, model).z
+
+    def _solve(self, setting: Setting, task: Tasks) -> tuple[Any, Vector, Elimination]:
+        """The energy; and its mode and the Hessian's factor there, which have no gradients."""
         fixed = jax.tree.map(lambda leaf: jax.lax.stop_gradient(leaf) if eqx.is_array(leaf) else leaf, setting)
-        return energy(setting), find_mode(energy(fixed), jnp.zeros_like(ravel(setting.like)[0]))
+        mode = self._mode(self._energy(fixed, task), jnp.zeros_like(ravel(setting.like)[0]))
+        return self._energy(setting, task), mode, Elimination.of(jax.hessian(self._energy(fixed, task))(mode))
 
     def free_energy(self, key: Key, setting: Setting, local: Any, task: Tasks) -> Scalar:
-        energy, mode = self._solve(setting, task)
-        return laplace_energy(energy, jax.hessian(energy), mode)
+        energy, mode, factor = self._solve(setting, task)
+        value, gradient = jax.value_and_grad(energy)(mode)
+        # A Newton step of length zero carries the mode's derivative, −H⁻¹·d∇energy.
+        hessian = jax.hessian(energy)(mode - factor.solve(gradient - jax.lax.stop_gradient(gradient)))
+        change = factor.tangent(hessian - jax.lax.stop_gradient(hessian)).log_determinant
+        return value + (factor.log_determinant + change) / 2
 
     def draws(self, key: Key, setting: Setting, local: Any, task: Tasks) -> tuple[Any, Vector]:
-        energy, mode = self._solve(setting, task)
-        root = jnp.linalg.cholesky(inverse_and_log_determinant(jax.hessian(energy)(mode))[0])
-        return _equal_weights(jax.vmap(setting.family.colour)(mode + _antithetic(key, 128, mode) @ root.T))
+        _, mode, factor = self._solve(setting, task)
+        return _equal_weights(jax.vmap(setting.family.colour)(mode + _antithetic(key, 128, mode) @ factor.root.T))
+
+
+class Conjugate(Laplace):
+    """A linear-Gaussian model with a set noise scale and no tilt. One Newton step finds the mode, and is exact."""
+
+    def _mode(self, energy: Any, start: Vector) -> Vector:
+        return start - Elimination.of(jax.hessian(energy)(start)).solve(jax.grad(energy)(start))
 
 
 class _Local(NamedTuple):

@@ -17,8 +17,17 @@ from jgprior.priors.gaussians import Gaussians, lower_root
 WIDTH = 32
 NUM_FEATURES = 4
 RANK = 4
-_OWN_SPREAD = 0.1
+OWN_SPREAD = 0.1
 """Of a likelihood's other parameters, which groups share, so that a large new group can still move them."""
+
+
+def noise_grid(freedom: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Narrow normals in ln σ that stand for an inverse-gamma σ²: their means, their chances, and their one sd."""
+    freedom = np.asarray(freedom, float)[..., None]
+    step = (2 * freedom - 2) ** -0.5
+    levels = np.arange(-3, 8) * step
+    chances = np.exp(-freedom * (levels + np.expm1(-2 * levels) / 2))
+    return levels, chances / chances.sum(-1, keepdims=True), step / 2
 
 
 class FeatureNetwork(eqx.Module):
@@ -56,6 +65,15 @@ class Warp(eqx.Module):
     network: Any
     head: Float[Any, "width heads"]
 
+    @classmethod
+    def start(cls, network: Any, num_inputs: int, num_outputs: int) -> "Warp":
+        """One that adds nothing yet."""
+        try:
+            width = eqx.filter_eval_shape(lambda: network(jnp.zeros(num_inputs, jnp.float32))).size
+        except (TypeError, ValueError, AttributeError) as error:
+            raise InputError(f"The network must map one row of {num_inputs} inputs to an array: {error}") from None
+        return cls(network, np.zeros((width, NUM_FEATURES + num_outputs + 1), np.float32))
+
     def __call__(self, x: Float[Array, "n inputs"]) -> Warped:
         found = jax.vmap(self.network)(x).reshape(len(x), -1) @ self.head
         features, offset, noise = jnp.split(found, [NUM_FEATURES, found.shape[1] - 1], axis=1)
@@ -79,18 +97,15 @@ class FeaturePrior(eqx.Module):
     log_level: Float[Any, ""]
     """ln of the standard deviation, between groups, of the log noise scale."""
     warp: Warp | None
+    tie: Float[Any, ""] | None = None
+    """For normal noise: a group's effects scale with this power of its noise. None is 1."""
 
     @classmethod
     def start(
         cls, likelihood: Likelihood, num_inputs: int, network: Any = None, *, intercept: float = 0, seed: Any = 0
     ) -> "FeaturePrior":
-        rng, outputs, warp = np.random.default_rng(seed), math.prod(likelihood.output_shape), None
-        if network is not None:
-            try:
-                width = eqx.filter_eval_shape(lambda: network(jnp.zeros(num_inputs, jnp.float32))).size
-            except (TypeError, ValueError, AttributeError) as error:
-                raise InputError(f"The network must map one row of {num_inputs} inputs to an array: {error}") from None
-            warp = Warp(network, np.zeros((width, NUM_FEATURES + outputs + 1), np.float32))
+        rng, outputs = np.random.default_rng(seed), math.prod(likelihood.output_shape)
+        warp = None if network is None else Warp.start(network, num_inputs, outputs)
         mean = np.zeros((1 + num_inputs + NUM_FEATURES * (warp is not None), outputs))
         log_spread, factor = mean + math.log(0.15), rng.normal(0, 0.05, (*mean.shape, RANK))
         mean[0], log_spread[0] = intercept, math.log(0.5)
@@ -102,7 +117,7 @@ class FeaturePrior(eqx.Module):
 
     @property
     def freedom(self) -> Any:
-        """Of the inverse-gamma factor on a normal group's noise variance and on its effects' covariance."""
+        """Of the inverse-gamma factor on a normal group's noise variance."""
         return 2 + math.e ** (-2 * self.log_level) / 2
 
     def __call__(
@@ -129,16 +144,14 @@ class FeaturePrior(eqx.Module):
             0,
             axis=0,
         )
-        own_spreads = _OWN_SPREAD * np.eye(len(centre), count, -outputs)
-        levels, log_weights = np.zeros(1), np.zeros(1)
+        own_spreads = OWN_SPREAD * np.eye(len(centre), count, -outputs)
+        levels, log_weights, tie = np.zeros(1), np.zeros(1), 1.0 if self.tie is None else float(self.tie)
         if "log_scale" in self.own and self.likelihood.is_normal:
-            # Narrow normals in ln σ, each with the effects scaled to match, stand for the inverse gamma.
-            freedom = float(self.freedom)
-            levels = np.arange(-3, 8) * (step := (2 * freedom - 2) ** -0.5)
-            log_weights, own_spreads[outputs, 0] = -freedom * (levels + np.exp(-2 * levels) / 2), step / 2
+            levels, chances, (own_spreads[outputs, 0],) = noise_grid(self.freedom)
+            log_weights = np.log(chances)
         elif "log_scale" in self.own:
             own_spreads[outputs, 0] = math.exp(self.log_level)
-        roots = np.stack([lower_root(np.hstack([spreads * math.exp(level), own_spreads])) for level in levels])
+        roots = np.stack([lower_root(np.hstack([spreads * math.exp(tie * level), own_spreads])) for level in levels])
         means = centre + levels[:, None] * (np.arange(len(centre)) == outputs)
         return Member(Gaussians(log_weights, means, roots, like).weighted(1), self.warp)
 

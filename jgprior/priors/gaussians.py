@@ -15,11 +15,19 @@ from jgprior._core.types import Key, Scalar, Theta, Thetas
 from jgprior.priors.independent import check_like
 from jgprior.priors.multivariate import MultivariateNormal
 
+_MAX_CELLS = 32
+
 
 def lower_root(spreads: Any) -> np.ndarray:
     """The Cholesky factor of spreads·spreadsᵀ. By QR, which keeps narrow directions beside wide ones."""
     lower = np.asarray(np.linalg.qr(np.swapaxes(spreads, -1, -2), mode="r")).mT
     return lower * np.where(np.einsum("...ii->...i", lower) < 0, -1, 1)[..., None, :]
+
+
+def _most_skewed(draws: np.ndarray) -> np.ndarray:
+    """The draws along E[‖z‖²·z], where z is whitened."""
+    whitened = np.linalg.qr(draws - draws.mean(0))[0]
+    return whitened @ (np.sum(whitened**2, axis=1) @ whitened)
 
 
 class Gaussians(eqx.Module):
@@ -66,6 +74,21 @@ class Gaussians(eqx.Module):
         """With a row of `scales` for each component."""
         roots = np.atleast_2d(scales)[..., None] * np.eye(len(mean))
         return cls(np.asarray(log_weights, float), np.tile(mean, (len(roots), 1)), roots, like)
+
+    @classmethod
+    def of_draws(cls, draws: np.ndarray, like: Theta, reference: np.ndarray) -> "Gaussians":
+        """A mixture with the draws' mean and skew. Cells are halved along their most skewed direction.
+
+        `reference` is a root of a rough covariance, which fills in where draws are too few for their dimensions.
+        """
+        size, cells = draws.shape[1], [draws]
+        while len(cells) < _MAX_CELLS and len(cells[0]) >= 2 * max(64, 8 * size):
+            cells = [half for cell in cells for half in np.array_split(cell[np.argsort(_most_skewed(cell))], 2)]
+        borrowed = 0.0 if len(cells) > 1 else size / (size + len(draws) / 4)
+        deviations = lambda cell: (cell - cell.mean(0)).T * ((1 - borrowed) / len(cell)) ** 0.5
+        roots = [lower_root(np.hstack([deviations(cell), (borrowed + 1e-10) ** 0.5 * reference])) for cell in cells]
+        log_weights = np.log([len(cell) / len(draws) for cell in cells])
+        return cls(log_weights, np.stack([cell.mean(0) for cell in cells]), np.stack(roots), like)
 
     def weighted(self, total: Any) -> "Gaussians":
         """With weights that sum to `total`."""

@@ -349,20 +349,23 @@ class Learn(Section):
     """For `task: learn` and `prior.base: learned`."""
 
     method: Literal["family", "auto", "descent"] = "family"
-    """`family` trains the family below, for any model. For a table, `auto` is `estimators.learn_prior`, which
-    integrates over the settings of few groups, and `descent` keeps it from that."""
+    """`family` trains the family below, for any model. For a table, `auto` is `estimators.learn_prior`, and
+    `descent` is the same with `num_steps` as a cap."""
     flexible: bool = False
     """Learn a mean, features and noise with a small network too."""
+    varying: Literal["auto"] | list[str] = "auto"
+    """The columns whose slopes differ between groups. `auto` is every one that varies within a group."""
     center_scale: PositiveFloat | None = None
-    """Of the hyperprior on the groups' mean. Giving it selects integration."""
+    """Of the hyperprior on the groups' mean."""
     spread_scale: PositiveFloat | None = None
-    """Of the hyperprior on the groups' spread. Giving it selects integration."""
+    """Of the hyperprior on the groups' spread."""
     family: Family = Family()
     """`auto` is full for a linear model of up to 40 parameters, diagonal past that, and layerwise otherwise."""
     task_rows: PositiveInt | None = None
     """The rows that a new task will have. The default is 10 for groups, else 50."""
-    tilt_weight: NonNegativeFloat | None = None
-    """w: 1 minimises the bound, 0 is empirical Bayes. By default held-out tasks choose."""
+    tilt_weight: NonNegativeFloat | Literal["search"] | None = None
+    """w: 1 minimises the bound, 0 is empirical Bayes. With `search`, held-out tasks choose. That is the default of the
+    method `family`; the others' is 0."""
     inner: Literal["auto", "conjugate", "laplace", "variational", "particles"] = "auto"
     """How each task's posterior is found."""
     num_tasks: PositiveInt = defaults.Learn.num_tasks
@@ -370,7 +373,7 @@ class Learn(Section):
     validation: float = Field(default=defaults.Learn.validation, ge=0, le=0.9)
     """The share of tasks, or of the pool, that chooses w and when to stop."""
     num_steps: PositiveInt = defaults.Learn.num_steps
-    """Of Adam."""
+    """Of Adam. Under the method `descent`, also the most that the linear fit may take."""
     learning_rate: PositiveFloat = defaults.Learn.learning_rate
     """Adam's first; it decays to zero."""
     learn_noise: bool = False
@@ -382,7 +385,8 @@ class Learn(Section):
 
     @property
     def uses_estimators(self) -> bool:
-        return self.method != "family" or self.flexible or bool(self.center_scale or self.spread_scale)
+        has_own_keys = self.flexible or self.varying != "auto" or self.center_scale or self.spread_scale
+        return self.method != "family" or bool(has_own_keys)
 
 
 class Slurm(Section):

@@ -34,18 +34,21 @@ class Job:
         self._parts: Counter[str] = Counter()
 
     @contextlib.contextmanager
-    def driving(self) -> Iterator[None]:
-        """While entered, the library's `resumable` loops keep checkpoints beside this job's own."""
-        token = driver.set(self._run_part)
+    def driving(self, *, quiet: bool = False) -> Iterator[None]:
+        """While entered, the library's `resumable` loops keep checkpoints beside this job's own.
+
+        They are `quiet` where their caller reports the progress of the whole.
+        """
+        token = driver.set(functools.partial(self._run_part, (lambda done, total: None) if quiet else self.progress))
         try:
             yield
         finally:
             driver.reset(token)
 
-    def _run_part(self, name: str, start: Start, advance: Advance, total: int) -> Any:
+    def _run_part(self, progress: Progress, name: str, start: Start, advance: Advance, total: int) -> Any:
         self._parts[name] += 1
         path = self.checkpoint.with_suffix(f".{name}-{self._parts[name]}.npz")
-        part, began = Job(path, self.interval, self.stop, self.progress), time.monotonic()
+        part, began = Job(path, self.interval, self.stop, progress), time.monotonic()
         state = part.iterate(start, advance, total)
         self.resumed_at = self.resumed_at or part.resumed_at
         if time.monotonic() - began > _SEGMENT_SECONDS:  # a later part may be the one that is interrupted

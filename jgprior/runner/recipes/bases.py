@@ -41,7 +41,8 @@ def make_learner_from(settings: Settings, model: Model, source: Any, n: int) -> 
         n,
         settings.lam,
         own_rows=own_rows,
-        **options.model_dump(include={*FAMILY_KEYS[1:], "tilt_weight", "num_steps"}),
+        **options.model_dump(include={*FAMILY_KEYS[1:], "num_steps"}),
+        tilt_weight=None if options.tilt_weight == "search" else options.tilt_weight,
     )
 
 

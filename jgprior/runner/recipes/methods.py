@@ -70,7 +70,7 @@ def _draw_init(model: Model, key: Any) -> Any:
 
 def make_plan(settings: schema.Settings) -> Any:
     from jgprior.certificates.certifier import Certifier
-    from jgprior.estimators.certifying import Plan
+    from jgprior.estimators.fits.certifying import Plan
 
     options = settings.certify
     training = options.model_dump(include={"shape", "base_scale", "num_steps", "learning_rate", "num_draws"})
@@ -93,4 +93,24 @@ def make_plan(settings: schema.Settings) -> Any:
         n=settings.data.n,
         test=settings.data.test,
         **rest,
+    )
+
+
+def make_request(settings: schema.Settings) -> Any:
+    """What `estimators.learn_prior` would be asked."""
+    from jgprior.estimators.earlier.groups import Request
+
+    learn = settings.learn
+    return Request(
+        likelihood=settings.likelihood,
+        n=learn.task_rows or Request.n,
+        network="default" if learn.flexible else None,
+        varying=learn.varying,
+        center_scale=learn.center_scale,
+        spread_scale=learn.spread_scale,
+        vague=learn.vague,
+        tilt_weight=learn.tilt_weight,
+        num_steps=learn.num_steps if learn.method == "descent" else None,
+        levels=settings.data.levels,
+        seed=settings.seed,
     )

@@ -8,8 +8,8 @@ from jgprior._core.types import Theta
 from jgprior.data.dataset import Dataset
 from jgprior.data.encoding import Encoding
 from jgprior.errors import InputError
-from jgprior.estimators.carried import CarriedPrior
-from jgprior.estimators.setting import fit_encoding
+from jgprior.estimators.inputs.setting import fit_encoding
+from jgprior.estimators.results.carried import CarriedPrior
 from jgprior.runner.config.schema import Model, Settings
 
 
@@ -48,7 +48,7 @@ def carried(settings: Settings, data: Dataset) -> CarriedPrior | None:
     encoding = stored_encoding(settings) or fit_encoding(data, settings.likelihood)
     found, (lam, tilt) = CarriedPrior.load(settings.prior.file, encoding=encoding), lam_and_tilt(settings)
     if stored_encoding(settings) is None:
-        found = dataclasses.replace(found, source=found.source | {"likelihood": settings.likelihood})
+        found = found.with_record(likelihood=settings.likelihood)
     return dataclasses.replace(found, lam=lam, tilt_weight=tilt).with_vague_component(settings.prior.vague)
 
 

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jgprior import priors
 from jgprior._core.types import Batch, Scalar
 from jgprior.errors import InputError
-from jgprior.estimators.general import ridge
-from jgprior.estimators.general import shared_scale as shared_scale
+from jgprior.estimators.fits.general import ridge
+from jgprior.estimators.fits.general import shared_scale as shared_scale
 from jgprior.models import Model, Simulator
 from jgprior.models.simulators import gap_under
 from jgprior.regularizers import InputGradient, LossVariance

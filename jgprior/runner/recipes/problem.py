@@ -18,8 +18,8 @@ from jgprior._core.types import Batch, Scalar, Theta
 from jgprior.data.dataset import Dataset, split_rows
 from jgprior.data.encoding import Encoding
 from jgprior.errors import InputError
-from jgprior.estimators import setting
-from jgprior.estimators.carried import CarriedPrior
+from jgprior.estimators.inputs import setting
+from jgprior.estimators.results.carried import CarriedPrior
 from jgprior.inference import Posterior, fit_map
 from jgprior.inference.selection import check_not_taught
 from jgprior.models import Model, Simulator, likelihoods

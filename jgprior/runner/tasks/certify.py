@@ -15,7 +15,8 @@ from jgprior.certificates.certificate import Certificate
 from jgprior.certificates.randomised import risk_by_draws
 from jgprior.certificates.risks import Risk
 from jgprior.errors import InputError
-from jgprior.estimators.certifying import Plan, batch_of, blank_for, certificate_json, certify_table, check_new
+from jgprior.estimators.fits import assessment
+from jgprior.estimators.fits.certifying import Plan, batch_of, blank_for, certificate_json, certify_table, check_new
 from jgprior.models import Simulator
 from jgprior.regularizers import map_samples
 from jgprior.runner.config.schema import Model, Settings
@@ -127,10 +128,10 @@ def run(settings: Settings, job: Job) -> Outcome:
         test = batch_of(testing, fitted) if len(testing) else None
         risk = Risk.of(model, plan.loss, plan.floor, init, batch_of(data.take(slice(1)), fitted))
         known = lambda rows: rows.take(batch_of(rows, fitted)[1] >= 0) if fitted.encoding.classes else rows
-        outcome = Outcome(table.scores(fitted, known(testing), "test") if test else {})
+        outcome = Outcome(assessment.scores(fitted, known(testing), is_test=True) if test else {})
         if test and fitted.encoding.classes:  # a class that the model does not know is an error too
             outcome.metrics["test_error"] = float(np.mean(fitted.probabilities(testing).argmax(1) != test[1]))
-        outcome = table.record(outcome, settings, fitted, data, [], "", rest[1])
+        outcome = table.record(outcome, settings, fitted, data, rest[1], {}, [])
     else:
         batches = make_batches(settings)
         _, risk, init, _ = setup = _setup(settings, batches)

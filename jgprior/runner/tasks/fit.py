@@ -13,21 +13,18 @@ from jgprior import _catalog as catalog
 from jgprior._core.batches import count_rows
 from jgprior._core.checks import as_float
 from jgprior._core.compiling import quick_jit
+from jgprior._core.precision import in_float64
 from jgprior._core.resuming import resumable
 from jgprior._core.trees import (
     count_parameters,
-    named_parameters,
-    ravel,
 )
 from jgprior._core.types import Key, Scalar, Theta, Thetas
 from jgprior.data.copies import copy_labels
 from jgprior.errors import InputError
-from jgprior.estimators import assessment
-from jgprior.estimators.fitted import Fitted
-from jgprior.estimators.fitting import check_against_prior, described
-from jgprior.estimators.general import thinned, with_thetas
-from jgprior.estimators.members import update
-from jgprior.estimators.setting import in_float64, linear_rows
+from jgprior.estimators.fits import adoption
+from jgprior.estimators.fits.general import thinned
+from jgprior.estimators.records import About
+from jgprior.estimators.results.fitted import Fitted
 from jgprior.inference import Annealing, Posterior, log_marginal
 from jgprior.inference.energy import Energy
 from jgprior.inference.map import MAP, Newton, check_proper, suited
@@ -35,7 +32,7 @@ from jgprior.inference.marginal import select_by_marginal
 from jgprior.inference.method import Method
 from jgprior.inference.selection import Search, assign_folds
 from jgprior.learning import check_conflict
-from jgprior.models.base import Conditional
+from jgprior.models.base import Conditional, trait
 from jgprior.models.references import origin
 from jgprior.priors import Gaussians, Mixture, cov_yx_matrix
 from jgprior.runner.config.schema import Settings
@@ -185,17 +182,9 @@ def _before_fitting(settings: Settings, batches: Batches, job: Job) -> _Inputs:
         inputs = eqx.tree_at(lambda inputs: inputs.problem.strength, inputs, chosen)
     posterior = _posterior(problem, problem.lam, problem.strength)
     if isinstance(problem.base, Gaussians) and batches.carried and batches.training and batches.encoding:
-        # A mixture may have several modes, so the search starts where its posterior is.
-        with in_float64():
-            found = update(
-                batches.carried.template.likelihood,
-                batches.carried.members,
-                linear_rows(batches.training, batches.encoding),
-            )
-        inputs = eqx.tree_at(
-            lambda inputs: inputs.problem.init, inputs, ravel(problem.init)[1](found.members[0].gaussians.mean)
-        )
-    elif prior_files.header(settings).source.get("vague") and isinstance(problem.base, Mixture):
+        start = adoption.start_under(batches.carried, batches.training, problem.init)
+        inputs = eqx.tree_at(lambda inputs: inputs.problem.init, inputs, start)
+    elif prior_files.header(settings).record.vague and isinstance(problem.base, Mixture):
         inputs = eqx.tree_at(lambda inputs: inputs.problem.init, inputs, check_conflict(posterior, problem.init).init)
     if inputs.method.needs_proper_posterior:
         check_proper(inputs.method.energy(posterior, problem.init))
@@ -247,61 +236,43 @@ def _averaged(validation: Any, init: Theta, per_fold: bool) -> Thetas:
     return validation.average(init, per_fold=per_fold)
 
 
-def _by_fold(inputs: _Inputs, choice: _Choice, blank: Fitted, rows: Any) -> list[assessment.Part]:
-    """Each fold's rows, with the averaged modes that did not see them."""
-    thetas, folds = (
-        jax.device_get(named_parameters(_averaged(choice.validation, inputs.problem.init, True))),
-        np.asarray(inputs.folds),
-    )
-    parts = []
-    for fold in range(inputs.num_folds):
-        fitted = dataclasses.replace(blank, thetas={name: leaf[:, fold] for name, leaf in thetas.items()})
-        parts += assessment.held_out(fitted, rows.take(folds != fold), rows.take(folds == fold))
-    return parts
+def _by_fold(settings: Settings, batches: Batches, inputs: _Inputs, choice: _Choice) -> adoption.Folds:
+    """A single mode is fitted again without each fold."""
+    if not inputs.average:
+        folds = (
+            _folds(inputs.key, settings, batches, count_rows(inputs.problem.train))
+            if inputs.folds is None
+            else inputs.folds
+        )
+        inputs = dataclasses.replace(
+            inputs, folds=folds, lams=choice.lam[None], strengths=choice.strength[None], average=True
+        )
+        choice = _choose(Lanes([inputs]), inputs)
+    return adoption.Folds(inputs.folds, _averaged(choice.validation, inputs.problem.init, True))
 
 
 def _as_table_fit(
     outcome: Outcome, settings: Settings, batches: Batches, inputs: _Inputs, choice: _Choice, thetas: Thetas
 ) -> Outcome:
-    """What makes a fit to a user's table a model like the estimators' own."""
-    data, encoding, model = batches.training, batches.encoding, inputs.problem.model
-    if data is None or encoding is None or not isinstance(model, Conditional):
+    data, problem = batches.training, inputs.problem
+    if data is None or batches.encoding is None or not isinstance(problem.model, Conditional):
         return outcome
-    blank = Fitted(encoding, outcome.details.get("likelihood", "auto"), described=outcome.details["model"])
-    rows, is_mode = linear_rows(data, encoding), isinstance(inputs.method, MAP | Newton)
+    is_mode = isinstance(inputs.method, MAP | Newton)
+    can_refit = is_mode and trait(problem.model, "is_linear") and not origin(problem.reference) and len(data) >= 10
     with in_float64():
-        at_mode = _posterior(inputs.problem, choice.lam, choice.strength) if is_mode else None
-        fitted = with_thetas(dataclasses.replace(blank, about={"lam": float(choice.lam)}), thetas, rows, at_mode)
-        prior = batches.carried and prior_files.carried(settings, data)
-        outcome.warnings += check_against_prior(data, rows, prior, batches.carried) if prior and batches.carried else []
-    words = f"the prior {settings.prior.name}" + (f", on {prior.description}" if prior else "")
-    fitted, is_whole = (
-        described(fitted, data, words, settings.inference.name),
-        count_rows(inputs.problem.train) == len(data),
+        at_mode = _posterior(problem, choice.lam, choice.strength) if is_mode else None
+    study = adoption.StudyFit(
+        thetas,
+        settings.prior.name,
+        settings.inference.name,
+        at_mode,
+        by_fold=(lambda: _by_fold(settings, batches, inputs, choice)) if inputs.average or can_refit else None,
+        is_of_these_rows=count_rows(problem.train) == len(data),
     )
-    if batches.test is not None:
-        parts, source = (
-            assessment.held_out(fitted, rows, linear_rows(table.split_table(settings)[1], encoding)),
-            "the test rows",
-        )
-    elif fitted.has_draws and is_whole:
-        parts, source = assessment.held_out(fitted, rows, rows, has_seen=True), "each row by leave-one-out"
-    elif is_whole and (
-        inputs.average or (is_mode and fitted.is_linear and not origin(inputs.problem.reference) and len(data) >= 10)
-    ):
-        if not inputs.average:
-            folds = _folds(inputs.key, settings, batches, len(data)) if inputs.folds is None else inputs.folds
-            inputs = dataclasses.replace(
-                inputs, folds=folds, lams=choice.lam[None], strengths=choice.strength[None], average=True
-            )
-            choice = _choose(Lanes([inputs]), inputs)
-        parts, source = _by_fold(inputs, choice, blank, rows), "rows left out in cross-validation"
-    else:
-        parts, source = (
-            assessment.held_out(fitted, rows, rows),
-            "the training rows, which flatters it (data.test=0.2 holds some out)",
-        )
-    return table.record(outcome, settings, fitted, data, parts, source, prior)
+    likelihood, about = outcome.details.get("likelihood", "auto"), About(lam=float(choice.lam))
+    blank = Fitted(batches.encoding, likelihood, described=outcome.details["model"], about=about)
+    prior = batches.carried and prior_files.carried(settings, data)
+    return table.record_fit(outcome, settings, adoption.adopted(blank, data, study, prior, batches.carried))
 
 
 def _outcome(settings: Settings, batches: Batches, inputs: _Inputs, choice: _Choice, fit: Any) -> Outcome:

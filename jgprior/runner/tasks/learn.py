@@ -10,8 +10,9 @@ from jgprior import _defaults as defaults
 from jgprior.data.dataset import Dataset, split_rows
 from jgprior.data.encoding import Encoding
 from jgprior.errors import InputError
-from jgprior.estimators.carried import CarriedPrior
-from jgprior.estimators.learning import checksums
+from jgprior.estimators.inputs.checksums import checksums
+from jgprior.estimators.records import Provenance
+from jgprior.estimators.results.carried import CarriedPrior
 from jgprior.learning import Tasks, with_vague_component
 from jgprior.learning.learner import Learner
 from jgprior.learning.tasks import HeldOut
@@ -74,18 +75,18 @@ def run(settings: Settings, job: Job) -> Outcome:
             {"test_loss": losses[0]} if test else {}
         )
     noise = getattr(getattr(learned.model, "likelihood", None), "noise_scale", None)
-    source = {
-        "jgprior": jgprior.__version__,
-        "data": [Path(name).name for name in settings.data.files or [settings.data.name]],
-        "model": settings.model.model_dump(mode="json") if settings.model.name in ("auto", *catalog.MODELS) else None,
-        "noise_scale": None if noise is None else float(noise),
-        "likelihood": settings.likelihood,
-        "vague": settings.learn.vague,
-        "held_out": outcome.metrics,
-    }
+    record = Provenance(
+        jgprior=jgprior.__version__,
+        data=tuple(Path(name).name for name in settings.data.files or [settings.data.name]),
+        model=settings.model.model_dump(mode="json") if settings.model.name in ("auto", *catalog.MODELS) else None,
+        noise_scale=None if noise is None else float(noise),
+        likelihood=settings.likelihood,
+        vague=settings.learn.vague,
+        held_out=outcome.metrics,
+    )
     base = with_vague_component(learned.base, settings.learn.vague) if settings.learn.vague else learned.base
     known = () if isinstance(data := load_source(settings), Simulator) else tuple(checksums(data, encoding))
     outcome.save_prior = CarriedPrior(
-        base, encoding, float(learned.lam), float(learned.tilt_weight), source, known
+        base, encoding, float(learned.lam), float(learned.tilt_weight), checksums=known, record=record
     ).save
     return outcome

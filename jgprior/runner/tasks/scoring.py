@@ -6,6 +6,7 @@ from jgprior import _catalog as catalog
 from jgprior._core.trees import named_parameters
 from jgprior._core.types import Thetas
 from jgprior.errors import InputError
+from jgprior.estimators.fits.assessment import Source
 from jgprior.inference import evaluate, model_average_loss
 from jgprior.models import Model
 from jgprior.models.base import trait
@@ -35,9 +36,7 @@ def score(settings: Settings, model: Model, thetas: Thetas, batches: Batches) ->
     if settings.inference.name == "ensemble":
         outcome.metrics["diversity"] = found.gibbs_loss - found.loss
     if found.reliability is not None:
-        rows = (
-            "the test rows" if batches.test else "the training rows, which flatters it (data.test=0.2 holds some out)"
-        )
+        rows = (Source.TEST if batches.test else Source.TRAINING).value
         outcome.details |= {"reliability": found.reliability, "reliability_rows": rows}
     for metric in settings.metrics:
         offered = {"model": model, "thetas": thetas, "test": batches.test, "train": batches.train}

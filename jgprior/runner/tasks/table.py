@@ -3,25 +3,20 @@
 import dataclasses
 from typing import Any
 
-import numpy as np
-
 from jgprior._defaults import MASS
 from jgprior.data.dataset import Dataset, split_rows
 from jgprior.errors import InputError
-from jgprior.estimators import advice, assessment
-from jgprior.estimators.assessment import Part
-from jgprior.estimators.carried import CarriedPrior
-from jgprior.estimators.fitted import Fitted, named_draws
-from jgprior.estimators.fitting import fit_table, prepared
-from jgprior.estimators.setting import linear_like, linear_rows
-from jgprior.estimators.terms import readable_parameters
+from jgprior.estimators.fits import advice, assessment
+from jgprior.estimators.fits.fitting import TableFit, fit_table, prepared
+from jgprior.estimators.results.carried import CarriedPrior
+from jgprior.estimators.results.fitted import Fitted, named_draws
+from jgprior.estimators.results.terms import readable_parameters
+from jgprior.inference.linear import linear_like
 from jgprior.runner.config.schema import Settings
 from jgprior.runner.execution.job import Job
 from jgprior.runner.recipes import prior_files
 from jgprior.runner.recipes.sources import load_source
 from jgprior.runner.tasks import Outcome, largest_weights
-
-_MAX_SCORED_ROWS = 10_000
 
 
 def split_table(settings: Settings) -> tuple[Dataset, Dataset]:
@@ -44,47 +39,42 @@ def coefficient_rows(fitted: Fitted) -> dict[str, Any]:
     return fitted.summary(MASS).to_dict("index")
 
 
+def input_names(data: Dataset) -> tuple[str, ...]:
+    return *map(str, data.features.columns), *([] if data.column is None else [str(data.column.name)])
+
+
+def record_fit(outcome: Outcome, settings: Settings, fit: TableFit) -> Outcome:
+    parts, source = assessment.best_rows(fit, split_table(settings)[1])
+    report = assessment.assess(parts, source)
+    outcome.details |= {"reliability": report["calibration"], "reliability_rows": source.value}
+    if source.is_validation:
+        figures = {"validation_loss": report["loss"], "validation_error": report.get("error")}
+        outcome.metrics |= {name: float(value) for name, value in figures.items() if value is not None}
+    outcome.metrics["calibration_error"] = float(report["calibration_error"])
+    notes = [] if fit.prior else assessment.notes_on_residuals(parts)
+    return record(outcome, settings, fit.fitted, fit.data, fit.prior, report, notes)
+
+
 def record(
     outcome: Outcome,
     settings: Settings,
     fitted: Fitted,
     data: Dataset,
-    parts: list[Part],
-    source: str,
     prior: CarriedPrior | None,
+    report: dict[str, Any],
+    notes: list[str],
 ) -> Outcome:
-    """`parts` are rows that the fit has not seen, and `source` says which."""
-    report: dict[str, Any] = assessment.assess(parts, source) if parts else {}
-    if report:
-        outcome.details |= {"reliability": report["calibration"], "reliability_rows": source}
-        figures = {"validation_loss": report["loss"], "validation_error": report.get("error")}
-        figures = figures if "cross-valid" in source or "leave-one" in source else {}
-        outcome.metrics |= {name: float(value) for name, value in figures.items() if value is not None}
-        outcome.metrics["calibration_error"] = float(report["calibration_error"])
-    notes = [] if prior else assessment.notes_on_residuals(parts)
     notes += advice.on_target(data) if settings.likelihood == "auto" and not (data.role or prior) else ()
     if fitted.is_linear:
         report["coefficients"] = coefficient_rows(fitted)
         report["parameters"] = readable_parameters(fitted.encoding, fitted.likelihood, fitted.coefficients().mean)
         report["prior_coefficients"] = coefficient_rows(prior.without_rows()) if prior else {}
-    names = [*map(str, data.features.columns), *([] if data.column is None else [str(data.column.name)])]
-    about = {"advice": notes, "input_names": names}
-    stored = dataclasses.replace(fitted, about=fitted.about | about).stored()
+    about = fitted.about.but(advice=tuple(notes), input_names=input_names(data))
+    stored = dataclasses.replace(fitted, about=about).stored()
     outcome.warnings = list(dict.fromkeys([*outcome.warnings, *stored.header.pop("warnings")]))
     outcome.details |= stored.header | {"report": report}
     outcome.arrays |= stored.arrays
     return outcome
-
-
-def scores(fitted: Fitted, data: Dataset, part: str) -> dict[str, float]:
-    data = data if part == "test" else data.take(slice(None, None, len(data) // _MAX_SCORED_ROWS + 1))
-    mean, labels = lambda values: float(np.average(values, weights=data.weights)), fitted.encoding.labels(data.target)
-    found = {f"{part}_loss": mean(fitted.losses(data))}
-    if part == "test" and fitted.encoding.classes:
-        found["test_error"] = mean(fitted.probabilities(data).argmax(1) != labels)
-    elif part == "test" and not fitted.likelihood.is_censored:
-        found["test_rmse"] = mean((fitted.mean_and_sd(data)[0] - data.target.to_numpy()) ** 2) ** 0.5
-    return found
 
 
 def run(settings: Settings, job: Job) -> Outcome:
@@ -104,14 +94,8 @@ def run(settings: Settings, job: Job) -> Outcome:
         seed=settings.seed,
     )
     fitted = fit.fitted
-    outcome = Outcome(
-        (scores(fitted, testing, "test") if len(testing) else {}) | scores(fitted, fit.data, "train") | fit.metrics
-    )
-    if len(testing):
-        parts, source = assessment.held_out(fitted, fit.rows, linear_rows(testing, fitted.encoding)), "the test rows"
-    else:
-        parts = assessment.cross_validated(fit)
-        source = "rows left out in cross-validation" if fit.without_fold else "each row by leave-one-out"
+    tested = assessment.scores(fitted, testing, is_test=True) if len(testing) else {}
+    outcome = Outcome(tested | assessment.scores(fitted, fit.data, is_test=False) | fit.metrics)
     if fitted.is_linear:  # draws for `load_run` and the figures of a study
         draws = named_draws(
             fitted.draws(settings.draws, settings.seed), linear_like(fitted.likelihood, fitted.encoding.num_features)
@@ -120,4 +104,4 @@ def run(settings: Settings, job: Job) -> Outcome:
         outcome.details["coefficients"] = largest_weights(
             draws["weight"] * fitted.encoding.target.scale, fitted.encoding
         )
-    return record(outcome, settings, fitted, fit.data, parts, source, fit.prior)
+    return record_fit(outcome, settings, fit)

@@ -1,0 +1,1 @@
+"""From earlier groups, or from their fitted models, to a carried prior."""

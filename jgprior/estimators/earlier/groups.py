@@ -1,0 +1,196 @@
+"""What the groups of an earlier table are, and all that can be checked before a prior is learned from it."""
+
+import dataclasses
+import enum
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from jgprior import _defaults
+from jgprior._core.checks import check_counts, check_range
+from jgprior.data import oddities
+from jgprior.data.cells import tidy
+from jgprior.data.dataset import Dataset
+from jgprior.errors import InputError, suggest
+from jgprior.estimators.fits.fitting import prepared
+from jgprior.estimators.results.fitted import Fitted
+from jgprior.grouped.hyperprior import Hyperprior
+from jgprior.inference.linear import count_own
+
+MAX_PARAMETERS = 1000
+_MAX_STUDIES_OF_COUNTS = 50
+
+
+class Kind(enum.Enum):
+    GROUPS = enum.auto()
+    STUDIES = enum.auto()
+    """Each row sums up one group."""
+    POOL = enum.auto()
+    """The rows are like the next ones, and are dealt into blocks only to be held out."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Request:
+    """The choices of `learn_prior`."""
+
+    likelihood: str = "auto"
+    n: int = _defaults.Learn.task_rows
+    network: Any = None
+    """None for a linear prior, `"default"`, or the user's own."""
+    varying: Literal["auto"] | Sequence[str] = "auto"
+    center_scale: float | None = None
+    spread_scale: float | None = None
+    vague: float = 0.0
+    tilt_weight: float | Literal["search"] | None = None
+    num_steps: int | None = None
+    num_draws: int | None = None
+    levels: Sequence[str] = ()
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        counts: Any = {"n": self.n, "num_steps": self.num_steps, "num_draws": self.num_draws}
+        check_counts(**{name: count for name, count in counts.items() if count is not None or name == "n"})
+        check_range("vague", self.vague, 0, 0.99)
+        for name in ("center_scale", "spread_scale"):
+            if getattr(self, name) is not None:
+                check_range(name, getattr(self, name), open_ends=True)
+        if isinstance(self.tilt_weight, str) and self.tilt_weight != "search":
+            raise InputError(f"`tilt_weight` must be a number or 'search', but got {self.tilt_weight!r}.")
+        check_range("tilt_weight", self.tilt_weights)
+
+    @property
+    def has_scales(self) -> bool:
+        return self.center_scale is not None or self.spread_scale is not None
+
+    @property
+    def tilt_weights(self) -> tuple[float, ...]:
+        return _defaults.Learn.tilt_weights if isinstance(self.tilt_weight, str) else (self.tilt_weight or 0.0,)
+
+    def hyperprior(self, blank: Fitted, intercept: float) -> Hyperprior:
+        """For the encoded rows. A scale that is given is in the target's units, and is that of a plain normal."""
+        hyperprior, target = Hyperprior.default(blank.likelihood, intercept), blank.encoding.target
+        if self.center_scale is not None:
+            scale, centre = self.center_scale / target.scale, -target.mean / target.scale
+            hyperprior = hyperprior._replace(centre=centre, center_scale=scale, slope_scale=scale, slope_freedom=np.inf)
+        if self.spread_scale is not None:
+            scale = self.spread_scale / target.scale
+            hyperprior = hyperprior._replace(spread_scale=scale, slope_spread_scale=scale, slope_spread_freedom=np.inf)
+        return hyperprior
+
+    def named_slopes(self, blank: Fitted) -> tuple[str, ...] | None:
+        """The columns in `varying`, or None if they are left to the rows."""
+        if isinstance(self.varying, str) and self.varying == "auto":
+            return None
+        if not isinstance(
+            names := [self.varying] if isinstance(self.varying, str) else self.varying, Sequence | np.ndarray | pd.Index
+        ):
+            raise InputError(f"`varying` must be 'auto' or a list of columns, but got {self.varying!r:.60}.")
+        known = blank.encoding.by_name
+        names = [f"x{name}" if f"x{name}" in known and str(name) not in known else tidy(str(name)) for name in names]
+        if unknown := [name for name in names if name not in known]:
+            raise InputError(
+                f"`varying` names {unknown[0]!r}, which is not an input. The intercept always varies. "
+                f"{suggest(unknown[0], known)}"
+            )
+        return tuple(name for name in known if name in names)
+
+
+class Plan(NamedTuple):
+    data: Dataset
+    """The rows that have weight."""
+    blank: Fitted
+    kind: Kind
+    codes: np.ndarray
+    """A number for each row's group."""
+    varying: tuple[str, ...]
+    warnings: list[str]
+
+    @property
+    def origin(self) -> str:
+        return {
+            Kind.GROUPS: f"{self.codes.max() + 1:,} groups ({len(self.data):,} rows)",
+            Kind.STUDIES: f"{len(self.data):,} studies of one row each",
+            Kind.POOL: f"one pool of {len(self.data):,} rows",
+        }[self.kind]
+
+
+def _kind_of(data: Dataset, has_scales: bool) -> Kind:
+    if data.groups is not None:
+        return Kind.GROUPS
+    is_summary = data.role == "stderr" or (data.role == "trials" and data.column.max() > 1)
+    is_few = data.role in ("trials", "exposure") and len(data) <= _MAX_STUDIES_OF_COUNTS
+    return Kind.STUDIES if has_scales or is_summary or is_few else Kind.POOL
+
+
+def _codes(data: Dataset, kind: Kind, request: Request) -> np.ndarray:
+    if kind is Kind.STUDIES:
+        # By their values, so that the order of the rows changes nothing.
+        return np.argsort(np.lexsort((data.column if data.role else np.zeros(len(data)), _as_numbers(data.target))))
+    if kind is Kind.POOL:
+        count = max(len(data) // max(2 * request.n, 32), 4)
+        if len(data) < 2 * count:
+            raise InputError(f"A pool of {len(data)} rows is too small to learn a prior from. Use at least 8.")
+        return np.random.default_rng(request.seed).permutation(len(data)) % count
+    codes = np.unique(np.asarray(data.groups), return_inverse=True)[1]
+    if (count := codes.max() + 1) < 2 and not request.has_scales:
+        raise InputError(
+            "Learning from related tasks needs at least two groups. For one pool, leave out the group column."
+        )
+    if count == len(data) and data.role in (None, "event") and data.total_weight <= len(data):
+        raise InputError(
+            "Every row is a group of its own, so the spread between groups cannot be told from the noise. Check the "
+            "group column; or, if each row sums up a study, name its trials, exposure or stderr."
+        )
+    return codes
+
+
+def _as_numbers(values: Any) -> np.ndarray:
+    is_category = isinstance(values.dtype, pd.CategoricalDtype)
+    return pd.Categorical(values).codes if is_category else np.nan_to_num(np.asarray(values), nan=np.inf)
+
+
+def _varies_within(values: Any, leaders: np.ndarray) -> bool:
+    """`leaders` has, for each row, one row of its group."""
+    numbers = _as_numbers(values)
+    return not np.isclose(numbers, numbers[leaders], rtol=1e-12, atol=0).all()
+
+
+def planned(data: Dataset, request: Request) -> Plan:
+    data, blank, _ = prepared(data, request.likelihood, None, request.levels)
+    kind = _kind_of(data, request.has_scales)
+    codes, (outputs, own) = _codes(data, kind, request), count_own(blank.likelihood)
+    if (size := outputs * (1 + blank.encoding.num_features) + own) > MAX_PARAMETERS:
+        raise InputError(
+            f"A prior is limited to {MAX_PARAMETERS:,} coefficients, not {size:,}. Drop columns with many categories, "
+            "or set learn.family=diagonal."
+        )
+    if request.network is not None and not codes.any():
+        raise InputError("A flexible prior needs at least two groups, so that one can be held out.")
+    leaders = np.zeros(codes.max() + 1, int)
+    leaders[codes] = np.arange(len(codes))
+    varying = request.named_slopes(blank)
+    if kind is Kind.POOL and varying:
+        raise InputError("`varying` names slopes that differ between groups, but the rows have none. Name the groups.")
+    if varying is None:
+        names = () if kind is Kind.POOL else blank.encoding.by_name
+        varying = tuple(name for name in names if _varies_within(data.arrays[name], leaders[codes]))
+
+    warnings = list(oddities.in_training(data, blank.encoding, not blank.likelihood.has_classes))
+    if kind is Kind.POOL and data.role == "exposure":
+        warnings.append(
+            f"With no group column, these {len(data):,} counts are taken as one pool, in which nothing differs between "
+            "rows but their inputs. If each row is a study, add a column that names it, and give that as the groups "
+            "(--group COL)."
+        )
+    if len(leaders) < len(data) and not _varies_within(data.target, leaders[codes]):
+        if "log_scale" in blank.likelihood.parameters():
+            raise InputError(
+                f"The target {data.target.name!r} is constant within every group, so a group has no noise to learn. "
+                "Keep one row for each group, and fit those."
+            )
+        warnings.append(
+            "The target is constant within every group, so one row of a new group all but settles its others."
+        )
+    return Plan(data, blank, kind, codes, varying, warnings)

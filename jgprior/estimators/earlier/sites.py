@@ -1,0 +1,162 @@
+"""A prior from sites that share their fitted models and not their rows.
+
+A model keeps its rows' likelihood to second order, which is its posterior with its own prior taken out.
+"""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+from jgprior._core.precision import in_float64
+from jgprior.data.encoding import Column, Encoding
+from jgprior.errors import InputError
+from jgprior.estimators.earlier.accounts import accounted
+from jgprior.estimators.earlier.groups import Request
+from jgprior.estimators.earlier.worth import worth
+from jgprior.estimators.results.carried import CarriedPrior
+from jgprior.estimators.results.fitted import Fitted
+from jgprior.estimators.results.terms import encoded
+from jgprior.grouped import sites as engine
+from jgprior.grouped.doubt import doubt_about
+from jgprior.grouped.new_group import prior_for_a_new_group
+from jgprior.inference.linear import Site, coefficient_places, count_own
+from jgprior.priors.features import Member
+
+
+def _pooled(columns: Sequence[Column], shares: np.ndarray) -> Column:
+    """The column as it would have been fitted to all the sites' rows."""
+    first, missing = columns[0], float(shares @ [column.missing_share for column in columns])
+    if first.levels is not None:
+        totals: Counter[str] = Counter()
+        for column, share in zip(columns, shares, strict=True):
+            totals.update({level: share * each for level, each in zip(column.levels or (), column.shares, strict=True)})
+        levels = first.levels if len(totals) == len(first.levels) else tuple(sorted(totals))
+        reference = first.first if levels == first.levels else levels[0]
+        return dataclasses.replace(
+            first, levels=levels, shares=tuple(float(totals[k]) for k in levels), missing_share=missing, first=reference
+        )
+    means, scales = np.array([(column.mean, column.scale) for column in columns]).T
+    mean, ends = (
+        float(shares @ means),
+        [end for column in columns for end in (column.low, column.high) if end is not None],
+    )
+    scale = float(shares @ (scales**2 + (means - mean) ** 2)) ** 0.5 if len(set(ends)) > 1 else 0.0
+    return dataclasses.replace(
+        first, mean=mean, scale=scale, missing_share=missing, low=min(ends, default=None), high=max(ends, default=None)
+    )
+
+
+def _check_alike(sites: Sequence[Fitted]) -> None:
+    def traits(site: Fitted) -> dict[str, object]:
+        kinds = {
+            f"column {name!r}": ("numbers", column.format.unit or "") if column.levels is None else "categories"
+            for name, column in site.encoding.by_name.items()
+        }
+        return {
+            "likelihood": (site.likelihood.name, site.encoding.role),
+            "target": (site.encoding.target.name, site.encoding.classes),
+            **kinds,
+        }
+
+    if len(sites) < 2:
+        raise InputError("Learning from fitted models needs at least two of them.")
+    for index, site in enumerate(sites, start=1):
+        if site.site is None:
+            raise InputError(
+                f"Model {index} does not keep its rows' likelihood: it is not linear, had a flexible prior or a "
+                "certificate, or was fitted by an earlier release. Fit that site again with `jgprior fit`."
+            )
+        first, own = traits(sites[0]), traits(site)
+        if key := next((key for key in first | own if first.get(key) != own.get(key)), None):
+            raise InputError(
+                f"Models 1 and {index} differ in their {key}: {first.get(key, 'absent')} and "
+                f"{own.get(key, 'absent')}. Fit the sites alike."
+            )
+
+
+def translated(site: Fitted, common: Encoding) -> Site:
+    """The site's likelihood as a function of θ under the common encoding."""
+    own, likelihood = site.encoding, site.likelihood
+    # Rows that span all that the site saw: one typical row, and every way to change one column of it.
+    designs = []
+    for encoding in (own, common):
+        parts = []
+        for name, column in own.by_name.items():
+            absent = [None] * (column.missing_share > 0)
+            numbers = np.array([column.mean, column.mean + column.scale, *absent], float)
+            parts.append(
+                encoded(encoding, name, numbers if column.levels is None else pd.Categorical([*column.levels, *absent]))
+            )
+        typical = sum((part[0] for part in parts), np.zeros(encoding.num_features))
+        rows = np.vstack([typical, *(typical + part[1:] - part[0] for part in parts)])
+        designs.append(np.column_stack([np.ones(len(rows)), rows]))
+    (outputs, count), ratio = count_own(likelihood), common.target.scale / own.target.scale
+    places, wanted = (coefficient_places(likelihood, outputs * design.shape[1] + count) for design in designs)
+    matrix, shift = np.zeros((places.size + count, wanted.size + count)), np.zeros(places.size + count)
+    matrix[np.ix_(places.ravel(), wanted.ravel())] = np.kron(
+        np.linalg.pinv(designs[0]) @ designs[1] * ratio, np.eye(outputs)
+    )
+    matrix[outputs : outputs + count, outputs : outputs + count] = np.eye(count)
+    shift[:outputs] = (common.target.mean - own.target.mean) / own.target.scale
+    shift[outputs : outputs + ("log_scale" in likelihood.parameters())] = np.log(ratio)
+    assert site.site is not None
+    precision, pull = site.site
+    return Site(matrix.T @ precision @ matrix, (pull - precision @ shift) @ matrix)
+
+
+def common_model(sites: Sequence[Fitted]) -> Fitted:
+    _check_alike(sites)
+    first, sizes = sites[0].encoding, np.array([site.about.weight for site in sites], float)
+    columns = tuple(
+        _pooled([site.encoding.by_name[name] for site in sites], sizes / sizes.sum()) for name in first.by_name
+    )
+    target = _pooled([site.encoding.target for site in sites], sizes / sizes.sum())
+    return Fitted(
+        dataclasses.replace(first, columns=columns, target=target if target.scale else first.target),
+        sites[0].likelihood.name,
+    )
+
+
+def _varies(column: Column) -> bool:
+    return (
+        bool(column.scale if column.levels is None else np.count_nonzero(column.shares) > 1) or column.missing_share > 0
+    )
+
+
+def _units(site: Fitted) -> float:
+    """Its rows, trials or exposure."""
+    extra = site.encoding.extra if site.encoding.role in ("trials", "exposure") else None
+    return (site.about.weight or 0) * (extra.mean if extra else 1)
+
+
+@in_float64()
+def learn_from_sites(sites: Sequence[Fitted], request: Request) -> tuple[CarriedPrior, list[str]]:
+    blank = common_model(sites)
+    encoding, likelihood = blank.encoding, blank.likelihood
+    stacked = Site._make(map(np.stack, zip(*(translated(site, encoding) for site in sites), strict=True)))
+    if (varying := request.named_slopes(blank)) is None:
+        varying = tuple(
+            name for name in encoding.by_name if any(_varies(site.encoding.by_name[name]) for site in sites)
+        )
+    information = stacked.precision.sum(0)
+    intercept = float(np.linalg.lstsq(information, stacked.shift.sum(0))[0][0])
+    solution = engine.fit_sites(
+        likelihood, stacked, encoding.features_of(varying), request.hyperprior(blank, intercept), request.num_steps
+    )
+    doubt = doubt_about(solution, np.random.default_rng(request.seed), request.num_draws)
+    members = [Member(prior_for_a_new_group(solution, doubt, likelihood))]
+    linear = dataclasses.replace(request, network=None)
+    prior, warnings = accounted(blank, members, solution, doubt, linear, f"the fitted models of {len(sites)} sites")
+
+    places = coefficient_places(likelihood, len(information)).ravel()
+    information = information[np.ix_(places, places)] / sum(map(_units, sites))
+    prior = prior.with_record(
+        worth=worth(prior, information, information[0, 0] ** -0.5 if encoding.role == "stderr" else 1.0),
+        varying=varying,
+        input_names=sites[0].about.input_names,
+        classes=sites[0].about.classes,
+    )
+    return prior.with_vague_component(request.vague), warnings

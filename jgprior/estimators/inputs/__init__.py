@@ -1,0 +1,1 @@
+"""From a frame to checked rows, their likelihood and their encoding."""

@@ -1,0 +1,187 @@
+"""The estimators' X and y as a table. Arrays are checked by scikit-learn, so that its conventions hold."""
+
+import re
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from jgprior.data import frames, meanings
+from jgprior.data.cells import tidy
+from jgprior.data.dataset import Dataset
+from jgprior.data.encoding import Encoding
+from jgprior.errors import FitNote, FitWarning, InputError
+from jgprior.estimators.records import Naming
+from jgprior.models import likelihoods
+
+
+def announce(problems: Iterable[str], notes: Iterable[str]) -> None:
+    for category, lines in ((FitWarning, problems), (FitNote, notes)):
+        for line in lines:
+            warnings.warn(line, category, stacklevel=3)
+
+
+def seed_of(random_state: Any) -> int:
+    if isinstance(random_state, int | np.integer):
+        return int(random_state)
+    from sklearn.utils import check_random_state
+
+    return int(check_random_state(random_state).randint(2**31 - 1))
+
+
+def as_frame(
+    X: Any, names: Sequence[str] | None = None, *, owner: str = "The prior", allow_empty: bool = False
+) -> pd.DataFrame:
+    """An array's columns take the `names` of those that a model was fitted to, or else x0, x1, …"""
+    if isinstance(found := frames.to_pandas(X), pd.DataFrame):
+        return found
+    from sklearn.utils import check_array
+
+    options = {"ensure_all_finite": "allow-nan", "ensure_min_samples": int(not allow_empty), "input_name": "X"}
+    array = check_array(X, dtype=None, **options)
+    try:
+        array = check_array(array.astype(float, copy=False), **options)
+    except ValueError:
+        if array.dtype.kind not in "OUS":
+            raise
+    if names is not None and len(names) != array.shape[1]:
+        if not names:
+            raise InputError(f"{owner} does not know the order of its columns, so X must be a frame with their names.")
+        raise InputError(f"X has {array.shape[1]} features, but {owner} is expecting {len(names)} features as input.")
+    return pd.DataFrame(array, columns=list(names or (f"x{place}" for place in range(array.shape[1]))), copy=False)
+
+
+def as_series(given: Any, name: str, count: int) -> pd.Series:
+    if not isinstance(found := frames.to_pandas(given), pd.Series):
+        from sklearn.utils import column_or_1d
+
+        label = found.columns[0] if found is not None and found.shape[1] == 1 else None
+        found = pd.Series(column_or_1d(given if found is None else found, warn=True, input_name=name), name=label)
+    if len(found) != count:
+        raise InputError(f"X has {count} rows but `{name}` has {len(found)}: inconsistent numbers of samples.")
+    if (missing := found.isna().to_numpy()).any():
+        raise InputError(f"`{name}` is missing (NaN) in row {missing.argmax()} (from 0). Fill it in, or drop that row.")
+    return found.reset_index(drop=True).rename(name if found.name is None else tidy(str(found.name)))
+
+
+def as_numbers(values: pd.Series) -> pd.Series:
+    try:
+        found = values.astype(float)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{values.name!r} must hold numbers: {error}. For classes, use Classifier.") from None
+    if not np.isfinite(found.to_numpy()).all() and np.isinf(found).any():
+        raise InputError(f"{values.name!r} is infinity in row {np.isinf(found).argmax()} (from 0). Correct it.")
+    return found
+
+
+def _column_of(frame: pd.DataFrame, role: str, name: Any) -> Any:
+    """The column's own label; an array's can be given by position."""
+    label = frame.columns[name] if isinstance(name, int) and name not in frame and name < frame.shape[1] else name
+    if not isinstance(label, str | int) or label not in frame:
+        raise InputError(
+            f"`{role}` must name a column of X, but {name!r:.60} does not. They are: {list(frame.columns)[:30]}."
+        )
+    return label
+
+
+def _has_classes(labels: pd.Series, likelihood: str, role: str | None) -> bool:
+    if likelihood != "auto":
+        return likelihoods.family_named(likelihood).has_classes
+    return not role and (labels.dtype.kind not in "fiu" or meanings.are_classes(labels.to_numpy(float)))
+
+
+def training_data(
+    X: Any,
+    y: Any,
+    likelihood: str,
+    roles: Mapping[str, Any],
+    *,
+    groups: Any = None,
+    weights: Any = None,
+    known: Encoding | None = None,
+    names: Sequence[str] | None = None,
+    judges: Any = None,
+) -> tuple[Dataset, Naming]:
+    """The table, and what Python needs to give arrays and labels back as they came. `known` is a prior's."""
+    if y is None:
+        raise InputError("Fitting requires y to be passed, but the target y is None.")
+    frame = pd.DataFrame(index=range(len(y))) if X is None else as_frame(X, names, allow_empty=known is not None)
+    if len(named := {role: name for role, name in roles.items() if name is not None}) > 1:
+        raise InputError(f"A likelihood takes one such column, but {' and '.join(named)} were both given.")
+    named = named or ({known.role: known.extra.name} if known and known.role and known.extra else {})
+    role, label = next(((role, _column_of(frame, role, name)) for role, name in named.items()), (None, None))
+    naming = Naming(input_names=tuple(str(name) for name in frame if not (isinstance(groups, str) and name == groups)))
+    if isinstance(groups, str):
+        groups, frame = frame[_column_of(frame, "groups", groups)], frame.drop(columns=groups)
+    labels, count = as_series(y, "y", len(frame)), len(frame)
+    if not count and known is None:
+        raise InputError("X has no rows (0 samples). Only a fit with a carried prior can do without.")
+    groups = None if groups is None else np.asarray(frames.as_categories(as_series(groups, "groups", count)), str)
+    if weights is not None and np.shape(np.asarray(weights)) not in ((), (count,)):
+        raise InputError(f"sample_weight.shape == {np.shape(np.asarray(weights))}, expected {(count,)}.")
+    weights = None if weights is None else np.array(np.broadcast_to(np.asarray(weights, float), count))
+    column = None if role is None else as_numbers(frame[label].reset_index(drop=True)).rename(tidy(str(label)))
+    frame = frame if role is None else frame.drop(columns=label)
+    if known.classes is not None if known else _has_classes(labels, likelihood, role):
+        kinds, target = labels.astype("category").cat.categories, frames.as_categories(labels)
+        target = target if target.cat.ordered else target.cat.remove_unused_categories()
+        naming = naming.but(classes=dict(zip(frames.as_categories(pd.Series(kinds)), map(_plain, kinds), strict=True)))
+    else:
+        target = as_numbers(labels)
+    if known:
+        features, notes = frames.as_known(frame, known.by_name), list[str]()
+        ignored = frames.typed(
+            frame[[name for name in frame if meanings.names_subjects(str(name)) and name not in known.by_name]]
+        )
+    else:
+        declared = {tidy(str(name)) for name, dtype in frame.dtypes.items() if isinstance(dtype, pd.CategoricalDtype)}
+        features, ignored, notes = frames.usable(
+            frames.typed(frame), declared, judges(count, groups) if judges else slice(None)
+        )
+    frames.check_finite(features)
+    formats = frames.declared_formats(features)
+    data = Dataset(
+        features,
+        target,
+        groups,
+        notes=tuple(notes),
+        column=column,
+        role=role,
+        weights=weights,
+        formats=formats,
+        ignored=ignored,
+    )
+    if count and (weights is None or weights.any()):
+        meanings.check_target(data if weights is None else data.take(weights != 0), known is not None)
+    return data, naming
+
+
+def _plain(label: Any) -> Any:
+    label = label.item() if isinstance(label, np.generic) else label
+    return label if isinstance(label, bool | int | float | str) else str(label)
+
+
+def labels_of(levels: Sequence[str], given: Mapping[str, Any]) -> np.ndarray:
+    """The classes as y had them; for a model from the command line, as pandas would read them."""
+    if all(level in given for level in levels):
+        return np.array([given[level] for level in levels])
+    if all(re.fullmatch(r"[+-]?(0|[1-9]\d{0,17})", level) for level in levels):
+        return np.array(list(map(int, levels)))
+    if all(re.fullmatch(r"[+-]?\d+(\.\d+)?", level) for level in levels) and len(set(map(float, levels))) == len(
+        levels
+    ):
+        return np.array(list(map(float, levels)))
+    is_truth = {level.lower() for level in levels} == {"true", "false"}
+    return np.array([level.lower() == "true" for level in levels] if is_truth else levels)
+
+
+def new_data(X: Any, encoding: Encoding, names: Sequence[str], owner: str, y: Any = None) -> Dataset:
+    frame, column, target = as_frame(X, names, owner=owner), None, None
+    if encoding.role and encoding.extra and (encoding.role != "event" or y is not None):
+        column = as_numbers(frame[_column_of(frame, encoding.role, encoding.extra.name)].reset_index(drop=True))
+    if y is not None:
+        target = (as_numbers if encoding.classes is None else frames.as_categories)(as_series(y, "y", len(frame)))
+    frames.check_finite(features := frames.as_known(frame, encoding.by_name))
+    return Dataset(features, target, column=column, role=encoding.role)

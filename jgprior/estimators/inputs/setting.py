@@ -1,0 +1,120 @@
+"""What a table asks for: its likelihood, its encoding, and its model by name."""
+
+import dataclasses
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from jgprior import _catalog as catalog
+from jgprior.data.dataset import Dataset
+from jgprior.data.encoding import Encoding
+from jgprior.errors import InputError
+from jgprior.inference.linear import LinearRows
+from jgprior.models import Linear, Model, likelihoods
+from jgprior.models.likelihoods import Likelihood
+
+ROLES = ("exposure", "trials", "event", "stderr")
+MAX_CELLS_IN_FLOAT64 = 5_000_000
+
+
+def likelihood_name(name: str, role: str | None, has_classes: bool) -> str:
+    """With `auto` settled: by the column that is named, or else by the target."""
+    if name != "auto":
+        return likelihoods.family_named(name).name
+    by_role = (family.name for family in likelihoods.FAMILIES.values() if role and family.role == role)
+    return next(by_role, "classes" if has_classes else "normal")
+
+
+def _as_numbers(levels: Sequence[str]) -> list[float] | None:
+    return list(map(float, levels)) if all(re.fullmatch(r"[+-]?\d+(\.\d+)?", level) for level in levels) else None
+
+
+def with_ordered_classes(data: Dataset, name: str, levels: Sequence[str] = ()) -> Dataset:
+    """Classes that are numbers go in numeric order. Ordinal ones follow `levels`, or their own declared order."""
+    if data.target.dtype.kind == "f":
+        return data
+    found, is_ordinal = list(data.target.cat.categories), name != "auto" and likelihoods.family_named(name).is_ordered
+    if levels and (unknown := set(data.target.dropna()) - set(levels)):
+        raise InputError(f"The target has the level {min(unknown)!r}, which is not among the levels {list(levels)}.")
+    if not levels and not (is_ordinal and data.target.cat.ordered):
+        if (numbers := _as_numbers(found)) is None and is_ordinal:
+            raise InputError(
+                f"The order of the levels {found[:10]} is not known. Make the target an ordered categorical, or list "
+                "them from the lowest, as in data.levels=[low,medium,high]."
+            )
+        levels = sorted(found) if numbers is None else [found[place] for place in np.argsort(numbers)]
+    return dataclasses.replace(data, target=data.target.cat.set_categories(list(levels or found), ordered=True))
+
+
+def check_weights(data: Dataset) -> None:
+    if data.weights is not None:
+        if (bad := ~((data.weights >= 0) & (data.weights < np.inf))).any():
+            raise InputError(
+                f"The weight in {data.place(bad.argmax())} is {data.weights[bad][0]:g}, but weights must be finite "
+                "and at least 0."
+            )
+        if len(data) and not data.weights.any():
+            raise InputError("Every row's weight is zero. Give at least one a positive weight.")
+
+
+def check_rows(data: Dataset, likelihood: Likelihood) -> None:
+    """Refuse, with its row, a value outside the likelihood's range."""
+    if likelihood.has_classes != (data.target.dtype.kind != "f"):
+        wanted, other = ("classes", "category") if likelihood.has_classes else ("numbers", "number")
+        raise InputError(
+            f"The likelihood {likelihood.name} needs a target of {wanted}. Set data.types.{data.target.name}={other}."
+        )
+    column = 1.0 if data.column is None else data.column.to_numpy(float)
+    if (
+        not likelihood.has_classes
+        and (row := likelihood.first_invalid(data.target.to_numpy(float), column)) is not None
+    ):
+        beside = "" if data.column is None else f" and {data.column.name!r} is {data.column.iloc[row]:g}"
+        raise InputError(
+            f"In {data.place(row)}, {data.target.name!r} is {data.target.iloc[row]:g}{beside}, but the likelihood "
+            f"{likelihood.name} takes {likelihood.wanted}. Correct it, or choose another likelihood."
+        )
+
+
+def likelihood_of(name: str, encoding: Encoding) -> Likelihood:
+    name = likelihood_name(name, encoding.role, encoding.classes is not None)
+    if likelihoods.family_named(name).has_classes != (encoding.classes is not None):
+        kind = "numbers" if encoding.classes is None else "classes"
+        raise InputError(f"The likelihood {name} does not suit the target {encoding.target.name!r}, which is {kind}.")
+    return likelihoods.named(name, encoding.classes and len(encoding.classes), encoding.role)  # type: ignore[arg-type]
+
+
+def fit_encoding(data: Dataset, name: str, inputs: pd.DataFrame | None = None) -> Encoding:
+    name = likelihood_name(name, data.role, data.target.dtype.kind != "f")
+    return Encoding.fit(data, inputs=inputs, scale_target=likelihoods.family_named(name).is_location)
+
+
+def linear_rows(data: Dataset, encoding: Encoding, dtype: Any = np.float64) -> LinearRows:
+    """With no `dtype`, a large table's inputs are kept in float32."""
+    dtype = dtype or (np.float32 if len(data) * encoding.num_features > MAX_CELLS_IN_FLOAT64 else np.float64)
+    return LinearRows.of(
+        encoding.inputs(data.features, dtype), encoding.labels(data.target), encoding.extras(data), data.weights
+    )
+
+
+def build_model(
+    described: Mapping[str, Any], num_features: int, num_classes: int | None, likelihood: Likelihood | None = None
+) -> Model:
+    """The model that a config or a file names. `likelihood` is None unless one was asked for."""
+    name, args = described["name"], described["args"]
+    if name in ("logistic", "softmax") and num_classes is None:
+        raise InputError(f"The model {name} is a classifier, but the target is a number. Use linear or mlp.")
+    if name in ("auto", "linear") and likelihood is not None:
+        return catalog.call(Linear, args, num_features=num_features, likelihood=likelihood)
+    function = catalog.resolve(name, catalog.MODELS)
+    if likelihood is not None and "likelihood" not in catalog.parameters(function):
+        raise InputError(f"The model {name} cannot take the likelihood {likelihood.name}. Use auto, mlp or cnn.")
+    offered = {"num_features": num_features, "num_classes": num_classes} | (
+        {"likelihood": likelihood} if likelihood else {}
+    )
+    if not isinstance(model := catalog.call(function, args, **offered), Model):
+        raise InputError(f"{name} must return an object with the methods init, loss and predict; see jg.models.wrap.")
+    return model

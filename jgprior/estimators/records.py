@@ -1,0 +1,138 @@
+"""What is known about a fit and about a prior, beside their arrays. Files hold these as plain JSON."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, ClassVar, Literal, Self
+
+from jgprior.certificates.units import MANY_REPEATS
+from jgprior.grouped.convergence import Convergence
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Record):
+        return value.to_json()
+    if dataclasses.is_dataclass(value):
+        value = vars(value)
+    if isinstance(value, Mapping):
+        return {key: _plain(each) for key, each in value.items()}
+    return list(map(_plain, value)) if isinstance(value, tuple | list) else value
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Record:
+    """A field that is None is left out of the JSON."""
+
+    others: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    """The keys that have no field, such as a user's own. They are written back as they came."""
+    nested: ClassVar[Mapping[str, Any]] = {}
+    """How to read the fields that are records themselves."""
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> Self:
+        names = {field.name for field in dataclasses.fields(cls)} - {"others"}
+        known = {name: value for name, value in stored.items() if name in names and value is not None}
+        known = {name: tuple(value) if isinstance(value, list) else value for name, value in known.items()}
+        known |= {name: read(known[name]) for name, read in cls.nested.items() if name in known}
+        return cls(**known, others={name: value for name, value in stored.items() if name not in names})
+
+    def to_json(self) -> dict[str, Any]:
+        own = {name: value for name, value in vars(self).items() if name != "others" and value is not None}
+        return _plain({**self.others, **own})
+
+    def but(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, **changes)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Certified(Record):
+    """A certificate. Its figures are among the `others`."""
+
+    predictor: Literal["randomised", "fixed"]
+    kind: str
+    statements: tuple[str, ...]
+    units: Literal["rows", "groups"] = "rows"
+    repeated_share: float = 0.0
+    plain_bound: float | None = None
+
+    def claims(self, *, is_randomised: bool) -> tuple[str, ...]:
+        """The statement that covers predictions of this kind, if any does."""
+        if is_randomised or self.predictor != "randomised":
+            return self.statements[:1]
+        if self.plain_bound is None or self.kind != "certificate":
+            return ()
+        has_caution = self.repeated_share >= MANY_REPEATS and self.units == "rows"
+        return (self.statements[1 + has_caution],)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Naming(Record):
+    """What Python needs to take arrays, and to give labels back as they came."""
+
+    input_names: tuple[str, ...] | None = None
+    classes: Mapping[str, Any] | None = None
+    """The label of each class, by its text."""
+
+    def named_as(self, other: "Naming") -> Self:
+        return self.but(input_names=other.input_names, classes=other.classes)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class About(Naming):
+    """Of a fitted model."""
+
+    rows: int | None = None
+    weight: float | None = None
+    prior: str | None = None
+    method: str | None = None
+    """These two are in words, for the report."""
+    lam: float = 1.0
+    tilt_weight: float = 0.0
+    notes: tuple[str, ...] = ()
+    """On how the table was read."""
+    advice: tuple[str, ...] = ()
+    doubts: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    """For each column, the variance that not knowing its value adds to a row's output."""
+    floor: float | None = None
+    """The least probability of any class, under a certificate of the log-loss."""
+    certificate: Certified | None = None
+    from_frame: bool = True
+
+    nested: ClassVar[Mapping[str, Any]] = {"certificate": Certified.from_json}
+
+
+def _convergence(stored: Mapping[str, Any]) -> Convergence:
+    return Convergence(**{**stored, "failed_groups": tuple(stored["failed_groups"])})
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Provenance(Naming):
+    """Of a prior: how it was learned, and how it did on held-out groups. Older files lack many fields."""
+
+    description: str | None = None
+    jgprior: str | None = None
+    """The version."""
+    likelihood: str | None = None
+    method: Literal["descent", "integration"] | None = None
+    convergence: Convergence | None = None
+    log_evidence: float | None = None
+    varying: tuple[str, ...] | None = None
+    """The columns whose slopes differ between groups."""
+    spread: float | None = None
+    """The median sd of the intercept between groups."""
+    worth: float | None = None
+    vague: float | None = None
+    """The weight of its vague component, which is its last."""
+    scores: Mapping[str, float] | None = None
+    held_out: Mapping[str, float] | None = None
+    """The metrics of the run that made it."""
+    held_out_error: float | None = None
+    notes: tuple[str, ...] | None = None
+    data: tuple[str, ...] | None = None
+    """The names of the tables."""
+    model: Mapping[str, Any] | None = None
+    noise_scale: float | None = None
+    """These two are for a prior of any family, whose model may not be the estimators'."""
+    checksums: tuple[str, ...] | None = None
+    """Where a file of version 1 kept them."""
+
+    nested: ClassVar[Mapping[str, Any]] = {"convergence": _convergence}

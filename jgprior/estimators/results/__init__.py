@@ -1,0 +1,1 @@
+"""Fitted models and carried priors: what predicts, summarises and saves itself."""

@@ -1,0 +1,283 @@
+"""A prior carried from earlier data, with the encoding and the likelihood that it was learned for."""
+
+import dataclasses
+import functools
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+import pandas as pd
+
+from jgprior import _catalog as catalog
+from jgprior import _defaults, priors
+from jgprior._core.checks import check_counts, check_range
+from jgprior._core.precision import in_float64
+from jgprior.data.dataset import Dataset
+from jgprior.data.encoding import MAX_LEVELS, Column, Encoding
+from jgprior.errors import InputError
+from jgprior.estimators.records import About, Provenance
+from jgprior.estimators.results.fitted import LINEAR, Fitted
+from jgprior.estimators.results.terms import doubts
+from jgprior.grouped.convergence import Convergence
+from jgprior.inference.linear import coefficient_places, linear_like
+from jgprior.priors.features import FlexiblePrior, Member
+from jgprior.priors.gaussians import Gaussians
+
+VAGUE_SCALE = 3.0
+"""On the link scale, per standard deviation of an input: for a vague component, or a column new to the prior."""
+
+
+def _novelties(column: Column, values: Any, weights: Any) -> Column | None:
+    """What a table has in this column that the prior's data lacked: new categories, or any variation."""
+    if column.levels is not None:
+        unseen = pd.Series(values[column.codes(values) < 0]).dropna().astype(str).value_counts().index[:MAX_LEVELS]
+        return (
+            Column(column.name, tuple(sorted(unseen)), (0.0,) * len(unseen), format=column.format)
+            if len(unseen)
+            else None
+        )
+    if column.scale or not (present := ~np.isnan(values)).any():
+        return None
+    own = Column.fit(column.name, np.append(values[present], column.mean), True)
+    return dataclasses.replace(own, mean=column.mean, format=column.format) if own.scale else None
+
+
+def _extended(found: Gaussians, count: int) -> Gaussians:
+    """With `count` more inputs, about which it is vague."""
+    weight = np.zeros((len(found.like["weight"]) + count, *np.shape(found.like["weight"])[1:]))
+    size, more = found.means.shape[1], weight[:count].size
+    roots = np.pad(found.roots, ((0, 0), (0, more), (0, more)))
+    roots[:, size:, size:] = VAGUE_SCALE * np.eye(more)
+    return Gaussians(
+        found.log_weights, np.pad(found.means, ((0, 0), (0, more))), roots, found.like | {"weight": weight}
+    )
+
+
+@dataclasses.dataclass(frozen=True, eq=False, init=False)
+class CarriedPrior:
+    """What `learn_prior` returns, and what a prior file holds. Give it to an estimator as `prior=`."""
+
+    base: Any
+    """An ordinary prior over the encoded model's θ, or a `priors.FlexiblePrior`."""
+    encoding: Encoding | None
+    lam: float
+    tilt_weight: float
+    """The w of a tilt exp(−w·n·J) under a new group's own rows."""
+    record: Provenance
+    checksums: tuple[str, ...]
+
+    def __init__(
+        self,
+        base: Any,
+        encoding: Encoding | None,
+        lam: float = 1.0,
+        tilt_weight: float = 0.0,
+        source: Mapping[str, Any] | None = None,
+        checksums: tuple[str, ...] = (),
+        *,
+        record: Provenance | None = None,
+    ) -> None:
+        """A `source` replaces the `record`."""
+        record = record or Provenance() if source is None else Provenance.from_json(source)
+        vars(self).update(
+            base=base, encoding=encoding, lam=lam, tilt_weight=tilt_weight, record=record, checksums=checksums
+        )
+
+    def __deepcopy__(self, memo: Any) -> "CarriedPrior":
+        return self  # it is immutable, so scikit-learn's `clone` need not copy it
+
+    def __repr__(self) -> str:
+        return f"CarriedPrior({self.description!r})"
+
+    @property
+    def source(self) -> dict[str, Any]:
+        """A copy of the `record`, as plain JSON."""
+        return self.record.to_json()
+
+    def with_record(self, **changes: Any) -> "CarriedPrior":
+        return dataclasses.replace(self, record=self.record.but(**changes))
+
+    @property
+    def description(self) -> str:
+        return self.record.description or "a prior from a file"
+
+    @property
+    def method(self) -> str:
+        """`integration` if the mean and the spread were sampled, or their hyperprior given; else `descent`."""
+        return self.record.method or "descent"
+
+    @property
+    def convergence(self) -> Convergence | None:
+        return self.record.convergence
+
+    @property
+    def converged(self) -> bool | None:
+        """None if its file does not say."""
+        return None if self.convergence is None else self.convergence.converged
+
+    @property
+    def log_evidence(self) -> float:
+        """Of the old rows at the linear fit's optimum, in the target's units and without the hyperprior.
+
+        It is NaN for fitted sites, whose rows are not at hand, and if its file does not say.
+        """
+        return np.nan if self.record.log_evidence is None else self.record.log_evidence
+
+    @property
+    def notes(self) -> list[str]:
+        return list(self.record.notes or ())
+
+    @property
+    def likelihood_name(self) -> str:
+        return self.record.likelihood or "auto"
+
+    @property
+    def described(self) -> dict[str, Any]:
+        """The model that it is for. A file can name only a built-in."""
+        stored = self.record.model or LINEAR
+        if stored.get("name") not in ("auto", *catalog.MODELS):
+            return LINEAR
+        noise = {} if self.record.noise_scale is None else {"noise_scale": self.record.noise_scale}
+        return {"name": stored["name"], "args": {**stored.get("args", {}), **noise}}
+
+    @functools.cached_property
+    def template(self) -> Fitted:
+        """A model with nothing fitted, of the kind that this prior is for."""
+        if self.encoding is None:
+            raise InputError("This prior has no encoding of a table, so it can only be fitted. Use learn_prior's.")
+        described = self.described
+        if described["name"] == "auto" and described["args"] and self.likelihood_name == "auto":
+            classes = len(self.encoding.classes or ())
+            described = described | {"name": "softmax" if classes > 2 else "logistic" if classes else "linear"}
+        return Fitted(self.encoding, self.likelihood_name, described=described)
+
+    @functools.cached_property
+    def members(self) -> tuple[Member, ...]:
+        """Empty unless it is made of Gaussians over a linear model."""
+        if isinstance(self.base, FlexiblePrior):
+            return self.base.members
+        model = self.template.model
+        if not (self.template.is_linear and model.intercept):
+            return ()
+        with in_float64():
+            found = Gaussians.of(self.base, linear_like(model.likelihood, model.num_features))
+        return () if found is None else (Member(found),)
+
+    def with_members(self, members: Any, **changes: Any) -> "CarriedPrior":
+        is_linear = all(member.warp is None for member in members)
+        base = (
+            Gaussians.joined([member.gaussians for member in members]) if is_linear else FlexiblePrior(tuple(members))
+        )
+        return dataclasses.replace(self, base=base, **changes)
+
+    def with_vague_component(self, weight: float) -> "CarriedPrior":
+        """Mixed with a wide normal, which takes over when a group conflicts with the rest."""
+        check_range("vague", weight, 0, 0.99)
+        if not weight or self.record.vague:
+            return self
+        record = self.record.but(vague=weight)
+        if not self.members:
+            from jgprior.learning import with_vague_component
+
+            return dataclasses.replace(self, base=with_vague_component(self.base, weight), record=record)
+        found, likelihood = self.without_rows().coefficients(), self.template.likelihood
+        slopes = coefficient_places(likelihood, len(centre := found.mean))[1:]
+        centre[slopes] = 0
+        scales = np.full(len(centre), 1.0)
+        scales[coefficient_places(likelihood, len(centre))] = VAGUE_SCALE
+        vague = Member(Gaussians.independent(centre, scales, found.like).weighted(weight))
+        total = sum(np.exp(member.gaussians.log_weights).sum() for member in self.members)
+        scaled = lambda each: each.weighted(np.exp(each.log_weights).sum() / total * (1 - weight))
+        members = [dataclasses.replace(member, gaussians=scaled(member.gaussians)) for member in self.members]
+        return self.with_members([*members, vague], record=record)
+
+    def for_table(self, data: Dataset) -> "CarriedPrior":
+        """Vague about whatever the table has that the prior's own data did not."""
+        if self.encoding is None or not self.members:
+            return self
+        found = (_novelties(column, data.arrays[name], data.weights) for name, column in self.encoding.by_name.items())
+        if not (added := tuple(column for column in found if column)):
+            return self
+        encoding = dataclasses.replace(self.encoding, columns=self.encoding.columns + added)
+        count = encoding.num_features - self.encoding.num_features
+        members = [dataclasses.replace(member, gaussians=_extended(member.gaussians, count)) for member in self.members]
+        return self.with_members(members, encoding=encoding)
+
+    def without_rows(self) -> Fitted:
+        """The model of a new group of which nothing has been seen."""
+        if not self.members:
+            from jgprior._core.trees import named_parameters
+
+            with in_float64():
+                thetas = jax.device_get(named_parameters(self.base.sample(jax.random.key(0), 1000)))
+            return dataclasses.replace(self.template, thetas=thetas)
+        found = dataclasses.replace(self.template, members=self.members)
+        about = About(doubts=doubts(found.encoding, found.likelihood, found.coefficients())).named_as(self.record)
+        return dataclasses.replace(found, about=about)
+
+    def summary(self, mass: float = _defaults.MASS) -> pd.DataFrame:
+        """A new group's coefficients, in the columns' own units. A flexible prior's are its average slopes."""
+        return self.without_rows().summary(mass)
+
+    def sample(self, num: int, random_state: int | None = 0) -> pd.DataFrame:
+        """The coefficients of `num` new groups, with the terms of `summary` as columns."""
+        check_counts(num=num)
+        found = self.without_rows()
+        return found.terms.values(found.coefficients().draws(num, random_state))
+
+    @property
+    def worth(self) -> float:
+        """In rows: in trials for the binomial, and in units of exposure for counts. NaN if its file does not say."""
+        return np.nan if self.record.worth is None else float(self.record.worth)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """As a prior file, which holds no rows and no code."""
+        encoding = self.encoding and self.encoding.to_json()
+        priors.save(
+            path,
+            self.base,
+            encoding=encoding,
+            source=self.source,
+            checksums=self.checksums,
+            lam=self.lam,
+            tilt_weight=self.tilt_weight,
+        )
+
+    @classmethod
+    def unloaded(cls, path: str | os.PathLike[str]) -> "CarriedPrior":
+        """All but the base."""
+        header = priors.describe(path)
+        try:
+            encoding = Encoding.from_json(header["encoding"]) if header["encoding"] else None
+        except (KeyError, TypeError, AttributeError):
+            raise InputError(
+                f"The encoding in {path} was not written by `jgprior learn-prior`, so it cannot be applied."
+            ) from None
+        try:
+            record = Provenance.from_json(header["source"])
+        except (KeyError, TypeError, AttributeError) as error:
+            raise InputError(f"{path} is damaged ({error!r}). Save or learn the prior again.") from None
+        checksums = (*header["checksums"], *(record.checksums or ()))
+        return cls(None, encoding, header["lam"], header["tilt_weight"], checksums=checksums, record=record)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], like: Any = None, encoding: Encoding | None = None) -> "CarriedPrior":
+        """`encoding` serves a file that has none."""
+        found = cls.unloaded(path)
+        if priors.describe(path)["tilts"]:
+            raise InputError(
+                f"{path} has a tilt, which needs a reference. Name it in the config, as in prior=jensen_gap "
+                "prior.reference=pool; prior.strength=0 with that leaves the base alone."
+            )
+        found = dataclasses.replace(found, encoding=found.encoding or encoding)
+        with in_float64():
+            if like is None and found.encoding is not None and priors.describe(path)["base"]["kind"] != "flexible":
+                model = found.template.model
+                is_plain = found.template.is_linear and model.intercept
+                like = linear_like(model.likelihood, model.num_features) if is_plain else model.init(jax.random.key(0))
+            try:
+                return dataclasses.replace(found, base=priors.load(path, like=like, base_only=True))
+            except InputError as error:
+                raise InputError(f"The prior {path} does not fit this model and these columns. {error}") from None

@@ -1,0 +1,344 @@
+"""A fitted model: the one object behind the estimators, `jgprior predict` and `jgprior summary`."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+import pandas as pd
+
+from jgprior import _catalog as catalog
+from jgprior._core.checks import check_range
+from jgprior._core.compiling import quick_jit
+from jgprior._core.gaussian import Gaussian
+from jgprior._core.precision import in_float64
+from jgprior._core.trees import from_named
+from jgprior.certificates.randomised import randomised_probabilities
+from jgprior.certificates.risks import floored
+from jgprior.data import oddities
+from jgprior.data.dataset import Dataset
+from jgprior.data.encoding import Encoding
+from jgprior.errors import InputError
+from jgprior.estimators.inputs.setting import build_model, likelihood_of
+from jgprior.estimators.records import About
+from jgprior.estimators.results.terms import Terms
+from jgprior.inference import predictive
+from jgprior.inference.linear import LinearRows, Site, linear_like
+from jgprior.inference.predictive import Atoms, Predictive
+from jgprior.inference.updating import linearised, seen_by
+from jgprior.models.base import Conditional
+from jgprior.models.likelihoods import Likelihood
+from jgprior.priors import members as packing
+from jgprior.priors.features import Member
+from jgprior.priors.gaussians import Gaussians
+from jgprior.store.models import StoredModel
+
+LINEAR: dict[str, Any] = {"name": "auto", "args": {}}
+_ATOMS = 512
+
+
+@quick_jit
+def _network_outputs(model: Conditional, thetas: Any, x: Any) -> Any:
+    arrays, rest = eqx.partition(thetas, eqx.is_inexact_array)
+    return jax.lax.map(lambda each: model.outputs(eqx.combine(each, rest), x), arrays, batch_size=16)
+
+
+def flat_draws(named: dict[str, np.ndarray]) -> np.ndarray:
+    return np.hstack([np.asarray(named[name], float).reshape(len(named[name]), -1) for name in sorted(named)])
+
+
+def named_draws(flat: np.ndarray, like: dict[str, Any]) -> dict[str, np.ndarray]:
+    parts = np.split(flat, np.cumsum([np.size(like[name]) for name in sorted(like)])[:-1], axis=1)
+    return {
+        name: part.reshape(len(flat), *np.shape(like[name])) for name, part in zip(sorted(like), parts, strict=True)
+    }
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Fitted:
+    encoding: Encoding
+    likelihood_name: str
+    """`auto` leaves the likelihood to the model."""
+    members: tuple[Member, ...] = ()
+    """The posterior of a linear model's coefficients."""
+    thetas: dict[str, np.ndarray] | None = None
+    """Draws or modes by name. Where there are any, predictions average over them and not over the members."""
+    described: dict[str, Any] = dataclasses.field(default_factory=LINEAR.copy)
+    """The model's name and arguments."""
+    site: Site | None = None
+    randomised: Gaussian | None = None
+    """The posterior that a certificate covers."""
+    about: About = dataclasses.field(default_factory=About)
+    warnings: tuple[str, ...] = ()
+
+    @functools.cached_property
+    def model(self) -> Any:
+        encoding, is_default = self.encoding, self.described["name"] == "auto"
+        likelihood = (
+            likelihood_of(self.likelihood_name, encoding) if is_default or self.likelihood_name != "auto" else None
+        )
+        num_classes = len(encoding.classes) if encoding.classes else None
+        with in_float64():
+            return build_model(self.described, encoding.num_features, num_classes, likelihood)
+
+    def with_results(self, **results: Any) -> "Fitted":
+        """The same model, fitted otherwise. Building a model costs as much as predicting a fold, so it is shared."""
+        found = dataclasses.replace(self, **results)
+        found.__dict__["model"] = self.model
+        return found
+
+    @functools.cached_property
+    def likelihood(self) -> Likelihood:
+        if not isinstance(self.model, Conditional):
+            raise InputError(
+                f"This needs a built-in likelihood, which the model {self.described['name']} does not have."
+            )
+        return self.model.likelihood
+
+    @property
+    def is_linear(self) -> bool:
+        return getattr(self.model, "is_linear", False)
+
+    @functools.cached_property
+    def _like(self) -> Any:
+        return self.model.init(jax.random.key(0))
+
+    @functools.cached_property
+    def _flat_thetas(self) -> np.ndarray:
+        thetas = self.thetas or {}
+        bias = np.zeros((len(thetas["weight"]), *self.likelihood.output_shape))
+        return flat_draws({"bias": bias, **thetas})
+
+    def atoms(self, *, whole: bool = False, count: int = _ATOMS) -> list[tuple[Member | None, Atoms]]:
+        if self.thetas is not None:
+            return [(None, Atoms.of_draws(self.likelihood, self._flat_thetas))]
+        shares = np.array([np.exp(member.gaussians.log_weights / 2).sum() for member in self.members])
+        counts = count * shares / shares.sum() / (2 if self.likelihood.is_normal and not whole else 1)
+        return [
+            (each, Atoms.of(self.likelihood, each.gaussians, n, whole=whole))
+            for each, n in zip(self.members, counts, strict=True)
+        ]
+
+    @functools.cached_property
+    def _atoms(self) -> list[tuple[Member | None, Atoms]]:
+        return self.atoms()
+
+    def predictive(self, rows: LinearRows, doubt: Any = 0.0, atoms: Any = None) -> Predictive:
+        likelihood = self.likelihood
+        if not self.is_linear:
+            named = self.thetas or {}
+            outputs = np.asarray(_network_outputs(self.model, from_named(named, self._like, 1), rows.x))
+            own = {name: named[name] for name in likelihood.parameters()}
+            return Predictive.of(likelihood, np.zeros(len(outputs)), outputs, own, rows.column)
+        parts = []
+        for member, each in atoms or self._atoms:
+            seen = rows if member is None else seen_by(member, rows)
+            parts.append(each.predictive(likelihood, seen.x, seen.column, seen.offset, seen.log_noise, doubt))
+        return parts[0] if len(parts) == 1 else Predictive.joined(parts)
+
+    def _doubt(self, data: Dataset) -> np.ndarray:
+        """An unknown value could be any of the known ones; an unseen category, something beyond them too."""
+        total = np.zeros(len(data))
+        for name, variance in self.about.doubts.items():
+            column, missing = self.encoding.by_name[name], pd.isna(data.arrays[name])
+            total += variance * missing * (column.missing_share == 0)
+            if column.levels is not None:
+                count = max(len(column.levels), 2)
+                total += variance * (count + 1) / (count - 1) * ((column.codes(data.arrays[name]) < 0) & ~missing)
+        return total
+
+    def _blocks(self, data: Dataset) -> Iterator[tuple[slice, Dataset]]:
+        if not len(data):
+            raise InputError("There are no rows to predict for.")
+        for start in range(0, len(data), size := 8 * predictive.MANY_ROWS):
+            yield (rows := slice(start, start + size)), data if len(data) <= size else data.take(rows)
+
+    def ask(self, data: Dataset, question: Any, values: Any = None) -> np.ndarray:
+        """A question to each row's predictive distribution, in the model's own scale."""
+        found = []
+        with in_float64():
+            for rows, part in self._blocks(data):
+                linear = LinearRows.of(
+                    self.encoding.inputs(part.features), np.zeros(len(part)), self.encoding.extras(part)
+                )
+                doubt, given = self._doubt(part), None if values is None else np.asarray(values[rows], float)
+                for start in range(0, len(part), predictive.MANY_ROWS):
+                    block = slice(start, start + predictive.MANY_ROWS)
+                    found.append(
+                        self.predictive(linear.take(block), doubt[block]).ask(
+                            question, None if given is None else given[block]
+                        )
+                    )
+        return np.concatenate(found)
+
+    def _by_own_model(self, data: Dataset) -> Any:
+        from jgprior.inference import predict
+
+        with in_float64():
+            thetas = from_named(self.thetas or {}, self._like, 1)
+            found = [predict(self.model, thetas, self.encoding.rows(part)) for _, part in self._blocks(data)]
+        return jax.tree.map(lambda *parts: np.concatenate(parts), *found)
+
+    def _floored(self, probabilities: np.ndarray) -> np.ndarray:
+        return floored(probabilities, self.about.floor or 0.0, probabilities.shape[1])
+
+    def probabilities(self, data: Dataset) -> np.ndarray:
+        if not isinstance(self.model, Conditional):
+            return self._floored(self._by_own_model(data).probabilities)
+        return self._floored(self.ask(data, predictive.probabilities))
+
+    def randomised_probabilities(self, data: Dataset, seed: int | None) -> np.ndarray:
+        if self.randomised is None:
+            raise InputError(
+                "Only a model with a PAC-Bayes certificate has a randomised predictor. Fit with --certify."
+            )
+        with in_float64():
+            key = jax.random.key(np.random.default_rng(seed).integers(2**62))
+            found = [
+                randomised_probabilities(
+                    jax.random.fold_in(key, rows.start),
+                    self.model,
+                    self._like,
+                    self.randomised,
+                    self.encoding.rows(part),
+                )
+                for rows, part in self._blocks(data)
+            ]
+        return self._floored(np.concatenate(found))
+
+    def mean_and_sd(self, data: Dataset) -> tuple[np.ndarray, np.ndarray]:
+        mean, sd = (
+            self.ask(data, predictive.mean_and_sd).T
+            if isinstance(self.model, Conditional)
+            else self._by_own_model(data)[1:]
+        )
+        return mean * self.encoding.target.scale + self.encoding.target.mean, sd * self.encoding.target.scale
+
+    def interval(self, data: Dataset, mass: float) -> np.ndarray:
+        """Central, from the predictive distribution's own quantiles. For ordered classes, their places."""
+        check_range("mass", mass, 0, 1, open_ends=True)
+        levels, target = ((1 - mass) / 2, (1 + mass) / 2), self.encoding.target
+        if self.likelihood.has_classes:
+            if not self.likelihood.is_ordered:
+                raise InputError("Classes without an order have no interval. Read their probabilities instead.")
+            below = np.cumsum(self.probabilities(data), axis=1)[:, :-1]
+            return np.column_stack([(below < level).sum(1) for level in levels])
+        ends = [self.ask(data, predictive.quantile, np.full(len(data), level)) for level in levels]
+        return np.column_stack(ends) * target.scale + target.mean
+
+    def survival(self, data: Dataset, time: Any) -> np.ndarray:
+        if not self.likelihood.is_censored:
+            raise InputError(f"Survival is for the weibull likelihood, but this model has {self.likelihood.name}.")
+        check_range("time", time)
+        return np.clip(1 - self.ask(data, predictive.cdf, np.broadcast_to(time, len(data))), 0, 1)
+
+    def losses(self, data: Dataset) -> np.ndarray:
+        """−ln of each row's predictive density, in the target's own units."""
+        labels = self.encoding.labels(data.target)
+        if self.about.floor is not None or (self.encoding.classes and not isinstance(self.model, Conditional)):
+            return -np.log(self.probabilities(data)[np.arange(len(data)), labels])
+        return self.ask(data, predictive.losses, labels) + np.log(self.encoding.target.scale)
+
+    def cautions(self, data: Dataset) -> tuple[list[str], list[str]]:
+        """On these rows' missing and unseen values, and on those that lie far out."""
+        if data.column is not None and not self.likelihood.is_censored:
+            row = self.likelihood.first_invalid(np.zeros(len(data)), data.column.to_numpy(float))
+            if row is not None:
+                raise InputError(
+                    f"In {data.place(row)}, the {data.role} {data.column.name!r} is {data.column.iloc[row]:g}. A "
+                    "prediction needs one that is above 0."
+                )
+        return self.encoding.surprises(data.features), list(oddities.far_values(data, self.encoding))
+
+    def coefficients(self) -> Gaussians:
+        if not self.is_linear:
+            raise InputError(f"Only a linear model has coefficients, and this one is {self.described['name']}.")
+        if self.members:
+            return linearised(self.likelihood, self.members)
+        flat, like = self._flat_thetas, linear_like(self.likelihood, self.encoding.num_features)
+        # Modes have no spread to report, and stand out by repeating each other.
+        spread = (flat - flat.mean(0)).T / len(flat) ** 0.5 if self.has_draws else np.full((flat.shape[1], 1), np.nan)
+        return Gaussians(np.zeros(1), flat.mean(0)[None], spread[None], like)
+
+    @property
+    def has_draws(self) -> bool:
+        return self.thetas is not None and len(np.unique(flat_draws(self.thetas)[:, -8:], axis=0)) > 20
+
+    @property
+    def terms(self) -> Terms:
+        return Terms.of(self.encoding, self.likelihood)
+
+    def summary(self, mass: float) -> pd.DataFrame:
+        found = self.coefficients()
+        draws = self._flat_thetas if self.has_draws and not self.members else None
+        return self.terms.summary(found, mass, draws)
+
+    def draws(self, count: int, seed: int = 0) -> np.ndarray:
+        """Flattened θ of a linear model."""
+        return self._flat_thetas if not self.members else self.coefficients().draws(count, seed)
+
+    def stored(self) -> StoredModel:
+        described, arrays = packing.pack(self.members)
+        header = {
+            "encoding": self.encoding.to_json(),
+            "model": self.described,
+            "likelihood": self.likelihood_name,
+            "members": described,
+            "by_thetas": self.thetas is not None,
+            "about": self.about.to_json(),
+            "warnings": self.warnings,
+        }
+        parts = {
+            "member": arrays,
+            "theta": self.thetas or {},
+            "site": self.site._asdict() if self.site else {},
+            "randomised": {"centre": self.randomised.centre, "root": self.randomised.root} if self.randomised else {},
+        }
+        return StoredModel(
+            header, {f"{part}/{name}": np.asarray(a) for part, each in parts.items() for name, a in each.items()}
+        )
+
+    @classmethod
+    def from_stored(cls, stored: StoredModel, place: object, *, allow_code: bool, like: Any = None) -> "Fitted":
+        header, under = stored.header, lambda prefix: packing.under(stored.arrays, prefix)
+        try:
+            if catalog.is_import_path(name := header["model"]["name"]) and not allow_code:
+                raise InputError(
+                    f"The model of {place} is the code {name}. If you trust it, add --allow-code (allow_code=True)."
+                )
+            found = cls(
+                Encoding.from_json(header["encoding"]),
+                header.get("likelihood", "auto"),
+                packing.unpack(header.get("members", ()), under("member/"), like),
+                under("theta/") if header.get("by_thetas", True) else None,
+                header["model"],
+                Site(**under("site/")) if under("site/") else None,
+                Gaussian(**under("randomised/")) if under("randomised/") else None,
+                About.from_json(header.get("about", {})),
+                tuple(header["warnings"]),
+            )
+            if found.thetas is not None and not (found.is_linear and found.described["name"] == "auto"):
+                with in_float64():
+                    from_named(found.thetas, found._like, 1)  # checks the shapes
+            if not (found.thetas or found.members):
+                raise ValueError("it has no parameters")
+            return (
+                found._with_version_1_certificate(under("posterior/"))
+                if "about" not in header and under("posterior/")
+                else found
+            )
+        except InputError:
+            raise
+        except (KeyError, TypeError, ValueError, IndexError, AttributeError) as error:
+            raise InputError(f"{place} is damaged ({error!r}). Fit the model again, into another place.") from None
+
+    def _with_version_1_certificate(self, arrays: dict[str, np.ndarray]) -> "Fitted":
+        from jgprior._core.trees import flatten
+
+        with in_float64():
+            flat = lambda part: np.asarray(flatten(from_named(packing.under(arrays, f"{part}."), self._like)))
+            root = np.linalg.inv(arrays["root"]) if "root" in arrays else flat("scale")
+            return dataclasses.replace(self, randomised=Gaussian(flat("loc"), root))  # type: ignore[arg-type]

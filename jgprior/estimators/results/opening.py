@@ -1,0 +1,26 @@
+"""Whatever has been saved, as the object that it was."""
+
+import os
+from typing import Any
+
+from jgprior.errors import InputError
+from jgprior.estimators.results.carried import CarriedPrior
+from jgprior.estimators.results.fitted import Fitted
+from jgprior.store.models import read_model
+
+
+def opened(
+    path: str | os.PathLike[str], *, like: Any = None, trial: str | None = None, allow_code: bool = False
+) -> Fitted | CarriedPrior:
+    """A saved model, a trial of a run folder, or a prior file."""
+    if (stored := read_model(path, trial)) is None:
+        return CarriedPrior.load(path, like)
+    return Fitted.from_stored(stored, path, allow_code=allow_code, like=like)
+
+
+def fitted_of(given: Any) -> Fitted:
+    """Of a fitted estimator, or of the path of one."""
+    fitted = opened(given) if isinstance(given, str | os.PathLike) else getattr(given, "fitted_", given)
+    if not isinstance(fitted, Fitted):
+        raise InputError(f"With no y, X must list fitted estimators or their paths, not a {type(fitted).__name__}.")
+    return fitted

@@ -1,0 +1,5 @@
+"""Rows in groups: their evidence, its optimum, the doubt about that, and the prior for a new group."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,0 +1,224 @@
+"""The evidence of a table of any size, from one compiled program whose calls the cores or the devices share.
+
+Each group is given a population of its own. So copies of a small table fill a chunk, and many populations, or
+*lanes*, cost one call.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Float
+
+from jgprior._core.compiling import SHORT_AXES, quick_jit
+from jgprior.errors import InputError
+from jgprior.grouped import evidence, packing
+from jgprior.grouped.laplace import Nodes, random_signs
+from jgprior.grouped.model import Outputs, Population, Posteriors
+from jgprior.grouped.packing import Shape, Stack
+from jgprior.grouped.rows import TILE, Rows, Table
+from jgprior.grouped.workers import devices, threads
+from jgprior.models.likelihoods import Likelihood
+
+MAX_NODES = 1024
+MAX_BYTES = 2 * 10**9
+"""Of the packed rows, together with the working memory of two calls."""
+_CHUNKS_OF_COPIES = 16
+_CALLS_AT_ONCE = 16
+
+
+class _Flat(NamedTuple):
+    """Populations as the rows of one matrix. Each array that a call takes or gives costs as much as a small chunk."""
+
+    structure: Any
+    shapes: tuple[tuple[int, ...], ...]
+
+    @classmethod
+    def of(cls, populations: Population) -> "_Flat":
+        leaves, structure = jax.tree.flatten(populations)
+        return cls(structure, tuple(leaf.shape[1:] for leaf in leaves))
+
+    @staticmethod
+    def pack(populations: Population) -> Any:
+        leaves = [leaf.reshape(len(leaf), -1) for leaf in jax.tree.leaves(populations)]
+        return leaves[0].__array_namespace__().concatenate(leaves, axis=1)
+
+    def unpack(self, matrix: Any) -> Population:
+        ends = np.cumsum([0, *map(math.prod, self.shapes)])
+        leaves = [matrix[:, ends[i] : ends[i + 1]].reshape(-1, *shape) for i, shape in enumerate(self.shapes)]
+        return jax.tree.unflatten(self.structure, leaves)
+
+
+def _evaluate(flat: _Flat, likelihood: Likelihood, rows: Rows, nodes: Nodes | None, inputs: Any, count: Any) -> Any:
+    """For the first `count` chunks of a stack. Each group's input is its population, its signs and its start.
+
+    Its output is its ln evidence, the gradient, and the next warm start. The posteriors come apart from those.
+    """
+    size = sum(map(math.prod, flat.shapes))
+
+    @functools.partial(jax.jit, inline=True)  # so that finding its shapes does not trace it a second time
+    def of_chunk(rows: Rows, inputs: Any) -> Any:
+        signs, start = jnp.split(inputs[:, size:], 2, axis=1)
+        mirrored = nodes and nodes._replace(signs=signs)
+
+        def total(populations: Population) -> Any:
+            groups = evidence.posteriors(likelihood, Outputs.of(populations, rows), rows, start, mirrored)
+            return groups.log_evidence.sum(), groups
+
+        gradient, groups = jax.grad(total, has_aux=True)(flat.unpack(inputs))
+        modes = jnp.where(jnp.reshape(groups.converged, (-1, 1)), groups.mode[:, 0], 0)
+        return jnp.hstack([groups.log_evidence[:, None], flat.pack(gradient), modes]), groups
+
+    def fill(index: Any, outputs: Any) -> Any:
+        chunk = jax.tree.map(lambda leaf: jax.lax.dynamic_index_in_dim(leaf, index, keepdims=False), (rows, inputs))
+        put = lambda old, new: jax.lax.dynamic_update_index_in_dim(old, new, index, 0, allow_negative_indices=False)
+        return jax.tree.map(put, outputs, of_chunk(*chunk))
+
+    shapes = jax.eval_shape(of_chunk, *jax.tree.map(lambda leaf: leaf[0], (rows, inputs)))
+    blank = jax.tree.map(lambda each: jnp.zeros((len(inputs), *each.shape), each.dtype), shapes)
+    return jax.lax.fori_loop(0, count, fill, blank)
+
+
+_compiled = quick_jit(_evaluate, functools.partial(jax.jit, static_argnums=0), SHORT_AXES)
+
+
+class Result(NamedTuple):
+    """Some of a table's groups, with no padding groups or tiles."""
+
+    groups: np.ndarray
+    """Their numbers in the table."""
+    x: Float[Any, "tiles tile inputs"]
+    owners: np.ndarray
+    """For each tile, the place of its group among these."""
+    gradient: Population
+    posteriors: Posteriors
+
+
+class Chunks:
+    """A table, ready to be evaluated under populations shaped as `like`, which has one lane.
+
+    Args:
+        table: Without its column of ones, unless `intercept` is false.
+        shape: That of another table, whose compiled program this one is to use.
+    """
+
+    def __init__(
+        self,
+        likelihood: Likelihood,
+        table: Table,
+        like: Population,
+        *,
+        max_lanes: int = 1,
+        intercept: bool = True,
+        shape: Shape | None = None,
+    ) -> None:
+        self.likelihood, self._flat = likelihood, _Flat.of(like)
+        self.num_groups, self.total_weight = len(table.sizes), float(table.weights.sum())
+        self.num_inputs, self.num_effects = like.mean.shape[1], evidence.count_effects(likelihood, like)
+        self._num_loadings = like.root.size // self.num_inputs
+        most_rows = self.num_inputs + 1 if likelihood.is_normal else None
+        sizes = np.minimum(table.sizes, most_rows or len(table.x))
+        self.shape = shape or Shape.of(sizes, most_rows)
+        num_tiles = -(-sizes // self.shape.tile)
+        self._chunks_a_lane = max(num_tiles.sum() / self.shape.tiles, self.num_groups / self.shape.groups)
+        self._num_copies = int(np.clip(_CHUNKS_OF_COPIES // self._chunks_a_lane, 1, max_lanes))
+        cuts = self.shape.cuts(np.tile(num_tiles, self._num_copies))
+        self._check_memory(len(cuts) - 1, 8 if likelihood.is_normal else table.x.itemsize)
+        stacks = packing.stacks(table, cuts, self.shape, compress=likelihood.is_normal, intercept=intercept)
+        available = devices()
+        self._stacks = [
+            stack._replace(rows=jax.device_put(stack.rows, available[index % len(available)]))
+            for index, stack in enumerate(stacks)
+        ]
+        self._signs, self._is_compiled = random_signs(self.num_groups, self.num_effects), False
+        self.forget_modes()
+
+    def _check_memory(self, num_chunks: int, itemsize: int) -> None:
+        num_rows = self.shape.tiles * self.shape.tile
+        stored = num_chunks * num_rows * (self.num_inputs * itemsize + 24)
+        by_tile = self.num_inputs * self._num_loadings + self.num_effects**2
+        working = 8 * (num_rows * (8 * self._num_loadings + 40) + 4 * self.shape.tiles * by_tile)
+        if (needed := stored + min(num_chunks, 2) * working) > MAX_BYTES:
+            raise InputError(
+                f"These groups would take {needed / 1e9:.1f} GB, with {self.num_inputs:,} coefficients each, and the "
+                f"limit is {MAX_BYTES / 1e9:g} GB. Drop columns with many categories, or use fewer rows of each group."
+            )
+
+    def forget_modes(self) -> None:
+        """Each group's last mode is otherwise where its next search starts."""
+        self._modes = np.zeros((len(self._stacks), self.shape.chunks, self.shape.groups, self.num_effects))
+
+    def milliseconds(self, num_nodes: int) -> float:
+        """About what a lane costs on a CPU core. It is a formula, so that no result depends on a clock."""
+        by_row = 0.1 + self.num_inputs * self._num_loadings / 400
+        if not self.likelihood.is_normal:
+            passes = 0.4 + self.num_effects**2 / 250 + (num_nodes > 1) * num_nodes / 22
+            by_row += passes * (1 + len(self.likelihood.parameters()))
+        by_group = 0.2 + self.num_effects**3 / 1700
+        rows, groups = self.shape.tiles * self.shape.tile / (packing.TILES * TILE), self.shape.groups / packing.GROUPS
+        return self._chunks_a_lane * (rows * by_row + groups * by_group)
+
+    def _calls(
+        self, packed: np.ndarray, lanes_of: Callable[[Stack], np.ndarray], num_copies: int, num_nodes: int
+    ) -> Iterator[tuple[Stack, np.ndarray, Posteriors]]:
+        """For each stack of the first copies: it, its groups' ln evidence and gradient, and their posteriors."""
+        nodes = None if self.likelihood.is_normal else _nodes(num_nodes, self.num_effects)
+
+        def call(index: int) -> tuple[Stack, np.ndarray, Posteriors]:
+            whole = self._stacks[index]
+            count = np.searchsorted(whole.copy, num_copies)
+            stack = Stack(whole.rows, *(leaf[:count] for leaf in whole[1:]))
+            members = np.zeros(self._modes.shape[1:3], int)  # padding is given the first group's inputs
+            members[stack.chunk, stack.slot] = np.arange(count)
+            signs = self._signs[stack.group[members]]
+            inputs = np.concatenate([packed[lanes_of(stack)[members]], signs, self._modes[index]], axis=-1)
+            outputs, posteriors = _compiled(self._flat, self.likelihood, stack.rows, nodes, inputs, stack.chunk[-1] + 1)
+            outputs = np.asarray(outputs)[stack.chunk, stack.slot]
+            self._modes[index, stack.chunk, stack.slot] = outputs[:, -self.num_effects :]
+            return stack, outputs[:, : -self.num_effects], posteriors
+
+        wanted = [index for index, stack in enumerate(self._stacks) if stack.copy[0] < num_copies]
+        if len(wanted) == 1 or not self._is_compiled:  # several threads would each compile it
+            yield call(wanted.pop(0))
+            self._is_compiled = True
+        for first in range(0, len(wanted), _CALLS_AT_ONCE):  # so that results do not pile up
+            yield from threads().map(call, wanted[first : first + _CALLS_AT_ONCE])
+
+    def results(self, populations: Population, num_nodes: int = 1, lanes: Any = None) -> Iterator[Result]:
+        """`lanes` gives each group its population. By default all have the first."""
+        lanes = np.zeros(self.num_groups, int) if lanes is None else lanes
+        for stack, outputs, posteriors in self._calls(
+            _Flat.pack(populations), lambda each: lanes[each.group], 1, num_nodes
+        ):
+            owners = np.full(self._modes.shape[1:3], -1)
+            owners[stack.chunk, stack.slot] = np.arange(len(stack.group))
+            owners = np.take_along_axis(owners, np.asarray(stack.rows.group), axis=1)
+            is_real = (owners >= 0) & np.asarray(stack.rows.weights).any(-1)
+            by_group = posteriors._replace(bends=None)
+            by_group = jax.tree.map(lambda leaf, at=(stack.chunk, stack.slot): np.asarray(leaf)[at], by_group)
+            posteriors = by_group._replace(bends=np.asarray(posteriors.bends)[is_real])
+            x = np.asarray(stack.rows.x)[is_real]
+            yield Result(stack.group, x, owners[is_real], self._flat.unpack(outputs[:, 1:]), posteriors)
+
+    def totals(
+        self, populations: Population, num_nodes: int, is_counted: Any = None
+    ) -> tuple[Float[Any, "lanes"], Population]:
+        """The ln evidence under each population, and its gradient. `is_counted` marks the groups to sum over."""
+        packed = _Flat.pack(populations)
+        sums = np.zeros((len(packed), 1 + packed.shape[1]))
+        for first in range(0, len(packed), self._num_copies):
+            calls = self._calls(packed[first:], lambda stack: stack.copy, len(packed) - first, num_nodes)
+            for stack, outputs, _ in calls:
+                outputs = outputs if is_counted is None else np.where(is_counted[stack.group, None], outputs, 0)
+                copies = np.arange(stack.copy[0], stack.copy[-1] + 1)
+                sums[first + copies] += np.add.reduceat(outputs, np.searchsorted(stack.copy, copies))
+        return sums[:, 0], self._flat.unpack(sums[:, 1:])
+
+
+@functools.lru_cache(maxsize=16)
+def _nodes(num_nodes: int, num_effects: int) -> Nodes:
+    return jax.device_put(Nodes.of(num_nodes, num_effects, max(MAX_NODES, 4 * num_effects)))

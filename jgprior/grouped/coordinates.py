@@ -1,0 +1,154 @@
+"""A population as one flat vector, for optimizers and samplers. Only this file knows the places in it.
+
+    coefficients of a group = mean_basis·m + effect_basis·L·u
+
+By maximum likelihood the free entries of the triangle L are coordinates as they stand, so a variance of zero needs no
+constraint. Under a hyperprior, row i of L is τᵢ·vᵢ/‖vᵢ‖: an sd, times a row of a correlation matrix's root. Then
+τᵢ = c·sinh(xᵢ), and vᵢ has sinh(x) before a 1 on the diagonal. With c the error of a typical group's own estimate,
+that is linear where the rows cannot tell τ from zero and logarithmic beyond, which keeps the posterior near a Gaussian.
+"""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Float
+
+from jgprior.grouped.model import NoiseLevels, Population
+from jgprior.inference.linear import count_own, own_parameters
+from jgprior.models.likelihoods import Likelihood
+
+MAX_FULL = 12
+"""Varying coefficients that may all correlate freely. More have an sd each and share a few factors."""
+MAX_DIAGONAL = 24
+"""Past this many, they have the factors alone."""
+NUM_FACTORS = 4
+
+
+class Parts(NamedTuple):
+    """A vector's parts, or their places in it."""
+
+    mean: Any
+    own: Any
+    levels: Any
+    """ln of the levels' spread, and any tie."""
+    diagonal: Any
+    lower: Any
+
+
+def free_entries(size: int) -> Bool[Any, "size rank"]:
+    """Of L, below its diagonal."""
+    is_lower = np.tri(size, size if size <= MAX_DIAGONAL else NUM_FACTORS, -1, bool)
+    return is_lower if size <= MAX_FULL else is_lower & (np.arange(is_lower.shape[1]) < NUM_FACTORS)
+
+
+@dataclasses.dataclass(frozen=True)
+class Coordinates:
+    """Every method takes vectors with a leading axis of lanes."""
+
+    likelihood: Likelihood
+    mean_basis: Float[Any, "coefficients means"]
+    effect_basis: Float[Any, "coefficients effects"]
+    """With no columns, nothing varies."""
+    has_levels: bool = False
+    resolution: float | None = None
+    """c, if the coordinates are sds and correlations."""
+
+    @functools.cached_property
+    def is_free(self) -> Bool[Any, "effects rank"]:
+        return free_entries(self.effect_basis.shape[1])
+
+    @functools.cached_property
+    def places(self) -> Parts:
+        num_levels = self.has_levels * (1 + self.likelihood.is_normal)
+        counts = (
+            self.mean_basis.shape[1],
+            count_own(self.likelihood)[1],
+            num_levels,
+            self.is_free.shape[1],
+            self.is_free.sum(),
+        )
+        ends = np.cumsum(counts)
+        return Parts._make(slice(int(end - count), int(end)) for end, count in zip(ends, counts, strict=True))
+
+    @property
+    def size(self) -> int:
+        return self.places.lower.stop
+
+    def split(self, vectors: np.ndarray) -> Parts:
+        return Parts._make(vectors[..., place] for place in self.places)
+
+    def _triangle(self, diagonal: Any, lower: Any) -> np.ndarray:
+        triangle = np.zeros((len(lower), *self.is_free.shape))
+        triangle[:, self.is_free] = lower
+        np.einsum("lii->li", triangle[:, : triangle.shape[-1]])[:] = diagonal
+        return triangle
+
+    def _sds_and_directions(self, parts: Parts) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """τ, the unit rows, and ‖v‖."""
+        rows = self._triangle(1, np.sinh(parts.lower))
+        lengths = np.linalg.norm(rows, axis=-1)
+        return self.resolution * np.sinh(parts.diagonal), rows / lengths[..., None], lengths
+
+    def triangles(self, vectors: np.ndarray) -> Float[Any, "lanes effects rank"]:
+        """L."""
+        parts = self.split(vectors)
+        if self.resolution is None:
+            return self._triangle(parts.diagonal, parts.lower)
+        sds, directions, _ = self._sds_and_directions(parts)
+        return sds[..., None] * directions
+
+    def populations(self, vectors: np.ndarray) -> Population:
+        parts, shape = self.split(vectors), (len(vectors), -1, *self.likelihood.output_shape)
+        root = self.effect_basis @ self.triangles(vectors)
+        root = root if root.size else np.zeros((*root.shape[:2], 1))
+        tie = parts.levels[:, 1] if parts.levels.shape[1] > 1 else None
+        return Population(
+            (parts.mean @ self.mean_basis.T).reshape(shape),
+            root.reshape(*shape, root.shape[-1]),
+            own_parameters(self.likelihood, parts.own),
+            NoiseLevels(np.exp(parts.levels[:, 0]), tie) if self.has_levels else None,
+        )
+
+    def pull_back(self, vectors: np.ndarray, gradient: Population) -> np.ndarray:
+        """The gradient in the vectors, from that in their populations."""
+        parts, count = self.split(vectors), len(vectors)
+        result = np.zeros_like(vectors)
+        slopes = self.split(result)
+        slopes.mean[:] = gradient.mean.reshape(count, -1) @ self.mean_basis
+        if gradient.own:
+            slopes.own[:] = np.hstack([gradient.own[name].reshape(count, -1) for name in sorted(gradient.own)])
+        if gradient.levels is not None:
+            slopes.levels[:, 0] = gradient.levels.spread * np.exp(parts.levels[:, 0])
+            slopes.levels[:, 1:] = 0 if gradient.levels.tie is None else gradient.levels.tie[:, None]
+        rank = self.is_free.shape[1]
+        in_triangle = self.effect_basis.T @ gradient.root.reshape(count, len(self.effect_basis), -1)[..., :rank]
+        if self.resolution is None:
+            slopes.diagonal[:] = np.einsum("lii->li", in_triangle[:, :rank])
+            slopes.lower[:] = in_triangle[:, self.is_free]
+            return result
+        sds, directions, lengths = self._sds_and_directions(parts)
+        along = np.sum(in_triangle * directions, axis=-1)
+        across = (in_triangle - along[..., None] * directions) * (sds / lengths)[..., None]
+        slopes.diagonal[:] = along * self.resolution * np.cosh(parts.diagonal)
+        slopes.lower[:] = across[:, self.is_free] * np.cosh(parts.lower)
+        return result
+
+    def vector(self, mean: Any, own: Any, sds: np.ndarray, level_spread: float) -> np.ndarray:
+        """Of a population whose effects are independent, and half tied to the noise."""
+        vector = np.zeros(self.size)
+        parts = self.split(vector)
+        parts.mean[:], parts.own[:] = mean, own
+        parts.levels[:] = [np.log(level_spread), 0.5][: len(parts.levels)]
+        sds = sds[: len(parts.diagonal)]
+        parts.diagonal[:] = sds if self.resolution is None else np.arcsinh(sds / self.resolution)
+        return vector
+
+    def rough_curvature(self, vector: np.ndarray, by_effect: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Of the diagonal's coordinates and the lower ones, if an entry of L is as well known as its row's mean."""
+        parts, rows = self.split(vector[None]), np.nonzero(self.is_free)[0]
+        if self.resolution is None:
+            return by_effect[: self.is_free.shape[1]], by_effect[rows]
+        sds = self._sds_and_directions(parts)[0][0]
+        return by_effect * (self.resolution**2 + sds**2), (by_effect * sds**2)[rows]

@@ -1,0 +1,160 @@
+"""The doubt about a population: draws from the posterior of its parameters, with every group integrated out.
+
+The start is the Gaussian at the optimum. It stands if importance weights bear it out, and if groups are very many, for
+then a new group hardly feels the doubt. Otherwise its draws are tempered to the true posterior. A table that is costly
+to evaluate is sampled through the best stand-in that is affordable, given the true slope at the optimum.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+from jgprior.grouped import sites
+from jgprior.grouped.chunks import Chunks
+from jgprior.grouped.curvature import MAX_PROBED
+from jgprior.grouped.hyperprior import Conflict
+from jgprior.grouped.objective import Objective
+from jgprior.grouped.optimum import coarser
+from jgprior.grouped.solution import MAX_LANES, Solution
+from jgprior.inference.tempering import Particles, Target, effective_share, even_draws, temper
+from jgprior.models.likelihoods import KnownError
+
+Energy = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
+
+_MANY_GROUPS = 100
+"""For each varying coefficient. The doubt then adds about a hundredth to a new group's variance."""
+_EVEN_WEIGHTS = 0.9
+_LEAST_PARTICLES = 32
+_SWEEPS = 8, 32
+_CHECKED_DRAWS = 8
+_MAX_SITE_ENTRIES = 10**7
+_CALLS = 50
+"""About as many evaluations of each particle make a run."""
+_MILLISECONDS = 2500
+"""What a run should cost, by `Chunks.milliseconds`."""
+
+
+class Doubt(NamedTuple):
+    vectors: Float[Any, "draws size"]
+    intercept_sds: Float[Any, "draws"]
+    conflicts: list[Conflict]
+    is_sampled: bool
+    is_checked: bool
+    """False where the Gaussian stands only because nothing else was affordable."""
+    converged: bool
+
+    @classmethod
+    def of(
+        cls, solution: Solution, z: np.ndarray, *, is_sampled: bool, is_checked: bool = True, converged: bool = True
+    ) -> "Doubt":
+        objective, vectors = solution.objective, solution.vector + solution.curvature.colour(z)
+        assert objective.density is not None
+        sds = np.linalg.norm(objective.coordinates.triangles(vectors)[:, :1], axis=(1, 2))
+        return cls(vectors, sds, objective.density.conflicts(vectors), is_sampled, is_checked, converged)
+
+
+def _by_sites(solution: Solution) -> tuple[Energy, float]:
+    """With each group's likelihood to second order, and the likelihood's own parameters as independent Gaussians."""
+    objective, places = solution.objective, solution.objective.coordinates.places
+    assert objective.density is not None
+    density, index = objective.density, np.arange(len(solution.vector))
+    own = np.r_[index[places.own], index[places.levels]]
+    others = np.setdiff1d(index, own)
+    precisions = np.maximum(solution.curvature.standard_errors**-2 - density(solution.vector[None])[2][0], 0)[own]
+    coordinates = dataclasses.replace(objective.coordinates, likelihood=KnownError(), has_levels=False)
+    at_optimum = sites.sites_at(
+        objective.chunks, objective.coordinates.populations(solution.vector[None]), objective.num_nodes
+    )
+    like = coordinates.populations(solution.vector[None, others])
+    chunks = Chunks(coordinates.likelihood, sites.as_table(at_optimum), like, max_lanes=MAX_LANES, intercept=False)
+    of_sites = Objective(chunks, coordinates, None, tick=objective.tick)
+
+    def energy(vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        value, gradient, _ = density(vectors)
+        site_value, site_gradient = of_sites(vectors[:, others])
+        offsets = (vectors - solution.vector)[:, own]
+        gradient[:, others] += site_gradient
+        gradient[:, own] += precisions * offsets
+        return value + site_value + offsets**2 @ precisions / 2, gradient
+
+    return energy, chunks.milliseconds(1)
+
+
+def _target(solution: Solution, energy: Energy) -> Target:
+    """In the coordinates of the Gaussian at the optimum, where it is made to have no slope."""
+    (least,), (slope,) = energy(solution.vector[None])
+
+    def target(z: np.ndarray, _: Any) -> tuple[np.ndarray, np.ndarray]:
+        offsets = solution.curvature.colour(z)
+        value, gradient = energy(solution.vector + offsets)
+        return value - least - offsets @ slope, solution.curvature.whiten(gradient - slope)
+
+    return target
+
+
+def _affordable(solution: Solution, rng: np.random.Generator) -> tuple[Target, float]:
+    """The objective if it is cheap, else the cheapest stand-in that agrees with it; and what one lane costs."""
+    ladder, allowed = coarser(solution.objective), _MILLISECONDS / (_CALLS * _LEAST_PARTICLES)
+    chunks, size = ladder[0].chunks, len(solution.vector)
+    candidates: list[tuple[Energy, float]] = [(each, chunks.milliseconds(each.num_nodes)) for each in ladder]
+    if candidates[-1][1] <= allowed or chunks.likelihood.is_normal:
+        return _target(solution, candidates[-1][0]), candidates[-1][1]
+    # Sites need another program to be compiled, which pays only if much is saved.
+    if candidates[0][1] > 2 * allowed and chunks.num_groups * solution.population.mean.size**2 < _MAX_SITE_ENTRIES:
+        candidates.insert(0, _by_sites(solution))
+    z = even_draws(_CHECKED_DRAWS, size, rng)
+    truth = Particles.at(_target(solution, candidates[-1][0]), z).excess
+    for energy, cost in candidates[:-1]:
+        target = _target(solution, energy)
+        if np.median(np.abs(Particles.at(target, z).excess - truth)) < _tolerance(size):
+            return target, cost
+    return _target(solution, candidates[-1][0]), candidates[-1][1]
+
+
+def _tolerance(size: int) -> float:
+    """In nats, at a typical draw: as if each parameter's variance were off by a tenth."""
+    return 0.2 + size / 20
+
+
+def _gaussian(solution: Solution, num_draws: int | None, rng: np.random.Generator, *, is_checked: bool = True) -> Doubt:
+    head, tail = len(solution.curvature.dense), len(solution.curvature.diagonal)
+    z = even_draws(max(num_draws or 512, 2 * head), head, rng)
+    z = np.hstack([z, rng.normal(size=(len(z), tail))])
+    return Doubt.of(solution, z, is_sampled=False, is_checked=is_checked)
+
+
+def doubt_about(solution: Solution, rng: np.random.Generator, num_draws: int | None = None) -> Doubt:
+    """The fit must have a hyperprior. By default, the fewer the groups are, the more the draws."""
+    objective, size = solution.objective, len(solution.vector)
+    coordinates, num_groups = objective.coordinates, objective.chunks.num_groups
+    num_effects = coordinates.effect_basis.shape[1]
+    is_settled = num_groups >= _MANY_GROUPS * num_effects
+    objective.chunks.forget_modes()
+    if size > 2 * MAX_PROBED or not solution.convergence.converged:
+        return _gaussian(solution, num_draws, rng, is_checked=False)
+    if is_settled:
+        excess = Particles.at(_target(solution, objective.with_nodes(1)), even_draws(_CHECKED_DRAWS, size, rng)).excess
+        if np.median(np.abs(excess)) < (2 * _tolerance(size) if num_effects else 0.5):
+            return _gaussian(solution, num_draws, rng)
+
+    target, cost = _affordable(solution, rng)
+    if cost * _CALLS * _LEAST_PARTICLES > 8 * _MILLISECONDS:
+        return _gaussian(solution, num_draws, rng, is_checked=False)
+    wanted = MAX_LANES if not num_effects else 2560 // num_groups
+    count = 2 * (int(np.clip(min(wanted, _MILLISECONDS / (_CALLS * cost)), _LEAST_PARTICLES, MAX_LANES)) // 2)
+    particles = Particles.at(target, even_draws(count, size, rng))
+    if effective_share(-particles.excess) > _EVEN_WEIGHTS:
+        return _gaussian(solution, num_draws, rng)
+
+    def features(particles: Particles) -> np.ndarray:
+        """Without the signs of the sds, which mean nothing."""
+        vectors = solution.vector + solution.curvature.colour(particles.z)
+        sds = np.linalg.norm(coordinates.triangles(vectors), axis=-1)
+        return np.hstack([vectors[:, : coordinates.places.levels.stop], sds])
+
+    sweeps = int(np.clip(_MILLISECONDS / (12 * cost * count), *_SWEEPS))
+    sample = temper(target, particles, rng, num_draws or sweeps * count, sweeps, features)
+    return Doubt.of(solution, sample.z, is_sampled=True, converged=sample.converged)

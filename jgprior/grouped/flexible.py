@@ -1,0 +1,298 @@
+"""A flexible prior: a converged linear one, to which a small network adds a mean, features and a noise level.
+
+Adam descends the evidence of minibatches of groups. A group comes as often as any other, with a run of its rows, so a
+step costs the same however many groups there are and however unequal. Member k leaves out fold k, whose groups say
+which round was best and when to stop.
+"""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from jgprior._core.compiling import SHORT_AXES, quick_jit
+from jgprior._core.types import Scalar
+from jgprior.grouped import evidence
+from jgprior.grouped.basis import class_contrasts
+from jgprior.grouped.coordinates import Coordinates
+from jgprior.grouped.forecast import Forecast, NewRows, predictions, scored
+from jgprior.grouped.model import NoiseLevels, Outputs, Population, Posteriors, for_every_group, has_noise
+from jgprior.grouped.rows import Rows, Table
+from jgprior.grouped.windows import MAX_SEEN, HeldOut, Windows
+from jgprior.grouped.workers import devices, threads
+from jgprior.inference.updating import warped
+from jgprior.models.likelihoods import Likelihood
+from jgprior.priors.features import NUM_FEATURES, FeaturePrior, Warp
+
+NUM_ROUNDS = 10
+_PATIENCE = 4
+"""Rounds without a better held-out loss."""
+_MAX_LINEAR_EFFECTS = 6
+_ROWS_A_STEP = 256
+_STEPS_A_CALL = 50
+_LEARNING_RATE = 0.03
+_ADAM = optax.scale_by_adam(0.9, 0.99, 1e-6)
+
+
+class Trained(NamedTuple):
+    """What descends. The linear part is in whitened coordinates, and the learned inputs follow it."""
+
+    mean: Any
+    root: Any
+    own: dict[str, Any]
+    log_spread: Any
+    """Of the noise levels."""
+    tie: Any
+    warp: Warp
+
+
+class Frame(NamedTuple):
+    """What stays fixed."""
+
+    likelihood: Likelihood
+    mean_basis: Any
+    effect_basis: Any
+    like: Trained
+    """Its arrays give the shapes, and its other leaves are the network's own."""
+    num_intercepts: int
+
+    def unravel(self, position: Any) -> Trained:
+        leaves, structure = jax.tree.flatten(eqx.filter(self.like, eqx.is_inexact_array))
+        parts = position.__array_namespace__().split(position, np.cumsum([leaf.size for leaf in leaves])[:-1])
+        shaped = [part.reshape(leaf.shape).astype(leaf.dtype) for part, leaf in zip(parts, leaves, strict=True)]
+        return eqx.combine(jax.tree.unflatten(structure, shaped), self.like)
+
+    def population(self, trained: Trained) -> Population:
+        """Over the coefficients of [1, x, learned inputs]."""
+        shape = -1, math.prod(self.likelihood.output_shape)
+        exp = trained.mean.__array_namespace__().exp
+        levels = NoiseLevels(exp(trained.log_spread), trained.tie) if has_noise(self.likelihood) else None
+        root = (self.effect_basis @ trained.root).reshape(*shape, trained.root.shape[1])
+        return Population((self.mean_basis @ trained.mean).reshape(shape), root, trained.own, levels)
+
+
+def _ravel(trained: Trained) -> np.ndarray:
+    return np.concatenate(
+        [np.ravel(leaf) for leaf in jax.tree.leaves(eqx.filter(trained, eqx.is_inexact_array))], dtype=float
+    )
+
+
+def posteriors_of_tiles(likelihood: Likelihood, population: Population, warp: Warp | None, tiles: Table) -> Posteriors:
+    """Where each tile is a group, and `population` is over [1, x, any learned inputs]."""
+    shape, dtype = tiles.y.shape, population.mean.dtype
+    x, offset, log_noise = tiles.x.reshape(math.prod(shape), -1), 0.0, None
+    if warp is not None:
+        inputs, offset, log_noise = warp(x.astype(warp.head.dtype))
+        x, log_noise = jnp.hstack([x, inputs[:, x.shape[1] :]]), log_noise.reshape(shape).astype(dtype)
+    design = jnp.hstack([jnp.ones((len(x), 1), dtype), x.astype(dtype)])
+    base, loadings = design @ population.mean + offset, jnp.tensordot(design, population.root, 1)
+    own, levels = for_every_group((population.own, population.levels), shape[0])
+    log_noise = log_noise if has_noise(likelihood) else None
+    outputs = Outputs(base.reshape(*shape, -1), loadings.reshape(*shape, *loadings.shape[1:]), own, levels, log_noise)
+    return evidence.posteriors(likelihood, outputs, Rows.of_tiles(tiles.x, tiles.y, tiles.column, tiles.weights))
+
+
+def _penalties(frame: Frame, trained: Trained, start: Trained) -> tuple[Any, Any]:
+    """−ln of a hyperprior on the population, and of one that pulls the network to its start and its head to nothing."""
+    squares = lambda tree: sum(jnp.sum(leaf**2) for leaf in jax.tree.leaves(eqx.filter(tree, eqx.is_inexact_array)))
+    slopes = trained.mean[frame.num_intercepts :] - start.mean[frame.num_intercepts :]
+    linear = squares(slopes) / 4 + 12 * squares(trained.root[frame.num_intercepts :]) + (trained.log_spread + 2) ** 2
+    linear += 0 if trained.tie is None else 4 * (trained.tie - 0.5) ** 2
+    network = trained.warp.network
+    moved = jax.tree.map(
+        jnp.subtract, *(eqx.filter(each.warp.network, eqx.is_inexact_array) for each in (trained, start))
+    )
+    learned = 20 * squares(trained.warp.head) + (
+        network.penalty(moved) if hasattr(network, "penalty") else squares(moved)
+    )
+    return linear / 2, learned / 2
+
+
+class Member(NamedTuple):
+    position: Any
+    adam: Any
+    average: Any
+    """Of the recent positions, which takes out the noise of the steps."""
+
+
+class _Schedule(NamedTuple):
+    count: Any
+    rates: Any
+    averaging: Any
+    shares: Any
+    """Of the two penalties, beside one group's energy."""
+
+
+def _descend(
+    frame: Frame, member: Member, start: Any, batches: Table, schedule: _Schedule
+) -> tuple[Member, Posteriors]:
+    """The member after the first `count` batches, and those batches' posteriors."""
+
+    def objective(position: Any, tiles: Table) -> tuple[Scalar, Posteriors]:
+        trained = frame.unravel(position)
+        groups = posteriors_of_tiles(frame.likelihood, frame.population(trained), trained.warp, tiles)
+        penalty = schedule.shares @ jnp.stack(_penalties(frame, trained, frame.unravel(start)))
+        return penalty - groups.log_evidence.mean(), groups._replace(bends=None)
+
+    slope_of = jax.jit(jax.grad(objective, has_aux=True), inline=True)  # traced once, for its shapes and for the loop
+
+    def step(index: Any, state: tuple[Member, Posteriors]) -> tuple[Member, Posteriors]:
+        old, logs = state
+        slope, groups = slope_of(old.position, jax.tree.map(lambda leaf: leaf[index], batches))
+        direction, adam = _ADAM.update(slope, old.adam)
+        position = old.position - schedule.rates[index] * direction
+        logs = jax.tree.map(lambda log, new: jax.lax.dynamic_update_index_in_dim(log, new, index, 0), logs, groups)
+        return Member(position, adam, old.average + schedule.averaging * (position - old.average)), logs
+
+    shapes = jax.eval_shape(slope_of, member.position, jax.tree.map(lambda leaf: leaf[0], batches))[1]
+    blank = jax.tree.map(lambda each: jnp.zeros((_STEPS_A_CALL, *each.shape), each.dtype), shapes)
+    return jax.lax.fori_loop(0, schedule.count, step, (member, blank))
+
+
+_compiled = quick_jit(_descend, options=SHORT_AXES)
+
+
+class State(NamedTuple):
+    """Between two rounds. A batch job stores it."""
+
+    members: tuple[Member, ...]
+    best: Any
+    """Each member's average after the best round."""
+    scores: Any
+    """The held-out loss after each round that has run, and otherwise NaN."""
+
+
+def _with_learned_inputs(basis: np.ndarray, contrasts: np.ndarray, is_used: bool) -> np.ndarray:
+    learned = np.kron(np.eye(NUM_FEATURES), contrasts) * is_used
+    return np.block(
+        [[basis, np.zeros((len(basis), learned.shape[1]))], [np.zeros((len(learned), basis.shape[1])), learned]]
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Descent:
+    frame: Frame
+    starts: tuple[np.ndarray, ...]
+    held: HeldOut
+    num_steps: int
+    seed: int
+
+    @classmethod
+    def of(
+        cls, coordinates: Coordinates, vectors: np.ndarray, networks: Any, held: HeldOut, num_steps: int, seed: int
+    ) -> "Descent":
+        """`vectors` are the linear optima without each fold, and `networks` has one for each fold."""
+        likelihood, parts = coordinates.likelihood, coordinates.split(vectors)
+        populations, num_inputs = coordinates.populations(vectors), held.shuffled.table.x.shape[1]
+        contrasts = class_contrasts(math.prod(likelihood.output_shape))
+        num_intercepts, num_effects = contrasts.shape[1], coordinates.effect_basis.shape[1]
+        members = []
+        for fold, network in enumerate(networks):
+            rng = np.random.default_rng([seed, fold])
+            directions, sds, _ = np.linalg.svd(coordinates.triangles(vectors)[fold], full_matrices=False)
+            linear = (directions * sds * np.sign(directions.sum(0)))[:, :_MAX_LINEAR_EFFECTS]
+            root = rng.normal(0, 0.05, (num_effects + NUM_FEATURES * num_intercepts, linear.shape[1] + NUM_FEATURES))
+            root[:num_effects, : linear.shape[1]] += linear
+            root[num_effects:, linear.shape[1] :] += 0.5 * np.eye(NUM_FEATURES).repeat(num_intercepts, axis=0)
+            log_spread, tie = (*parts.levels[fold], -2.0, 0.5)[0], (*parts.levels[fold][1:], 0.5)[0]
+            members.append(
+                Trained(
+                    np.pad(parts.mean[fold], (0, NUM_FEATURES * num_intercepts)),
+                    root,
+                    {name: np.asarray(value[fold]) for name, value in populations.own.items()},
+                    np.asarray(log_spread),
+                    np.asarray(tie) if likelihood.is_normal and has_noise(likelihood) else None,
+                    Warp.start(network, num_inputs, len(contrasts)),
+                )
+            )
+        mean_basis = _with_learned_inputs(coordinates.mean_basis, contrasts, True)
+        effect_basis = _with_learned_inputs(coordinates.effect_basis, contrasts, num_effects > num_intercepts)
+        frame = Frame(likelihood, mean_basis, effect_basis, members[0], num_intercepts)
+        return cls(frame, tuple(map(_ravel, members)), held, num_steps, seed)
+
+    @property
+    def _length(self) -> int:
+        """Of a group's run of rows in a batch."""
+        wanted = max(np.quantile(self.held.shuffled.sizes, 0.75), self.held.seen.count.max())
+        return int(np.clip(2 ** np.ceil(np.log2(wanted)), 8, MAX_SEEN))
+
+    def start(self) -> State:
+        adam = lambda position: optax.ScaleByAdamState(np.zeros((), np.int32), 0 * position, 0 * position)
+        members = tuple(Member(position, adam(position), position) for position in self.starts)
+        return State(members, np.array(self.starts), np.full(NUM_ROUNDS, np.nan))
+
+    def _call(self, fold: int, member: Member, windows: Windows, rates: np.ndarray) -> tuple[Member, Posteriors]:
+        """For at most `_STEPS_A_CALL` steps."""
+        shuffled = self.held.shuffled
+        padded = Windows._make(np.resize(leaf, (_STEPS_A_CALL, leaf.shape[1])) for leaf in windows)
+        batches = shuffled.tiles(padded, self._length)._replace(groups=None)
+        # The network's share is by the rows of typical groups, of which a batch sees only a run.
+        shares = np.array([1, min(self._length / np.median(shuffled.sizes), 1)]) / np.sum(shuffled.folds != fold)
+        averaging = max(0.05, 3 * NUM_ROUNDS / max(self.num_steps, 3 * NUM_ROUNDS))
+        schedule = _Schedule(np.asarray(len(rates)), np.resize(rates, _STEPS_A_CALL), np.asarray(averaging), shares)
+        batches = jax.device_put(batches, (available := devices())[fold % len(available)])
+        return jax.tree.map(np.asarray, _compiled(self.frame, member, self.starts[fold], batches, schedule))
+
+    def compile(self) -> None:
+        """It needs only the shapes, so it can be done while the linear prior is still being fitted."""
+        windows = self.held.shuffled.training(0, (1, _ROWS_A_STEP // self._length), np.random.default_rng(0))
+        self._call(0, self.start().members[0], windows, np.zeros(1))
+
+    def _trained(self, fold: int, member: Member, index: int) -> Member:
+        """Its batches depend on the seed and the round alone, so a resumed run repeats an unbroken one."""
+        rng = np.random.default_rng([self.seed, fold, index])
+        steps = np.arange(index * self.num_steps // NUM_ROUNDS, (index + 1) * self.num_steps // NUM_ROUNDS)
+        for first in range(0, len(steps), _STEPS_A_CALL):
+            rates = _LEARNING_RATE * (1 + np.cos(np.pi * steps[first : first + _STEPS_A_CALL] / self.num_steps)) / 2
+            windows = self.held.shuffled.training(fold, (len(rates), _ROWS_A_STEP // self._length), rng)
+            member = self._call(fold, member, windows, rates)[0]
+        return member
+
+    def _forecast(self, fold: int, position: np.ndarray) -> Forecast:
+        # Steps of no length give the posteriors, with no second program to compile.
+        windows = Windows._make(leaf[fold].reshape(-1, _ROWS_A_STEP // self._length) for leaf in self.held.seen)
+        still = self.start().members[fold]._replace(position=position)
+        groups = self._call(fold, still, windows, np.zeros(len(windows.group)))[1]
+        (places, owners), table = self.held.scored_rows(fold), self.held.shuffled.table
+        groups = jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:])[owners], groups)
+        trained = self.frame.unravel(position)
+        population, learned = self.frame.population(trained), warped(trained.warp, table.x[places])
+        rows = NewRows.of(population, np.column_stack([np.ones(len(places)), learned.inputs]), table.column[places])
+        rows = rows._replace(base=rows.base + learned.offset, log_noise=learned.log_noise)
+        mixture = predictions(self.frame.likelihood, population.own, population.levels, rows, groups)
+        return scored(mixture, table.y[places], groups.log_evidence)
+
+    @np.errstate(all="ignore")
+    def forecast(self, positions: Any) -> Forecast:
+        return Forecast.joined(list(threads().map(self._forecast, range(len(positions)), positions)))
+
+    def round(self, state: State, index: int) -> State:
+        state = jax.tree.map(np.array, state)
+        so_far = state.scores[:index]
+        if index and (not np.isfinite(so_far[-1]) or index - 1 - so_far.argmin() >= _PATIENCE):
+            return state
+        folds = range(len(state.members))
+        members = tuple(threads().map(self._trained, folds, state.members, [index] * len(folds)))
+        averages = np.array([member.average for member in members])
+        is_finite = np.isfinite(averages).all()
+        state.scores[index] = self.held.by_group(self.forecast(averages).losses).mean() if is_finite else np.inf
+        state.scores[index] = np.nan_to_num(state.scores[index], nan=np.inf, posinf=np.inf)
+        is_best = state.scores[index] < so_far.min(initial=np.inf)
+        return State(members, averages if is_best else state.best, state.scores)
+
+    def prior(self, position: np.ndarray) -> FeaturePrior:
+        trained = self.frame.unravel(np.asarray(position))
+        return as_feature_prior(self.frame.likelihood, self.frame.population(trained), trained.warp)
+
+
+def as_feature_prior(likelihood: Likelihood, population: Population, warp: Warp | None = None) -> FeaturePrior:
+    mean = population.mean.reshape(len(population.mean), -1)
+    root, levels = population.root.reshape(*mean.shape, -1), population.levels or NoiseLevels(0.01)
+    log_spread = np.full(mean.shape, math.log(1e-6 * max(np.abs(root).max(), 1e-3)))
+    static = jax.tree.map(float, likelihood)
+    return FeaturePrior(static, mean, log_spread, root, population.own, np.log(levels.spread), warp, levels.tie)

@@ -1,0 +1,133 @@
+"""The objective's minimum, by rounds of SciPy's L-BFGS-B, and a record of whether it was reached.
+
+A round searches in coordinates that the last Hessian whitens, and then measures the Hessian H again. The point is a
+minimum if Newton's step could gain next to nothing, gᵀH⁻¹g/2, and no direction of negative curvature descends. The
+second test matters because a column of zeros in the covariance's root is always stationary. Last, a finer rule of
+quadrature must leave the minimum where it is; if it does not, the rounds go on under that rule.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jgprior._core.resuming import resumable
+from jgprior.grouped.chunks import MAX_NODES
+from jgprior.grouped.curvature import MAX_PROBED, Curvature
+from jgprior.grouped.objective import Objective
+
+MAX_STEPS = 2000
+TOLERANCE = 0.005
+"""In nats: a tenth of a standard error."""
+_MAX_ROUNDS = 16
+_STEPS_A_ROUND = 150
+_SEARCH_TOLERANCE = 1e-5
+_NEGATIVE = -0.01
+
+
+class State(NamedTuple):
+    """Between two rounds. A batch job stores it."""
+
+    vector: Any
+    dense: Any
+    diagonal: Any
+    """These two are those of the `Curvature`."""
+    num_nodes: Any
+    num_steps: Any = 0
+    least_curvature: Any = np.nan
+    shortfall: Any = np.inf
+    """The nats that are still to gain."""
+    bias: Any = 0.0
+    """The most that a finer rule would move a parameter, in its standard errors."""
+    is_done: Any = False
+
+    @property
+    def curvature(self) -> Curvature:
+        return Curvature(self.dense, self.diagonal, float(self.least_curvature))
+
+
+def search(
+    objective: Objective, vector: np.ndarray, curvature: Curvature, max_steps: int, tolerance: float
+) -> tuple[np.ndarray, int]:
+    """The best point that L-BFGS-B saw, and its steps."""
+    from scipy.optimize import minimize
+
+    best_z, best_energy, best_slope = np.zeros(len(vector)), np.inf, np.zeros(len(vector))
+
+    def energy_and_slope(z: np.ndarray) -> tuple[float, np.ndarray]:
+        nonlocal best_z, best_energy, best_slope
+        (energy,), (gradient,) = objective((vector + curvature.colour(z))[None])
+        if np.isinf(energy):  # a wall, from which the line search backs away
+            return best_energy + 1 + abs(best_slope @ (z - best_z)), -best_slope
+        slope = curvature.whiten(gradient)
+        if energy < best_energy:
+            best_z, best_energy, best_slope = z.copy(), energy, slope
+        return energy, slope
+
+    options = {"maxiter": max_steps, "maxcor": 30, "ftol": 1e-15, "gtol": np.sqrt(2 * tolerance / len(vector))}
+    result = minimize(energy_and_slope, best_z, jac=True, method="L-BFGS-B", options=options)
+    return vector + curvature.colour(best_z), max(result.nit, 1)
+
+
+def finer(objective: Objective) -> Objective | None:
+    """With the next rule of quadrature, if there is one."""
+    if objective.chunks.likelihood.is_normal or objective.num_nodes >= MAX_NODES:
+        return None
+    return objective.with_nodes(4 * max(objective.num_nodes, 16))
+
+
+def allowed_bias(objective: Objective) -> float:
+    """In standard errors. Among thousands of groups a bias may be measurable, and yet move an sd by a hundredth."""
+    return max(0.1, 0.014 * objective.chunks.num_groups**0.5)
+
+
+def coarser(objective: Objective) -> list[Objective]:
+    """With each rule of quadrature up to the objective's own, from Laplace's."""
+    counts = [count for count in (1, 16, 64) if count < objective.num_nodes]
+    return [*map(objective.with_nodes, counts), objective]
+
+
+def for_curvature(objective: Objective) -> Objective:
+    """The finest rule under which a Hessian takes about a second. A coarser one's curvature is near enough."""
+    first, *others = coarser(objective)
+    cost = lambda each: each.chunks.milliseconds(each.num_nodes) * min(each.coordinates.size, MAX_PROBED)
+    return [first, *(each for each in others if cost(each) < 1000)][-1]
+
+
+def _round(objective: Objective, state: State, max_steps: int, refine: bool) -> State:
+    objective.chunks.forget_modes()  # so that a resumed run repeats an unbroken one
+    objective = objective.with_nodes(int(state.num_nodes))
+    steps_left = max_steps - int(state.num_steps)
+    vector, steps = search(objective, state.vector, state.curvature, min(steps_left, _STEPS_A_ROUND), _SEARCH_TOLERANCE)
+    is_last = steps >= steps_left
+
+    rough = for_curvature(objective)
+    curvature = Curvature.guessed(rough, vector, rough.survey(vector)).measured(rough, vector)
+    (energy,), (gradient,) = objective(vector[None])
+    slope = curvature.whiten(gradient)
+    shortfall = slope @ slope / 2 if np.isfinite(energy) else np.inf
+    if curvature.least < _NEGATIVE:
+        tried = vector + np.outer([0.1, 0.5, 2, -0.1, -0.5, -2], curvature.least_direction)
+        gains = energy - objective(tried)[0]
+        if gains.max() > TOLERANCE:
+            shortfall, vector = max(shortfall, gains.max()), vector if is_last else tried[gains.argmax()]
+    state = State(vector, *curvature[:2], state.num_nodes, state.num_steps + steps, curvature.least, shortfall)
+    if shortfall > TOLERANCE or not refine or (check := finer(objective)) is None:
+        return state._replace(is_done=is_last or shortfall <= TOLERANCE)
+
+    shift = curvature.colour(curvature.whiten(check(vector[None])[1][0] - gradient))
+    bias = np.nan_to_num(np.abs(shift / curvature.standard_errors).max(), nan=np.inf)
+    is_done = is_last or bias <= allowed_bias(objective) or finer(check) is None
+    return state._replace(bias=bias, is_done=is_done, num_nodes=state.num_nodes if is_done else check.num_nodes)
+
+
+def minimise(objective: Objective, start: np.ndarray, curvature: Curvature, max_steps: int, refine: bool) -> State:
+    """With `refine`, the number of nodes rises from the objective's own until a finer rule changes nothing."""
+
+    def advance(state: State, begin: Any, end: Any) -> State:
+        state = State._make(map(np.asarray, state))
+        for _ in range(int(begin), int(end)):
+            state = state if state.is_done else _round(objective, state, max_steps, refine)
+        return State._make(map(np.asarray, state))
+
+    first = State._make(map(np.asarray, State(start, *curvature[:2], objective.num_nodes)))
+    return State._make(map(np.asarray, resumable("optimum", (), lambda: first, advance, _MAX_ROUNDS)))

@@ -1,0 +1,133 @@
+"""From a table to the optimum of its objective."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from jaxtyping import Bool, Float
+
+from jgprior.errors import FitError
+from jgprior.grouped import optimum
+from jgprior.grouped.basis import Moments, class_contrasts
+from jgprior.grouped.chunks import Chunks
+from jgprior.grouped.convergence import Convergence
+from jgprior.grouped.coordinates import MAX_DIAGONAL, Coordinates
+from jgprior.grouped.curvature import Curvature
+from jgprior.grouped.hyperprior import Density, Hyperprior
+from jgprior.grouped.model import Population, has_noise
+from jgprior.grouped.objective import Objective, Survey, survey
+from jgprior.grouped.rows import Table
+from jgprior.inference.linear import count_own
+from jgprior.models.likelihoods import Likelihood
+
+_START_SDS = 0.5, 0.2
+"""Of an intercept and of a slope."""
+_START_LEVEL_SPREAD = 0.15
+_ZERO = 0.02
+"""An sd below this share of a typical group's own error is reported as zero."""
+MAX_LANES = 256
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Solution:
+    """An objective at its optimum."""
+
+    objective: Objective
+    vector: np.ndarray
+    curvature: Curvature
+    survey: Survey
+    convergence: Convergence
+
+    @property
+    def population(self) -> Population:
+        return self.objective.population(self.vector)
+
+    @property
+    def log_evidence(self) -> float:
+        return float(self.survey.log_evidence.sum())
+
+    @property
+    def mean_root(self) -> Float[Any, "coefficients parameters"]:
+        """A root of the covariance of the flattened mean, from the curvature in all the parameters."""
+        coordinates = self.objective.coordinates
+        return coordinates.mean_basis @ self.curvature.dense[coordinates.places.mean]
+
+
+@dataclasses.dataclass(frozen=True)
+class Model:
+    """Which coefficients there are, which of them vary, and where a search starts."""
+
+    coordinates: Coordinates
+    mean: np.ndarray
+    own: np.ndarray
+    sds: np.ndarray
+    density: Callable[[Coordinates], Density] | None
+    intercept: bool = True
+    """The table's x lacks its column of ones."""
+
+    @classmethod
+    def of(
+        cls,
+        likelihood: Likelihood,
+        table: Table,
+        varying: Bool[Any, "inputs"] | None,
+        hyperprior: Hyperprior | None,
+        noise_levels: bool,
+        is_pool: bool = False,
+    ) -> "Model":
+        """In a pool nothing varies, so its groups only divide the work."""
+        moments, (num_outputs, num_own) = Moments.of(likelihood, table), count_own(likelihood)
+        contrasts, whitening = class_contrasts(num_outputs), moments.whitening()
+        effects = moments.whitening(moments.varies_within if varying is None else varying)[:, : 0 if is_pool else None]
+        has_levels = noise_levels and has_noise(likelihood) and not is_pool
+        coordinates = Coordinates(likelihood, np.kron(whitening, contrasts), np.kron(effects, contrasts), has_levels)
+        mean, noise = moments.rough_fit(whitening)
+        unit = (math.sqrt(moments.total[-1, -1]) or 1.0) if likelihood.is_location else 1.0
+        own = np.zeros(num_own)
+        if likelihood.is_location and has_noise(likelihood):
+            own[0] = math.log(noise or unit)
+        num_intercepts = contrasts.shape[1]
+        sds = unit * np.where(np.arange(coordinates.effect_basis.shape[1]) < num_intercepts, *_START_SDS)
+        density = hyperprior and functools.partial(Density.of, hyperprior, num_intercepts=num_intercepts)
+        return cls(coordinates, mean.repeat(num_intercepts), own, sds, density)
+
+
+def _first_rule(chunks: Chunks) -> int:
+    """In one or two dimensions, quadrature costs too little to try Laplace first."""
+    return 16 if chunks.num_effects <= 2 and not chunks.likelihood.is_normal else 1
+
+
+def solve(model: Model, table: Table, num_nodes: int | None, max_steps: int, tick: Callable[[], Any]) -> Solution:
+    coordinates, begin = model.coordinates, (model.mean, model.own, model.sds, _START_LEVEL_SPREAD)
+    first = coordinates.populations(coordinates.vector(*begin)[None])
+    chunks = Chunks(coordinates.likelihood, table, first, max_lanes=MAX_LANES, intercept=model.intercept)
+    at_start = survey(chunks, first, 1)
+    if not np.isfinite(at_start.log_evidence).all():
+        raise FitError("The evidence is NaN or infinite where the search starts. Look for wild values in the rows.")
+    resolution = min(np.median(np.abs(at_start.weight)) ** -0.5, 2 * model.sds.max(initial=1))
+    if model.density is not None and len(model.sds) <= MAX_DIAGONAL:
+        coordinates = dataclasses.replace(coordinates, resolution=resolution)
+    density = model.density and model.density(coordinates)
+    objective = Objective(chunks, coordinates, density, num_nodes or _first_rule(chunks), tick=tick)
+    start = coordinates.vector(*begin)
+    state = optimum.minimise(objective, start, Curvature.guessed(objective, start, at_start), max_steps, not num_nodes)
+
+    objective = objective.with_nodes(int(state.num_nodes))
+    at_end = ((not num_nodes and optimum.finer(objective)) or objective).survey(state.vector)
+    if not np.isfinite(at_end.log_evidence).all():
+        raise FitError("The evidence became NaN or infinite. Look for wild values, and check the likelihood.")
+    sds = np.linalg.svd(coordinates.triangles(state.vector[None])[0], compute_uv=False)
+    convergence = Convergence(
+        converged=bool(state.shortfall <= optimum.TOLERANCE and at_end.converged.all()),
+        num_steps=int(state.num_steps),
+        gradient=math.sqrt(2 * state.shortfall),
+        curvature=float(state.least_curvature),
+        zero_variances=int(np.sum(sds < _ZERO * np.median(np.abs(at_end.weight)) ** -0.5)),
+        failed_groups=tuple(np.flatnonzero(~at_end.converged).tolist()),
+        num_nodes=objective.num_nodes,
+        bias=float(state.bias) if state.bias > optimum.allowed_bias(objective) else 0.0,
+    )
+    return Solution(objective, state.vector, state.curvature, at_end, convergence)

@@ -1,0 +1,102 @@
+"""Short runs of a group's rows: minibatches to train on, and held-out groups to score."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Int
+
+from jgprior.grouped.rows import Table
+
+NUM_FOLDS = 4
+MAX_SEEN = 32
+_MAX_SCORED = 32
+
+
+class Windows(NamedTuple):
+    """Runs of a group's shuffled rows, which wrap around at its end."""
+
+    group: Int[Any, "*windows"]
+    offset: Int[Any, "*windows"]
+    count: Int[Any, "*windows"]
+
+
+class Shuffled(NamedTuple):
+    """A table whose groups are dealt into folds."""
+
+    table: Table
+    order: Int[Any, "rows"]
+    """Group after group."""
+    starts: Int[Any, "groups"]
+    sizes: Int[Any, "groups"]
+    folds: Int[Any, "groups"]
+
+    @classmethod
+    def of(cls, table: Table, rng: np.random.Generator) -> "Shuffled":
+        # Sorted by their values first, so that the order in which the rows came changes nothing.
+        keys = np.round(table.x @ rng.normal(size=table.x.shape[1]).astype(table.x.dtype), 4), table.column, table.y
+        by_value, sizes = np.lexsort((*keys, table.groups)), table.sizes
+        order = by_value[np.argsort(table.groups[by_value] + rng.random(len(by_value)) / 2)]
+        folds = rng.permutation(len(sizes)) % min(NUM_FOLDS, len(sizes))
+        return cls(table, order, np.cumsum(sizes) - sizes, sizes, folds)
+
+    @property
+    def num_folds(self) -> int:
+        return int(self.folds.max()) + 1
+
+    def _whole(self, groups: np.ndarray, rng: np.random.Generator) -> Windows:
+        return Windows(groups, rng.integers(self.sizes[groups]), self.sizes[groups])
+
+    def training(self, fold: int, shape: tuple[int, int], rng: np.random.Generator) -> Windows:
+        """[steps, groups] from outside a fold. Every group comes as often as any other, whatever its size."""
+        others = np.flatnonzero(self.folds != fold)
+        passes = rng.permuted(np.tile(others, (shape[0] * shape[1] // len(others) + 1, 1)), axis=1)
+        return self._whole(passes.ravel()[: shape[0] * shape[1]].reshape(shape), rng)
+
+    def held_out(self, n: int, count: int, rng: np.random.Generator) -> "HeldOut":
+        """`count` groups from each fold. Each shows n rows, or half if it has no more than n."""
+        chosen = []
+        for fold in range(self.num_folds):
+            own = np.flatnonzero(self.folds == fold)
+            is_large = self.sizes[own] >= min(n + 1, np.median(self.sizes[own]))
+            chosen.append(np.resize(rng.permutation(own[is_large]), count))
+        whole = self._whole(np.array(chosen), rng)
+        shown = np.minimum(np.where(whole.count > n, n, whole.count // 2), MAX_SEEN)
+        scored = Windows(whole.group, whole.offset + shown, np.minimum(whole.count - shown, _MAX_SCORED))
+        return HeldOut(self, whole._replace(count=shown), scored)
+
+    def places(self, windows: Windows, length: int) -> tuple[np.ndarray, np.ndarray]:
+        """Of each window's first `length` rows in the table, and which of those are within its count."""
+        group, offset, count = (leaf[..., None] for leaf in windows)
+        steps = np.arange(length)
+        return self.order[self.starts[group] + (offset + steps) % self.sizes[group]], steps < count
+
+    def tiles(self, windows: Windows, length: int) -> Table:
+        """With a window's rows along a last axis, where padding has no weight."""
+        places, is_real = self.places(windows, length)
+        tiles = Table._make(leaf[places] for leaf in self.table)
+        return tiles._replace(weights=tiles.weights * is_real)
+
+
+class HeldOut(NamedTuple):
+    """Groups that stand for new ones, with the axes [folds, groups]. A group may come several times."""
+
+    shuffled: Shuffled
+    seen: Windows
+    scored: Windows
+
+    def scored_rows(self, fold: int) -> tuple[np.ndarray, np.ndarray]:
+        """Their places in the table, and which of the fold's windows each is from."""
+        places, is_real = self.shuffled.places(Windows._make(leaf[fold] for leaf in self.scored), _MAX_SCORED)
+        return places[is_real], np.nonzero(is_real)[0]
+
+    @property
+    def places(self) -> np.ndarray:
+        """Of all the scored rows, fold after fold."""
+        places, is_real = self.shuffled.places(self.scored, _MAX_SCORED)
+        return places[is_real]
+
+    def by_group(self, losses: np.ndarray) -> np.ndarray:
+        """Each group's mean loss, once, however often it came."""
+        table, places = self.shuffled.table, self.places
+        groups = np.unique(table.groups[places], return_inverse=True)[1]
+        return np.bincount(groups, losses * table.weights[places]) / np.bincount(groups, table.weights[places])

@@ -1,0 +1,154 @@
+"""A table's rows as each member of a prior sees them, and the members' posteriors."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jgprior._core.compiling import quick_jit
+from jgprior.errors import FitError
+from jgprior.inference.conjugate import Sums, conjugate
+from jgprior.inference.linear import Design, LinearRows, Site, coefficient_places, count_own, linear_like, site_at
+from jgprior.inference.linear_posterior import Approximation, checked, laplace
+from jgprior.models.likelihoods import Likelihood
+from jgprior.priors.features import NUM_FEATURES, Member, Warp, Warped
+from jgprior.priors.gaussians import Gaussians, lower_root
+
+_NEGLIGIBLE = 1e-6
+_DOUBTFUL = 0.01
+
+
+@quick_jit
+def _warped(warp: Any, x: Any) -> Any:
+    return warp(x)
+
+
+def centred_prior(
+    likelihood: Likelihood,
+    rows: LinearRows,
+    scales: Any,
+    intercept_scale: float,
+    log_weights: Any = (0.0,),
+    own_scale: float | None = None,
+) -> Member:
+    """Independent normals: the weights at zero with each of `scales`, and the intercept near the rows' own."""
+    like, (outputs, own) = linear_like(likelihood, rows.x.shape[1]), count_own(likelihood)
+    spreads = np.outer(np.atleast_1d(scales), np.ones(outputs * (1 + rows.x.shape[1]) + own))
+    spreads[:, :outputs], spreads[:, outputs : outputs + own] = intercept_scale, own_scale or likelihood.prior_scale
+    centre = np.zeros(spreads.shape[1])
+    centre[:outputs] = np.average(likelihood.link(rows.y, rows.column), weights=rows.weights + 1e-300)
+    return Member(Gaussians.independent(centre, spreads, like, log_weights))
+
+
+def warped(warp: Warp, x: np.ndarray) -> Warped:
+    size = 64 if len(x) <= 256 else 4096  # the only shapes that are compiled
+    padded = np.zeros((max(1, -(-len(x) // size)) * size, x.shape[1]), np.float32)
+    padded[: len(x)] = x
+    blocks = [_warped(warp, padded[start : start + size]) for start in range(0, len(padded), size)]
+    return Warped._make(np.concatenate(parts, dtype=float)[: len(x)] for parts in zip(*blocks, strict=True))
+
+
+def seen_by(member: Member, rows: LinearRows) -> LinearRows:
+    """The learned inputs follow those that the network reads, and precede any that a new table added."""
+    if member.warp is None or member.projection is None:
+        return rows
+    known = len(member.projection) - 1
+    inputs, offset, log_noise = warped(member.warp, rows.x[:, :known])
+    return rows._replace(
+        x=np.hstack([rows.x[:, :known], inputs[:, known:], rows.x[:, known:]]), offset=offset, log_noise=log_noise
+    )
+
+
+def with_projection(member: Member, rows: LinearRows) -> Member:
+    if member.warp is None:
+        return member
+    design = np.column_stack([np.ones(len(rows.x)), rows.x])
+    seen = seen_by(dataclasses.replace(member, projection=design[:1].T), rows)
+    learned = np.hstack([seen.x[:, rows.x.shape[1] :], seen.offset])
+    return dataclasses.replace(member, projection=np.linalg.lstsq(design, learned, rcond=1e-6)[0])
+
+
+def linearised(likelihood: Likelihood, members: Sequence[Member]) -> Gaussians:
+    """Over the coefficients of [1, x] alone: what a network adds is replaced by its average slopes."""
+    parts = []
+    for member in members:
+        found = member.gaussians
+        if member.projection is not None:
+            size, known = found.means.shape[1], len(member.projection)
+            places, matrix, shift = coefficient_places(likelihood, size), np.eye(size), np.zeros(size)
+            learned = places[known : known + NUM_FEATURES]
+            for output in range(places.shape[1]):
+                matrix[np.ix_(places[:known, output], learned[:, output])] = member.projection[:, :NUM_FEATURES]
+            shift[places[:known]] = member.projection[:, NUM_FEATURES:]
+            matrix, shift = np.delete(matrix, learned.ravel(), 0), np.delete(shift, learned.ravel())
+            like = found.like | {"weight": found.like["weight"][NUM_FEATURES:]}
+            found = Gaussians(found.log_weights, found.means @ matrix.T + shift, lower_root(matrix @ found.roots), like)
+        parts.append(found)
+    return Gaussians.joined(parts)
+
+
+class Update(NamedTuple):
+    members: tuple[Member, ...]
+    problems: list[str]
+    best: int
+    """The member of the prior that the rows favour."""
+    site: Site
+    """Of that member's θ."""
+    draws: np.ndarray | None
+    """Where Laplace's approximation failed its check under a linear prior. They predict better than the members do."""
+
+
+def _is_conjugate(likelihood: Likelihood, tilt: float) -> bool:
+    return likelihood.is_normal and "log_scale" in likelihood.parameters() and not tilt
+
+
+def _exactly(sums: Sums, prior: Gaussians, lam: float) -> Approximation:
+    posterior = conjugate(sums, prior, lam)
+    return Approximation(posterior, posterior.take(np.isfinite(posterior.log_weights)).mean, 0.0)
+
+
+def update(
+    likelihood: Likelihood,
+    prior: Sequence[Member],
+    rows: LinearRows,
+    lam: float = 1.0,
+    tilt: float = 0.0,
+    *,
+    check: bool = True,
+) -> Update:
+    """The posterior: exact for normal noise, and otherwise Laplace's, or sampled where that fails its `check`."""
+    summaries: list[Any] = []
+    parts = []
+    for member in prior:
+        if _is_conjugate(likelihood, tilt):
+            summaries.append(Sums.of(seen_by(member, rows)))
+            parts.append(_exactly(summaries[-1], member.gaussians, lam))
+        else:
+            summaries.append(Design.of(likelihood, seen_by(member, rows)))
+            modes = laplace(summaries[-1], member.gaussians, lam, tilt)
+            is_exact = likelihood.is_normal and not tilt
+            parts.append(checked(modes) if check and not is_exact else modes.approximation())
+    totals = np.array([np.logaddexp.reduce(part.gaussians.log_weights) for part in parts])
+    if not np.isfinite(total := np.logaddexp.reduce(totals)):
+        raise FitError("The fit met a NaN or an infinity. Look for wild values, and check the likelihood.")
+    members = []
+    for member, part in zip(prior, parts, strict=True):
+        gaussians = dataclasses.replace(part.gaussians, log_weights=part.gaussians.log_weights - total)
+        if (kept := gaussians.log_weights > np.log(_NEGLIGIBLE)).any():
+            members.append(dataclasses.replace(member, gaussians=gaussians.take(kept)))
+
+    shares, best, problems = np.exp(totals - total), int(totals.argmax()), []
+    if shares @ [part.failed for part in parts] > _DOUBTFUL:
+        problems.append(
+            "The search for the posterior's mode did not converge. Look for wild values, or use inference=nuts."
+        )
+    if shares @ [part.is_rough for part in parts] > _DOUBTFUL:
+        problems.append(
+            "The posterior is far from a Gaussian, and could not be sampled well, so its intervals are rough. Use a "
+            "narrower prior, or inference=nuts."
+        )
+    summary, centre = summaries[best], parts[best].centre
+    site = summary.site_at(centre) if isinstance(summary, Sums) else site_at(summary, centre)
+    is_linear = len(prior) == 1 and prior[0].warp is None
+    return Update(tuple(members), problems, best, site, parts[0].draws if is_linear else None)
