@@ -1,14 +1,17 @@
 """What a release has offered stays. To record new names, run this file as a script."""
 
+import importlib
 import inspect
 import re
 import typing
 from pathlib import Path
 
+import pytest
 import typer
 
 import jgprior as jg
 from jgprior import cli
+from jgprior._moved import MOVED
 from jgprior.learning.descent import make_learner
 from jgprior.runner.config import schema
 
@@ -88,6 +91,12 @@ def test_nothing_released_is_gone():
 
 def test_every_name_is_recorded():
     assert offered() - set(RELEASED.read_text("utf-8").splitlines()) == set()
+
+
+@pytest.mark.parametrize(("old", "new"), MOVED.items())
+def test_a_module_that_moved_imports_from_its_old_path(old, new):
+    with pytest.warns(DeprecationWarning, match=f"is now jgprior.{new}"):
+        assert importlib.import_module(f"jgprior.{old}") is importlib.import_module(f"jgprior.{new}")
 
 
 if __name__ == "__main__":

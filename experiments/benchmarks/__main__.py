@@ -15,6 +15,7 @@ NAMES = (
     "scaling",
     "start_up",
     "learning",
+    "mixed_models",
     "groups",
     "few_groups",
     "fine_tuning",

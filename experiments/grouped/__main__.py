@@ -51,12 +51,10 @@ def report(results: pd.DataFrame) -> None:
         table = beside_the_best(part)
         print(f"\nFrom n {seen} rows\n{table.round(3).to_string()}\nMean gain {table.gain.mean():.3f}")
     for method, part in results.query("seen == 'random' and method in @OURS").groupby("method"):
-        tilted = part[part.tilt_weight > 0]
         print(
             f"\n{method}: 90% intervals hold {part.groupby('table').coverage.mean().mean():.1%}; conflict warnings "
-            f"for {part.conflicts.sum() / part.groups.sum():.1%} of {part.groups.sum():.0f} groups; the tilt was "
-            f"chosen in {len(tilted)} of {len(part)}, and gained {tilted.tilt_gain.mean():.4f} nats there; a new "
-            f"group fits in {part.milliseconds.median():.0f} ms"
+            f"for {part.conflicts.sum() / part.groups.sum():.1%} of {part.groups.sum():.0f} groups; "
+            f"{part.converged.sum()} of {len(part)} converged; a new group fits in {part.milliseconds.median():.0f} ms"
         )
 
 

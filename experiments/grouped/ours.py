@@ -1,6 +1,5 @@
 """A learned prior on a split, through the public estimators and with their defaults."""
 
-import dataclasses
 import time
 import warnings
 from typing import Any
@@ -34,7 +33,6 @@ def learned(split: Split, n: int, seed: int, *, flexible: bool) -> dict[str, flo
     with warnings.catch_warnings(action="ignore"):  # `new_groups` counts those of conflict
         prior = estimators.learn_prior(split.x.iloc[old], split.y[old], split.groups[old], n, flexible, seed)
         seconds, found = time.perf_counter() - began, new_groups(split, prior)
-        plain = new_groups(split, dataclasses.replace(prior, tilt_weight=0.0)) if prior.tilt_weight else found
     return {
         "loss": found.loss.mean(),
         "seconds": seconds,
@@ -42,6 +40,5 @@ def learned(split: Split, n: int, seed: int, *, flexible: bool) -> dict[str, flo
         "conflicts": int(found.conflict.sum()),
         "groups": len(found),
         "milliseconds": found.milliseconds.median(),
-        "tilt_weight": prior.tilt_weight,
-        "tilt_gain": plain.loss.mean() - found.loss.mean(),
+        "converged": prior.converged,
     }

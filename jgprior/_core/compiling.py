@@ -12,7 +12,8 @@ import jax.extend.core
 # prior learning run as fast under it, but annealing takes twice as long.
 CPU_OPTIONS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__[:2] == (0, 10) else {}
 # XLA hands sums over broadcast products to the YNNPACK library, which takes five times as long over short axes.
-SHORT_AXES = CPU_OPTIONS | {"xla_cpu_experimental_ynn_fusion_type": ""}
+# The option is experimental, and XLA refuses one that it lacks, so it is set only where it is known to exist.
+SHORT_AXES = CPU_OPTIONS | ({"xla_cpu_experimental_ynn_fusion_type": ""} if jax.__version_info__ < (0, 13) else {})
 
 
 def _is_outermost() -> bool:

@@ -63,6 +63,9 @@ class Moments(NamedTuple):
         values, vectors = np.linalg.eigh(correlation[np.ix_(kept, kept)])
         slopes = np.zeros((size, len(kept)))
         slopes[places[kept]] = vectors / np.sqrt(values) @ vectors.T / sds[kept, None]
+        if len(kept) < len(places):  # the shortest such slopes, which leave out just what no row can show
+            seen = np.linalg.qr(self.total[np.ix_(places, places[kept])])[0]
+            slopes[places] = seen @ (seen.T @ slopes[places])
         return np.block([[np.ones((1, 1)), -self.mean[None, :-1] @ slopes], [np.zeros((size, 1)), slopes]])
 
     def rough_fit(self, whitening: np.ndarray) -> tuple[np.ndarray, float]:

@@ -56,7 +56,7 @@ def hessian_diagonal(f: Function, z: Vector, key: Key) -> Vector:
     return jax.lax.fori_loop(0, _NUM_PROBES, add_probe, jnp.zeros_like(z))
 
 
-def resolution(value: Scalar) -> Scalar:
+def resolution(value: Float[Array, "*lanes"]) -> Float[Array, "*lanes"]:
     """The smallest change of an energy that rounding cannot explain."""
     return 16 * jnp.finfo(value.dtype).eps * jnp.abs(value)
 

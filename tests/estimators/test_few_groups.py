@@ -1,4 +1,4 @@
-"""Priors from few groups, by integration. The references are RBesT's examples, by quadrature."""
+"""Priors from few groups. The references are RBesT's examples, by quadrature."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""Priors from many groups, by descent."""
+"""Priors from many groups: linear and flexible ones, and what a new group makes of them."""
 
 import dataclasses
 import warnings

@@ -42,6 +42,15 @@ def test_checkpoints_resume_to_the_unbroken_result(cli, sample):
     assert records["nuts"]["metrics"]["test_loss"] == pytest.approx(wanted["nuts"]["test_loss"], abs=0.15)
 
 
+def test_a_run_that_stopped_in_the_earlier_descent_starts_again_and_says_so(cli):
+    shutil.copytree(SAMPLES / "kinds_2" / "descent", "paused")
+    cli("run", SAMPLES / "kinds_2" / "descent.yaml", "--out", "paused")
+    (record,) = jg.load_run("paused").records.values()
+    assert record["metrics"]["converged"]
+    assert record["metrics"]["validation_loss"] < record["metrics"]["no_pooling_loss"]
+    assert "the learning started again" in Path("paused/report.html").read_text("utf-8")
+
+
 @pytest.mark.parametrize(
     ("pattern", "content"),
     [
