@@ -2,7 +2,7 @@
 
 Adam descends the evidence of minibatches of groups. A group comes as often as any other, with a run of its rows, so a
 step costs the same however many groups there are and however unequal. Member k leaves out fold k, whose groups say
-which round was best and when to stop.
+which round was best and when to stop. From that round, each member takes a few last steps on all the groups.
 """
 
 import dataclasses
@@ -36,6 +36,13 @@ _MAX_LINEAR_EFFECTS = 6
 _ROWS_A_STEP = 256
 _STEPS_A_CALL = 50
 _LEARNING_RATE = 0.03
+_WARM_UP = 0.125
+"""The share of the rounds' steps over which the rate rises, so that Adam's first steps do not undo the linear fit."""
+_FREE_START = 0.3
+"""The share over which the network's penalty rises. At full weight from the start, it would keep the head at zero."""
+_NETWORK_PENALTY = 2.0
+_LAST_SHARE, _LAST_RATE = 0.2, 0.01
+"""Of the steps on all the groups."""
 _ADAM = optax.scale_by_adam(0.9, 0.99, 1e-6)
 
 
@@ -133,23 +140,25 @@ def _descend(
 ) -> tuple[Member, Posteriors]:
     """The member after the first `count` batches, and those batches' posteriors."""
 
-    def objective(position: Any, tiles: Table) -> tuple[Scalar, Posteriors]:
+    def objective(position: Any, tiles: Table, shares: Any) -> tuple[Scalar, Posteriors]:
         trained = frame.unravel(position)
         groups = posteriors_of_tiles(frame.likelihood, frame.population(trained), trained.warp, tiles)
-        penalty = schedule.shares @ jnp.stack(_penalties(frame, trained, frame.unravel(start)))
+        penalty = shares @ jnp.stack(_penalties(frame, trained, frame.unravel(start)))
         return penalty - groups.log_evidence.mean(), groups._replace(bends=None)
 
     slope_of = jax.jit(jax.grad(objective, has_aux=True), inline=True)  # traced once, for its shapes and for the loop
 
     def step(index: Any, state: tuple[Member, Posteriors]) -> tuple[Member, Posteriors]:
         old, logs = state
-        slope, groups = slope_of(old.position, jax.tree.map(lambda leaf: leaf[index], batches))
+        slope, groups = slope_of(old.position, jax.tree.map(lambda leaf: leaf[index], batches), schedule.shares[index])
         direction, adam = _ADAM.update(slope, old.adam)
         position = old.position - schedule.rates[index] * direction
         logs = jax.tree.map(lambda log, new: jax.lax.dynamic_update_index_in_dim(log, new, index, 0), logs, groups)
         return Member(position, adam, old.average + schedule.averaging * (position - old.average)), logs
 
-    shapes = jax.eval_shape(slope_of, member.position, jax.tree.map(lambda leaf: leaf[0], batches))[1]
+    shapes = jax.eval_shape(slope_of, member.position, jax.tree.map(lambda leaf: leaf[0], batches), schedule.shares[0])[
+        1
+    ]
     blank = jax.tree.map(lambda each: jnp.zeros((_STEPS_A_CALL, *each.shape), each.dtype), shapes)
     return jax.lax.fori_loop(0, schedule.count, step, (member, blank))
 
@@ -226,32 +235,53 @@ class Descent:
         members = tuple(Member(position, adam(position), position) for position in self.starts)
         return State(members, np.array(self.starts), np.full(NUM_ROUNDS, np.nan))
 
+    @property
+    def _steps_in_rounds(self) -> int:
+        return self.num_steps - int(_LAST_SHARE * self.num_steps)
+
     def _call(self, fold: int, member: Member, windows: Windows, rates: np.ndarray) -> tuple[Member, Posteriors]:
         """For at most `_STEPS_A_CALL` steps."""
         shuffled = self.held.shuffled
         padded = Windows._make(np.resize(leaf, (_STEPS_A_CALL, leaf.shape[1])) for leaf in windows)
         batches = shuffled.tiles(padded, self._length)._replace(groups=None)
+        risen = np.minimum((member.adam.count + np.arange(_STEPS_A_CALL)) / (_FREE_START * self._steps_in_rounds), 1)
         # The network's share is by the rows of typical groups, of which a batch sees only a run.
-        shares = np.array([1, min(self._length / np.median(shuffled.sizes), 1)]) / np.sum(shuffled.folds != fold)
-        averaging = max(0.05, 3 * NUM_ROUNDS / max(self.num_steps, 3 * NUM_ROUNDS))
+        of_network = _NETWORK_PENALTY * risen * min(self._length / np.median(shuffled.sizes), 1)
+        shares = np.column_stack([np.ones(_STEPS_A_CALL), of_network]) / np.sum(shuffled.folds != fold)
+        averaging = np.clip(3 * NUM_ROUNDS / self._steps_in_rounds, 0.05, 1)
         schedule = _Schedule(np.asarray(len(rates)), np.resize(rates, _STEPS_A_CALL), np.asarray(averaging), shares)
         batches = jax.device_put(batches, (available := devices())[fold % len(available)])
         return jax.tree.map(np.asarray, _compiled(self.frame, member, self.starts[fold], batches, schedule))
 
     def compile(self) -> None:
         """It needs only the shapes, so it can be done while the linear prior is still being fitted."""
-        windows = self.held.shuffled.training(0, (1, _ROWS_A_STEP // self._length), np.random.default_rng(0))
-        self._call(0, self.start().members[0], windows, np.zeros(1))
+        self._stepped(0, self.start().members[0], np.zeros(1), np.zeros(1, int), 0)
 
-    def _trained(self, fold: int, member: Member, index: int) -> Member:
+    def _stepped(self, fold: int, member: Member, rates: np.ndarray, groups: np.ndarray, index: int) -> Member:
         """Its batches depend on the seed and the round alone, so a resumed run repeats an unbroken one."""
         rng = np.random.default_rng([self.seed, fold, index])
-        steps = np.arange(index * self.num_steps // NUM_ROUNDS, (index + 1) * self.num_steps // NUM_ROUNDS)
-        for first in range(0, len(steps), _STEPS_A_CALL):
-            rates = _LEARNING_RATE * (1 + np.cos(np.pi * steps[first : first + _STEPS_A_CALL] / self.num_steps)) / 2
-            windows = self.held.shuffled.training(fold, (len(rates), _ROWS_A_STEP // self._length), rng)
-            member = self._call(fold, member, windows, rates)[0]
+        for first in range(0, len(rates), _STEPS_A_CALL):
+            some = rates[first : first + _STEPS_A_CALL]
+            windows = self.held.shuffled.training(groups, (len(some), _ROWS_A_STEP // self._length), rng)
+            member = self._call(fold, member, windows, some)[0]
         return member
+
+    def _trained(self, fold: int, member: Member, index: int) -> Member:
+        total = self._steps_in_rounds
+        steps = np.arange(index * total // NUM_ROUNDS, (index + 1) * total // NUM_ROUNDS)
+        warmth = np.minimum((1 + steps) / (_WARM_UP * total), 1)
+        rates = _LEARNING_RATE * warmth * (1 + np.cos(np.pi * steps / total)) / 2
+        return self._stepped(fold, member, rates, np.flatnonzero(self.held.shuffled.folds != fold), index)
+
+    def finished(self, state: State) -> np.ndarray:
+        """Each member's position after the last steps. A quarter more groups is worth much where they are few."""
+        rates = np.linspace(_LAST_RATE, 0, self.num_steps - self._steps_in_rounds, endpoint=False)
+        everyone = np.arange(len(self.held.shuffled.sizes))
+
+        def finish(fold: int, member: Member, best: np.ndarray) -> np.ndarray:
+            return self._stepped(fold, Member(best, member.adam, best), rates, everyone, NUM_ROUNDS).average
+
+        return np.array(list(threads().map(finish, range(len(state.best)), state.members, state.best)))
 
     def _forecast(self, fold: int, position: np.ndarray) -> Forecast:
         # Steps of no length give the posteriors, with no second program to compile.

@@ -46,10 +46,9 @@ class Shuffled(NamedTuple):
     def _whole(self, groups: np.ndarray, rng: np.random.Generator) -> Windows:
         return Windows(groups, rng.integers(self.sizes[groups]), self.sizes[groups])
 
-    def training(self, fold: int, shape: tuple[int, int], rng: np.random.Generator) -> Windows:
-        """[steps, groups] from outside a fold. Every group comes as often as any other, whatever its size."""
-        others = np.flatnonzero(self.folds != fold)
-        passes = rng.permuted(np.tile(others, (shape[0] * shape[1] // len(others) + 1, 1)), axis=1)
+    def training(self, groups: np.ndarray, shape: tuple[int, int], rng: np.random.Generator) -> Windows:
+        """[steps, groups]. Each of `groups` comes as often as any other, whatever its size."""
+        passes = rng.permuted(np.tile(groups, (shape[0] * shape[1] // len(groups) + 1, 1)), axis=1)
         return self._whole(passes.ravel()[: shape[0] * shape[1]].reshape(shape), rng)
 
     def held_out(self, n: int, count: int, rng: np.random.Generator) -> "HeldOut":

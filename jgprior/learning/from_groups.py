@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jaxtyping import Bool
 
@@ -71,7 +72,8 @@ class Scores(NamedTuple):
 
 class Flexible(NamedTuple):
     priors: tuple[FeaturePrior, ...]
-    """One from each fold."""
+    without_each_fold: tuple[FeaturePrior, ...]
+    """The same, before their last steps. These are what held-out groups score."""
     forecast: Forecast
     overflowed: bool
 
@@ -124,9 +126,12 @@ def _flexible(descent: flexible.Descent, options: Options, meter: _Meter) -> Fle
         return state
 
     iterate = options.iterate or (lambda *loop: resumable("flexible", (), *loop))
-    state = iterate(descent.start, advance, flexible.NUM_ROUNDS)
-    best = np.asarray(state.best)
-    return Flexible(tuple(map(descent.prior, best)), descent.forecast(best), bool(np.isinf(state.scores).any()))
+    state = jax.tree.map(np.asarray, iterate(descent.start, advance, flexible.NUM_ROUNDS))
+    finished = descent.finished(state)
+    is_finite = np.isfinite(finished).all()
+    priors = tuple(map(descent.prior, finished if is_finite else state.best))
+    overflowed = bool(np.isinf(state.scores).any() or not is_finite)
+    return Flexible(priors, tuple(map(descent.prior, state.best)), descent.forecast(state.best), overflowed)
 
 
 def _flexible_members(priors: Sequence[FeaturePrior], solution: Solution, doubt: Doubt, table: Table) -> list[Member]:
@@ -178,7 +183,7 @@ def learn_from_groups(likelihood: Likelihood, table: Table, hyperprior: Hyperpri
     if len(options.tilt_weights) > 1:
         linear = [flexible.as_feature_prior(likelihood, solution.objective.population(vector)) for vector in vectors]
         tilt_weight, gains = refits.best_tilt(
-            held, learned.priors if learned and share < 0.5 else linear, options.tilt_weights
+            held, learned.without_each_fold if learned and share < 0.5 else linear, options.tilt_weights
         )
         tilts = tuple((weight, scores.chosen - gain) for weight, gain in zip(options.tilt_weights, gains, strict=True))
         scores = scores._replace(tilts=tilts, chosen=dict(tilts)[tilt_weight])

@@ -25,7 +25,7 @@ compiled = jax.jit(log_evidence, static_argnames="num_nodes")
 
 
 def by_group(y):
-    return [(X[GROUPS == group], y[GROUPS == group]) for group in range(len(SIZES))]
+    return [(X[group == GROUPS], y[group == GROUPS]) for group in range(len(SIZES))]
 
 
 def covariance(x, factor=1.0, noise=0.7):

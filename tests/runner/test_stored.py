@@ -24,7 +24,7 @@ PREDICTED = sorted(SAMPLES.glob("*/*.predicted.csv"))
 def test_a_stored_model_predicts_the_same(cli, path):
     stored = shutil.copytree(path.parent, "copy") / Path(path.name.removesuffix(".predicted.csv"))
     pd.testing.assert_frame_equal(printed_table(cli("predict", stored, "copy/new.csv")), pd.read_csv(path), rtol=1e-5)
-    assert "age" in estimators.load(stored).summary().index
+    assert estimators.load(stored).summary().index.str.endswith("age").any()
     if stored.is_dir():
         assert "Report:" in cli("report", stored).err
 
