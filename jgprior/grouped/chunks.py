@@ -98,6 +98,30 @@ class Result(NamedTuple):
     posteriors: Posteriors
 
 
+def _layout(
+    likelihood: Likelihood, sizes: np.ndarray, num_inputs: int, shape: Shape | None = None
+) -> tuple[Shape, np.ndarray]:
+    """The shape of a stack, and each group's number of tiles. Normal rows compress to one more than the inputs."""
+    most_rows = num_inputs + 1 if likelihood.is_normal else None
+    sizes = np.minimum(sizes, most_rows or sizes)
+    shape = shape or Shape.of(sizes, most_rows)
+    return shape, -(-sizes // shape.tile)
+
+
+def check_memory(likelihood: Likelihood, sizes: np.ndarray, num_inputs: int, rank: int, itemsize: int) -> None:
+    """It needs only the groups' sizes, so a table can be refused before it is encoded."""
+    shape, num_tiles = _layout(likelihood, sizes, num_inputs)
+    num_chunks, num_rows = len(shape.cuts(num_tiles)) - 1, shape.tiles * shape.tile
+    stored = num_chunks * num_rows * (num_inputs * (8 if likelihood.is_normal else itemsize) + 24)
+    num_loadings = rank * math.prod(likelihood.output_shape)
+    working = 8 * (num_rows * (8 * num_loadings + 40) + 4 * shape.tiles * (num_inputs * num_loadings + rank**2))
+    if (needed := stored + min(num_chunks, 2) * working) > MAX_BYTES:
+        raise InputError(
+            f"These groups would take {needed / 1e9:.1f} GB, with {num_inputs:,} coefficients each, and the "
+            f"limit is {MAX_BYTES / 1e9:g} GB. Drop columns with many categories, or use fewer rows of each group."
+        )
+
+
 class Chunks:
     """A table, ready to be evaluated under populations shaped as `like`, which has one lane.
 
@@ -120,14 +144,11 @@ class Chunks:
         self.num_groups, self.total_weight = len(table.sizes), float(table.weights.sum())
         self.num_inputs, self.num_effects = like.mean.shape[1], evidence.count_effects(likelihood, like)
         self._num_loadings = like.root.size // self.num_inputs
-        most_rows = self.num_inputs + 1 if likelihood.is_normal else None
-        sizes = np.minimum(table.sizes, most_rows or len(table.x))
-        self.shape = shape or Shape.of(sizes, most_rows)
-        num_tiles = -(-sizes // self.shape.tile)
+        check_memory(likelihood, table.sizes, self.num_inputs, like.root.shape[-1], table.x.itemsize)
+        self.shape, num_tiles = _layout(likelihood, table.sizes, self.num_inputs, shape)
         self._chunks_a_lane = max(num_tiles.sum() / self.shape.tiles, self.num_groups / self.shape.groups)
         self._num_copies = int(np.clip(_CHUNKS_OF_COPIES // self._chunks_a_lane, 1, max_lanes))
         cuts = self.shape.cuts(np.tile(num_tiles, self._num_copies))
-        self._check_memory(len(cuts) - 1, 8 if likelihood.is_normal else table.x.itemsize)
         stacks = packing.stacks(table, cuts, self.shape, compress=likelihood.is_normal, intercept=intercept)
         available = devices()
         self._stacks = [
@@ -136,17 +157,6 @@ class Chunks:
         ]
         self._signs, self._is_compiled = random_signs(self.num_groups, self.num_effects), False
         self.forget_modes()
-
-    def _check_memory(self, num_chunks: int, itemsize: int) -> None:
-        num_rows = self.shape.tiles * self.shape.tile
-        stored = num_chunks * num_rows * (self.num_inputs * itemsize + 24)
-        by_tile = self.num_inputs * self._num_loadings + self.num_effects**2
-        working = 8 * (num_rows * (8 * self._num_loadings + 40) + 4 * self.shape.tiles * by_tile)
-        if (needed := stored + min(num_chunks, 2) * working) > MAX_BYTES:
-            raise InputError(
-                f"These groups would take {needed / 1e9:.1f} GB, with {self.num_inputs:,} coefficients each, and the "
-                f"limit is {MAX_BYTES / 1e9:g} GB. Drop columns with many categories, or use fewer rows of each group."
-            )
 
     def forget_modes(self) -> None:
         """Each group's last mode is otherwise where its next search starts."""

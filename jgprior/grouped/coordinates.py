@@ -54,6 +54,19 @@ class Coordinates:
     has_levels: bool = False
     resolution: float | None = None
     """c, if the coordinates are sds and correlations."""
+    added_freedom: float = 0.0
+    """To that of the noise levels, which caps their spread."""
+
+    def with_bounded_evidence(self, sizes: np.ndarray) -> "Coordinates":
+        """For groups of these sizes.
+
+        With many coefficients, some groups can be fitted exactly. Each of their rows then gains a nat whenever ln σ
+        falls by 1, and each other group loses only its level's `freedom`. So that is kept high enough to outweigh them.
+        """
+        is_low_rank = len(self.is_free) > MAX_DIAGONAL
+        num_free = self.mean_basis.shape[1] + is_low_rank * int(self.is_free.sum())
+        exact_rows = min(num_free, sizes[sizes <= num_free].sum())
+        return dataclasses.replace(self, added_freedom=max(2 * float(exact_rows) / len(sizes) - 2, 0))
 
     @functools.cached_property
     def is_free(self) -> Bool[Any, "effects rank"]:
@@ -99,6 +112,9 @@ class Coordinates:
         sds, directions, _ = self._sds_and_directions(parts)
         return sds[..., None] * directions
 
+    def _level_spreads(self, parts: Parts) -> np.ndarray:
+        return (np.exp(-2 * parts.levels[:, 0]) + 2 * self.added_freedom) ** -0.5
+
     def populations(self, vectors: np.ndarray) -> Population:
         parts, shape = self.split(vectors), (len(vectors), -1, *self.likelihood.output_shape)
         root = self.effect_basis @ self.triangles(vectors)
@@ -108,7 +124,7 @@ class Coordinates:
             (parts.mean @ self.mean_basis.T).reshape(shape),
             root.reshape(*shape, root.shape[-1]),
             own_parameters(self.likelihood, parts.own),
-            NoiseLevels(np.exp(parts.levels[:, 0]), tie) if self.has_levels else None,
+            NoiseLevels(self._level_spreads(parts), tie) if self.has_levels else None,
         )
 
     def pull_back(self, vectors: np.ndarray, gradient: Population) -> np.ndarray:
@@ -120,7 +136,7 @@ class Coordinates:
         if gradient.own:
             slopes.own[:] = np.hstack([gradient.own[name].reshape(count, -1) for name in sorted(gradient.own)])
         if gradient.levels is not None:
-            slopes.levels[:, 0] = gradient.levels.spread * np.exp(parts.levels[:, 0])
+            slopes.levels[:, 0] = gradient.levels.spread * self._level_spreads(parts) ** 3 * np.exp(-2 * parts.levels[:, 0])
             slopes.levels[:, 1:] = 0 if gradient.levels.tie is None else gradient.levels.tie[:, None]
         rank = self.is_free.shape[1]
         in_triangle = self.effect_basis.T @ gradient.root.reshape(count, len(self.effect_basis), -1)[..., :rank]

@@ -16,6 +16,8 @@ from jgprior.data.dataset import Dataset
 from jgprior.errors import InputError, suggest
 from jgprior.estimators.fits.fitting import prepared
 from jgprior.estimators.results.fitted import Fitted
+from jgprior.grouped.chunks import check_memory
+from jgprior.grouped.coordinates import free_entries
 from jgprior.grouped.hyperprior import Hyperprior
 from jgprior.inference.linear import count_own
 
@@ -176,6 +178,9 @@ def planned(data: Dataset, request: Request) -> Plan:
     if varying is None:
         names = () if kind is Kind.POOL else blank.encoding.by_name
         varying = tuple(name for name in names if _varies_within(data.arrays[name], leaders[codes]))
+    num_varying = outputs * (1 + int(blank.encoding.features_of(varying).sum()))
+    rank = free_entries(num_varying).shape[1]
+    check_memory(blank.likelihood, np.bincount(codes), 1 + blank.encoding.num_features, rank, np.float32().itemsize)
 
     warnings = list(oddities.in_training(data, blank.encoding, not blank.likelihood.has_classes))
     if kind is Kind.POOL and data.role == "exposure":

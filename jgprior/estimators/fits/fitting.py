@@ -240,9 +240,11 @@ def fit_table(
             how = "the exact posterior" if family.is_normal and not tilt else "Laplace's approximation"
             how = "sampling, since Laplace's approximation failed its check" if is_sampled else how
 
-            def without_fold(index: int) -> Fitted:
+            def refitted(index: int) -> Fitted:
                 kept = rows._replace(weights=rows.weights - folds()[:, index])
-                return _updated(blank, update(family, members, kept, lam, tilt, check=is_sampled))
+                return _updated(blank, update(family, members, kept, lam, tilt, check=False))
+
+            without_fold = None if is_sampled else refitted
 
         warnings = check_against_prior(data, rows, original, carried, found) if original and carried else []
         warnings += _endless(fitted, rows) if family.is_censored and fitted.is_linear else []
