@@ -37,9 +37,14 @@ class Parts(NamedTuple):
     lower: Any
 
 
-def free_entries(size: int) -> Bool[Any, "size rank"]:
+def rank_of(size: int, num_groups: int) -> int:
+    """The columns of L. Where factors stand alone, more of them than the groups can show would only fit noise."""
+    return size if size <= MAX_DIAGONAL else int(np.clip(1 + num_groups // size, 2, NUM_FACTORS))
+
+
+def free_entries(size: int, rank: int) -> Bool[Any, "size rank"]:
     """Of L, below its diagonal."""
-    is_lower = np.tri(size, size if size <= MAX_DIAGONAL else NUM_FACTORS, -1, bool)
+    is_lower = np.tri(size, rank, -1, bool)
     return is_lower if size <= MAX_FULL else is_lower & (np.arange(is_lower.shape[1]) < NUM_FACTORS)
 
 
@@ -51,6 +56,7 @@ class Coordinates:
     mean_basis: Float[Any, "coefficients means"]
     effect_basis: Float[Any, "coefficients effects"]
     """With no columns, nothing varies."""
+    num_groups: int
     has_levels: bool = False
     resolution: float | None = None
     """c, if the coordinates are sds and correlations."""
@@ -70,7 +76,8 @@ class Coordinates:
 
     @functools.cached_property
     def is_free(self) -> Bool[Any, "effects rank"]:
-        return free_entries(self.effect_basis.shape[1])
+        size = self.effect_basis.shape[1]
+        return free_entries(size, rank_of(size, self.num_groups))
 
     @functools.cached_property
     def places(self) -> Parts:
@@ -136,7 +143,9 @@ class Coordinates:
         if gradient.own:
             slopes.own[:] = np.hstack([gradient.own[name].reshape(count, -1) for name in sorted(gradient.own)])
         if gradient.levels is not None:
-            slopes.levels[:, 0] = gradient.levels.spread * self._level_spreads(parts) ** 3 * np.exp(-2 * parts.levels[:, 0])
+            slopes.levels[:, 0] = (
+                gradient.levels.spread * self._level_spreads(parts) ** 3 * np.exp(-2 * parts.levels[:, 0])
+            )
             slopes.levels[:, 1:] = 0 if gradient.levels.tie is None else gradient.levels.tie[:, None]
         rank = self.is_free.shape[1]
         in_triangle = self.effect_basis.T @ gradient.root.reshape(count, len(self.effect_basis), -1)[..., :rank]

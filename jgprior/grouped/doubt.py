@@ -33,6 +33,7 @@ _CHECKED_DRAWS = 8
 _MAX_SITE_ENTRIES = 10**7
 _CALLS = 50
 """About as many evaluations of each particle make a run."""
+_FEW_PARAMETERS = 40
 _MILLISECONDS = 2500
 """What a run should cost, by `Chunks.milliseconds`."""
 
@@ -141,7 +142,8 @@ def doubt_about(solution: Solution, rng: np.random.Generator, num_draws: int | N
             return _gaussian(solution, num_draws, rng)
 
     target, cost = _affordable(solution, rng)
-    if cost * _CALLS * _LEAST_PARTICLES > 8 * _MILLISECONDS:
+    # Many parameters take many more calls to mix.
+    if cost * _CALLS * _LEAST_PARTICLES > 8 * _MILLISECONDS * min(_FEW_PARAMETERS / size, 1) ** 2:
         return _gaussian(solution, num_draws, rng, is_checked=False)
     wanted = MAX_LANES if not num_effects else 2560 // num_groups
     count = 2 * (int(np.clip(min(wanted, _MILLISECONDS / (_CALLS * cost)), _LEAST_PARTICLES, MAX_LANES)) // 2)

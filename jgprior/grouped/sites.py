@@ -70,9 +70,8 @@ def fit_sites(
         extra=[likelihood.prior_scale] * num_own,
         extra_spreads=noise_spreads,
     )
-    model = Model(
-        Coordinates(KnownError(), means, effects), start, np.zeros(0), np.full(effects.shape[1], 0.3), density, False
-    )
+    coordinates = Coordinates(KnownError(), means, effects, len(sites.shift))
+    model = Model(coordinates, start, np.zeros(0), np.full(effects.shape[1], 0.3), density, False)
     return solve(model, as_table(sites), None, max_steps or MAX_STEPS, lambda: None)
 
 

@@ -83,8 +83,8 @@ class Model:
         contrasts, whitening = class_contrasts(num_outputs), moments.whitening()
         effects = moments.whitening(moments.varies_within if varying is None else varying)[:, : 0 if is_pool else None]
         has_levels = noise_levels and has_noise(likelihood) and not is_pool
-        coordinates = Coordinates(likelihood, np.kron(whitening, contrasts), np.kron(effects, contrasts), has_levels)
-        coordinates = coordinates.with_bounded_evidence(table.sizes)
+        bases = np.kron(whitening, contrasts), np.kron(effects, contrasts)
+        coordinates = Coordinates(likelihood, *bases, len(table.sizes), has_levels).with_bounded_evidence(table.sizes)
         mean, noise = moments.rough_fit(whitening)
         unit = (math.sqrt(moments.total[-1, -1]) or 1.0) if likelihood.is_location else 1.0
         own = np.zeros(num_own)

@@ -75,6 +75,15 @@ def test_groups_that_start_alike_and_no_jump_at_the_25th(rng):
     np.testing.assert_allclose(sds[1:], sds[:-1], rtol=0.1)
 
 
+def test_enough_columns_to_fit_some_groups_exactly(rng):
+    """The evidence would otherwise grow without bound as those groups' noise shrank."""
+    groups, x = np.arange(20).repeat(12), rng.normal(size=(240, 40))
+    y = exactly(rng, 20, 0, 1)[groups] + x[:, 0] + rng.normal(size=240)
+    prior = learn_prior(x, y, groups)
+    assert prior.converged
+    assert 0.5 < Regressor(prior).fit(x[:0], []).likelihood_parameters_["noise_scale"] < 1.3
+
+
 @pytest.mark.parametrize("role", ["trials", "stderr"])
 @pytest.mark.parametrize("count", [50, 51, 400])
 def test_rows_that_sum_up_studies_are_studies_however_many(rng, role, count):

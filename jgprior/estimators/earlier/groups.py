@@ -17,7 +17,7 @@ from jgprior.errors import InputError, suggest
 from jgprior.estimators.fits.fitting import prepared
 from jgprior.estimators.results.fitted import Fitted
 from jgprior.grouped.chunks import check_memory
-from jgprior.grouped.coordinates import free_entries
+from jgprior.grouped.coordinates import rank_of
 from jgprior.grouped.hyperprior import Hyperprior
 from jgprior.inference.linear import count_own
 
@@ -179,7 +179,7 @@ def planned(data: Dataset, request: Request) -> Plan:
         names = () if kind is Kind.POOL else blank.encoding.by_name
         varying = tuple(name for name in names if _varies_within(data.arrays[name], leaders[codes]))
     num_varying = outputs * (1 + int(blank.encoding.features_of(varying).sum()))
-    rank = free_entries(num_varying).shape[1]
+    rank = rank_of(num_varying, len(leaders))
     check_memory(blank.likelihood, np.bincount(codes), 1 + blank.encoding.num_features, rank, np.float32().itemsize)
 
     warnings = list(oddities.in_training(data, blank.encoding, not blank.likelihood.has_classes))
