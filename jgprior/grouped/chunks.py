@@ -143,6 +143,7 @@ class Chunks:
         self.likelihood, self._flat = likelihood, _Flat.of(like)
         self.num_groups, self.total_weight = len(table.sizes), float(table.weights.sum())
         self.num_inputs, self.num_effects = like.mean.shape[1], evidence.count_effects(likelihood, like)
+        self._has_tie = like.levels is not None and like.levels.tie is not None
         self._num_loadings = like.root.size // self.num_inputs
         check_memory(likelihood, table.sizes, self.num_inputs, like.root.shape[-1], table.x.itemsize)
         self.shape, num_tiles = _layout(likelihood, table.sizes, self.num_inputs, shape)
@@ -168,7 +169,7 @@ class Chunks:
         if not self.likelihood.is_normal:
             passes = 0.4 + self.num_effects**2 / 250 + (num_nodes > 1) * num_nodes / 22
             by_row += passes * (1 + len(self.likelihood.parameters()))
-        by_group = 0.2 + self.num_effects**3 / 1700
+        by_group = 0.2 + self.num_effects**3 / (600 if self._has_tie else 1700)
         rows, groups = self.shape.tiles * self.shape.tile / (packing.TILES * TILE), self.shape.groups / packing.GROUPS
         return self._chunks_a_lane * (rows * by_row + groups * by_group)
 

@@ -81,7 +81,9 @@ class Coordinates:
 
     @functools.cached_property
     def places(self) -> Parts:
-        num_levels = self.has_levels * (1 + self.likelihood.is_normal)
+        # A tie of its own costs a solve at every level. Many effects are tied in full, which has a closed form.
+        has_tie = self.likelihood.is_normal and len(self.is_free) <= MAX_FULL
+        num_levels = self.has_levels * (1 + has_tie)
         counts = (
             self.mean_basis.shape[1],
             count_own(self.likelihood)[1],

@@ -2,7 +2,7 @@
 
     intercept ~ N(centre, center_scale²)          its sd between groups ~ HalfNormal(spread_scale)
     slopes ~ N(0, slope_scale²·I)                 their sds ~ HalfNormal(slope_spread_scale)
-    correlations ~ LKJ(2)                         the likelihood's own parameters ~ N(0, its prior_scale²)
+    correlations ~ LKJ(1)                         the likelihood's own parameters ~ N(0, its prior_scale²)
     ln of the noise levels' spread ~ N(−2, 1)     the tie of the effects to the noise ~ N(½, ½²)
 
 With a finite `freedom` ν, the slopes share an unknown scale, which is integrated out. That gives a multivariate
@@ -19,7 +19,9 @@ from jaxtyping import Float
 from jgprior.grouped.coordinates import MAX_FULL, NUM_FACTORS, Coordinates
 from jgprior.models.likelihoods import Likelihood
 
-_LKJ_SHAPE = 2.0
+_LKJ_SHAPE = 1.0
+_OPEN_NOISE = -0.7, 0.5
+"""The centre and scale of ln σ where no row is left over to show it. A wide prior would then have its mode at σ = 0."""
 _LEVEL_CENTRES, _LEVEL_SCALES = np.array([-2.0, 0.5]), np.array([1.0, 0.5])
 _CONFLICT_SDS = 3.0
 _CONFLICT_PULL = 0.5
@@ -89,6 +91,7 @@ class Density:
         num_intercepts: int,
         extra: Any = (),
         extra_spreads: Any = (),
+        is_noise_open: bool = False,
     ) -> "Density":
         """The bases begin with the intercepts. They may end with entries that are no slopes, of these normal scales."""
         index = coordinates.split(np.arange(coordinates.size))
@@ -107,7 +110,8 @@ class Density:
         others = (
             _Block(index.mean[last_mean:], 0, np.asarray(extra)),
             _Block(index.diagonal[last_sd:], 0, np.asarray(extra_spreads)),
-            _Block(index.own, 0, coordinates.likelihood.prior_scale),
+            _Block(index.own[: int(is_noise_open)], *_OPEN_NOISE),
+            _Block(index.own[int(is_noise_open) :], 0, coordinates.likelihood.prior_scale),
             _Block(index.levels, _LEVEL_CENTRES[: len(index.levels)], _LEVEL_SCALES[: len(index.levels)]),
         )
         has_places = lambda blocks: tuple(block for block in blocks if len(block.places))

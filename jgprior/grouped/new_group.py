@@ -116,5 +116,6 @@ def _levels(drawn: Population, is_normal: bool) -> list[tuple[float, float, floa
     means = np.sum(weights * levels, axis=0)
     variances = np.sum(weights * ((levels - means) ** 2 + width**2), axis=0)
     weights = weights * np.sum(drawn.root**2, axis=(1, 2))[:, None]
-    factors = np.sum(weights * np.exp(2 * drawn.levels.tie[:, None] * levels), axis=0) / weights.sum(0)
+    tie = 1 if drawn.levels.tie is None else drawn.levels.tie[:, None]
+    factors = np.sum(weights * np.exp(2 * tie * levels), axis=0) / weights.sum(0)
     return list(zip(shares, means, variances, factors, strict=True))

@@ -26,6 +26,8 @@ from jgprior.models.likelihoods import Likelihood
 _START_SDS = 0.5, 0.2
 """Of an intercept and of a slope."""
 _START_LEVEL_SPREAD = 0.15
+_LEAST_SPARE_ROWS = 3
+"""Beyond those that the coefficients could fit exactly."""
 _ZERO = 0.02
 """An sd below this share of a typical group's own error is reported as zero."""
 MAX_LANES = 256
@@ -88,11 +90,16 @@ class Model:
         mean, noise = moments.rough_fit(whitening)
         unit = (math.sqrt(moments.total[-1, -1]) or 1.0) if likelihood.is_location else 1.0
         own = np.zeros(num_own)
+        is_noise_open = False
         if likelihood.is_location and has_noise(likelihood):
-            own[0] = math.log(noise or unit)
+            within = np.maximum(np.bincount(table.groups, table.weights) - effects.shape[1], 0).sum()
+            is_noise_open = within - (whitening.shape[1] - effects.shape[1]) < _LEAST_SPARE_ROWS
+            own[0] = math.log(max(noise, is_noise_open * unit / 4) or unit)
         num_intercepts = contrasts.shape[1]
         sds = unit * np.where(np.arange(coordinates.effect_basis.shape[1]) < num_intercepts, *_START_SDS)
-        density = hyperprior and functools.partial(Density.of, hyperprior, num_intercepts=num_intercepts)
+        density = hyperprior and functools.partial(
+            Density.of, hyperprior, num_intercepts=num_intercepts, is_noise_open=is_noise_open
+        )
         return cls(coordinates, mean.repeat(num_intercepts), own, sds, density)
 
 

@@ -84,6 +84,13 @@ def test_enough_columns_to_fit_some_groups_exactly(rng):
     assert 0.5 < Regressor(prior).fit(x[:0], []).likelihood_parameters_["noise_scale"] < 1.3
 
 
+def test_groups_with_fewer_rows_than_varying_coefficients(rng):
+    groups, x = np.arange(3).repeat(2), rng.normal(size=(6, 2))
+    prior = learn_prior(x, x[:, 0] + rng.normal(size=6), groups)
+    assert prior.converged
+    assert (prior.summary().sd > 0.3).all()
+
+
 @pytest.mark.parametrize("role", ["trials", "stderr"])
 @pytest.mark.parametrize("count", [50, 51, 400])
 def test_rows_that_sum_up_studies_are_studies_however_many(rng, role, count):
