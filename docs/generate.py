@@ -15,6 +15,7 @@ import jgprior
 from jgprior.certificates.certificate import Certificate
 from jgprior.certificates.hold_out import HoldOutCertificate
 from jgprior.certificates.statements import Statement
+from jgprior.grouped.fitting import Fit
 from jgprior.inference import annealing, chains, ensemble, laplace, marginal, nuts, prediction, selection, vi
 from jgprior.inference.map import MAPFit
 from jgprior.learning.learner import LearnedPrior
@@ -28,6 +29,7 @@ RESULTS = (
     *(chains.Samples, chains.Diagnostics, nuts.NUTSDiagnostics, marginal.LogMarginal, annealing.AnnealingRun),
     *(selection.CrossValidation, prediction.Prediction, prediction.Evaluation, running.Monitor),
     *(jgprior.bounds.kinds.Bound, Statement, Certificate, HoldOutCertificate, LearnedPrior, FineTuned, results.Run),
+    Fit,
 )
 
 
