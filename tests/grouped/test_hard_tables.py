@@ -81,7 +81,7 @@ def test_enough_columns_to_fit_some_groups_exactly(rng):
     y = exactly(rng, 20, 0, 1)[groups] + x[:, 0] + rng.normal(size=240)
     prior = learn_prior(x, y, groups)
     assert prior.converged
-    assert 0.5 < Regressor(prior).fit(x[:0], []).likelihood_parameters_["noise_scale"] < 1.3
+    assert 0.5 < Regressor(prior).fit(x[:0], []).likelihood_parameters_["noise sd"] < 1.3
 
 
 def test_groups_with_fewer_rows_than_varying_coefficients(rng):
