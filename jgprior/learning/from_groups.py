@@ -167,7 +167,9 @@ def learn_from_groups(likelihood: Likelihood, table: Table, hyperprior: Hyperpri
         compiling.result()
         meter.stage(99)
         learned = _flexible(_descent(model, coordinates, vectors, held, options), options, meter)
-        mixtures = {share: Forecast.mixed([forecast, learned.forecast], [share, 1 - share]) for share in _LINEAR_SHARES}
+        # If no old group is linear, the rule of succession gives the chance that the next one is.
+        shares = min(1 / (len(shuffled.sizes) + 2), _LINEAR_SHARES[0]), *_LINEAR_SHARES
+        mixtures = {share: Forecast.mixed([forecast, learned.forecast], [share, 1 - share]) for share in shares}
         share = min(mixtures, key=lambda share: score(mixtures[share]))
         if share < 1:
             forecast = mixtures[share]
