@@ -68,7 +68,7 @@ class ColumnReader:
                 return np.isnan(plain) | np.isin(plain, listed_numbers(self.layout.missing))
             found = self.survey(name)
             return ~found.present[found.codes] | np.isin(found.values("."), listed_numbers(self.layout.missing))
-        return self.categories(name).isna().to_numpy()
+        return self.categories(name, exact=True).isna().to_numpy()
 
     def looks_numeric(self, name: str, rows: Any = slice(None)) -> bool:
         """Judged by these rows alone."""

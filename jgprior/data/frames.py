@@ -22,9 +22,15 @@ def as_categories(values: pd.Series) -> pd.Series:
     return pd.Series(np.array([*names, None], object)[values.cat.codes], values.index, "category", values.name)
 
 
+def holds_numbers(values: pd.Series) -> bool:
+    """Of any type, decimals among them. Truth values are categories."""
+    if values.dtype == object:
+        return pd.api.types.infer_dtype(values) in ("integer", "floating", "mixed-integer-float", "decimal", "empty")
+    return pd.api.types.is_any_real_numeric_dtype(values.dtype)
+
+
 def _typed(values: pd.Series) -> pd.Series:
-    kind = pd.api.types.infer_dtype(values) if values.dtype == object else None
-    if kind in ("integer", "floating", "mixed-integer-float", "decimal", "empty") or values.dtype.kind in "fiu":
+    if holds_numbers(values):
         return pd.Series(values.to_numpy(float, na_value=np.nan), values.index, name=values.name)
     try:
         return as_categories(values)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
-from jgprior.data import meanings
+from jgprior.data import meanings, spellings
 from jgprior.data.dataset import Dataset, as_array
 from jgprior.data.encoding import MAX_LEVELS, Column, Encoding
 
@@ -23,7 +23,8 @@ def _wild_row(values: np.ndarray, column: Column) -> int | None:
         or max(column.high - column.mean, column.mean - column.low) < 2 * column.scale
     ):
         return None
-    present = values[~np.isnan(values)]
+    if not len(present := values[~np.isnan(values)]):
+        return None
     some = np.sort(present[:: len(present) // 1000 + 1])
     distances = np.abs(values - some[len(some) // 2])
     others = distances < np.fmax.reduce(distances) / _WILD
@@ -36,23 +37,43 @@ def _wild_row(values: np.ndarray, column: Column) -> int | None:
     return int(np.nanargmax(distances)) if is_apart else None
 
 
-def in_training(data: Dataset, encoding: Encoding, with_target: bool) -> Iterator[str]:
+def _wild_row_under_a_prior(values: np.ndarray, known: Column) -> int | None:
+    """Only a value well outside the range of the prior's data can be."""
+    row = _wild_row(values, Column.fit(known.name, values, True))
+    low, high = _range(known)
+    return None if row is None or abs(values[row] - (low + high) / 2) <= high - low else row
+
+
+def in_groups(data: Dataset) -> Iterator[str]:
+    counts = {} if data.groups is None else pd.Series(data.groups).value_counts().rename(str).to_dict()
+    if pairs := spellings.look_alikes(counts):
+        listed = "; ".join(f"{a!r} ({counts[a]:,} rows) and {b!r} ({counts[b]:,})" for a, b in pairs[:5])
+        yield (
+            f"These groups are kept apart, though their labels differ only by case, spaces or a full stop: {listed}. "
+            "If they are one group, spell them alike."
+        )
+
+
+def in_training(data: Dataset, encoding: Encoding, with_target: bool, known: Encoding | None = None) -> Iterator[str]:
+    """`known` is the encoding of any carried prior, whose own data say what is usual."""
+    yield from in_groups(data)
     target = {encoding.target.name: as_array(data.target)} if with_target else {}
+    encoding, wild_row = (encoding, _wild_row) if known is None else (known, _wild_row_under_a_prior)
     for name, values in (data.arrays | target).items():
         if (column := encoding.target if name in target else encoding.by_name.get(name)) is None:
             continue
-        if column.num_rare:
+        if column.num_rare and known is None:
             yield (
                 f"Column {name!r} has {MAX_LEVELS + column.num_rare} categories. Only the {MAX_LEVELS} commonest are "
                 "kept; the others count as unseen. If they are groups, learn a prior across them instead."
             )
-        if column.levels is None and (row := _wild_row(values, column)) is not None:
+        if column.levels is None and (row := wild_row(values, column)) is not None:
             mark = f"set data.read.missing=[{values[row]:g}]" if data.lines is not None else "make it NaN"
             yield (
                 f"In {data.place(row)}, column {name!r} has {values[row]:g}, far beyond all its other values, and "
                 f"that cell rules the fit. If it means missing, {mark}; else correct it, or transform the column."
             )
-        if name not in target and meanings.counts_rows(values):
+        if name not in target and known is None and meanings.counts_rows(values):
             way = f"set data.types.{name}=ignore" if data.lines is not None else "drop it"
             yield f"Column {name!r} counts up by one from row to row, and is used. If it is a serial number, {way}."
 

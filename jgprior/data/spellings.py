@@ -5,6 +5,8 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 _TRUTH = {"true": 1, "yes": 1, "1": 1, "false": 0, "no": 0, "0": 0}
+_LARGE = 5
+"""Rows."""
 
 
 def as_text(value: object) -> str:
@@ -36,6 +38,19 @@ def merged(counts: Mapping[str, int]) -> dict[str, str]:
         for family in filter(lambda family: _is_word(family[0]), clashes):
             chosen |= dict.fromkeys(family, max(family, key=lambda text: (counts[text], text)))
     return chosen
+
+
+def look_alikes(counts: Mapping[str, int]) -> list[tuple[str, str]]:
+    """Labels that differ from a large one only by case, spaces or full stops, each with that one."""
+    families = defaultdict(list)
+    for text in counts:
+        families[re.sub(r"(?<!\d)[\s.]+|[\s.]+(?![\s.]*\d)", "", text).casefold()].append(text)
+    pairs = []
+    for family in families.values():
+        largest, *others = sorted(family, key=lambda text: (-counts[text], text))
+        if counts[largest] >= _LARGE:
+            pairs += [(text, largest) for text in others if _is_word(text) or 2 * counts[text] <= counts[largest]]
+    return pairs
 
 
 def recognised(texts: Sequence[str], levels: Sequence[str], *, exact: bool = False) -> list[int]:

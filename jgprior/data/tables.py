@@ -126,7 +126,7 @@ def _training_rows(cells: Cells, layout: Layout, target: str, group: str | None)
     cells = cells.without(ColumnReader(cells, layout).is_missing(target), f"with no {target!r}")
     if not len(cells.rows):
         raise InputError(f"The target {target!r} is empty in every row of {cells.path}.")
-    if group and (missing := ColumnReader(cells, layout).categories(group).isna().to_numpy()).any():
+    if group and (missing := ColumnReader(cells, layout).categories(group, exact=True).isna().to_numpy()).any():
         raise InputError(
             f"{cells.path}, row {cells.rows[missing.argmax()]} has no {group!r} ({missing.sum()} such row(s)). Give "
             "each row its group, or delete those rows."

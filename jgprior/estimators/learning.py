@@ -2,13 +2,25 @@
 
 from typing import Any
 
+import numpy as np
+
 from jgprior import _defaults
+from jgprior.errors import InputError
 from jgprior.estimators.earlier.groups import Request
 from jgprior.estimators.earlier.sites import learn_from_sites
 from jgprior.estimators.earlier.tables import learn_from_table
-from jgprior.estimators.inputs.frames import announce, seed_of, training_data
+from jgprior.estimators.fits import advice
+from jgprior.estimators.inputs.frames import announce, labelled, seed_of, training_data
 from jgprior.estimators.results.carried import CarriedPrior
 from jgprior.estimators.results.opening import fitted_of
+
+
+def _network(flexible: Any) -> Any:
+    if callable(flexible):
+        return flexible
+    if np.ndim(flexible) or flexible not in (None, False, True, "default"):
+        raise InputError(f"`flexible` must be True, False or a network of your own, but got {flexible!r:.60}.")
+    return "default" if flexible else None
 
 
 def learn_prior(
@@ -22,6 +34,7 @@ def learn_prior(
     spread_scale: float | None = None,
     *,
     likelihood: str = "auto",
+    levels: Any = None,
     exposure: str | None = None,
     trials: str | None = None,
     event: str | None = None,
@@ -36,8 +49,8 @@ def learn_prior(
 ) -> CarriedPrior:
     """A prior for the next group, from earlier ones: a mixed model, with the doubt about its mean and spread.
 
-    `.converged` says whether it arrived, and a `FitWarning` says why not. The likelihood and column keywords are
-    those of `Regressor`; `"auto"` reads the target as `jgprior fit` does.
+    `.converged` says whether it arrived, and a `FitWarning` says why not. The likelihood, `levels` and the column
+    keywords are those of the estimators; `"auto"` reads the target as `jgprior fit` does.
 
     Args:
         X: A frame or an array. Or, with no y, a list of fitted estimators or their paths: one for each site.
@@ -66,7 +79,7 @@ def learn_prior(
     request = Request(
         likelihood=likelihood,
         n=n,
-        network=None if flexible is False or flexible is None else "default" if flexible is True else flexible,
+        network=_network(flexible),
         varying=varying,
         center_scale=center_scale,
         spread_scale=spread_scale,
@@ -74,14 +87,30 @@ def learn_prior(
         tilt_weight=tilt_weight,  # type: ignore[arg-type]
         num_steps=num_steps,
         num_draws=num_draws,
+        levels=tuple(labelled(levels)),
         seed=seed_of(random_state),
     )
+    roles = {"exposure": exposure, "trials": trials, "event": event, "stderr": stderr}
     if y is None and isinstance(X, list | tuple):
         prior, warnings = learn_from_sites(list(map(fitted_of, X)), request)
-        announce(warnings, [])
+        model = prior.template
+        has_no_effect = {
+            "groups": groups is not None,
+            "n": n != _defaults.Learn.task_rows,
+            "flexible": request.network is not None,
+            "likelihood": likelihood not in ("auto", model.likelihood.name),
+            "levels": request.levels not in ((), model.encoding.classes),
+            **{role: name is not None and role != model.encoding.role for role, name in roles.items()},
+            "sample_weight": sample_weight is not None,
+            "tilt_weight": bool(tilt_weight),
+            "progress": progress is not None,
+        }
+        reason = (
+            f"fitted models hold no rows, and give a linear prior for their own likelihood, {model.likelihood.name}"
+        )
+        announce([*advice.on_unused(has_no_effect, reason), *warnings], [])
         return prior
-    roles = {"exposure": exposure, "trials": trials, "event": event, "stderr": stderr}
-    data, naming = training_data(X, y, likelihood, roles, groups=groups, weights=sample_weight)
+    data, naming = training_data(X, y, likelihood, roles, groups=groups, weights=sample_weight, levels=levels)
     learned = learn_from_table(data, request, progress=progress)
     announce(learned.warnings, [*data.notes, *learned.advice])
     return learned.prior.with_record(input_names=naming.input_names, classes=naming.classes)

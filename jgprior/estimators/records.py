@@ -1,11 +1,18 @@
 """What is known about a fit and about a prior, beside their arrays. Files hold these as plain JSON."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Literal, Self
 
 from jgprior.certificates.units import MANY_REPEATS
 from jgprior.grouped.convergence import Convergence
+
+PriorKind = Literal["default", "wide", "carried"]
+PRIOR_WORDS: Mapping[PriorKind, str] = {
+    "default": "the default prior, which shrinks the coefficients as far as the rows suggest",
+    "wide": "a wide normal prior",
+}
+"""Part of the stored format: in a model without `prior_kind`, they are all that names its prior."""
 
 
 def _plain(value: Any) -> Any:
@@ -85,6 +92,10 @@ class About(Naming):
     prior: str | None = None
     method: str | None = None
     """These two are in words, for the report."""
+    prior_kind: PriorKind | None = None
+    """None if an estimator cannot be given the same prior again."""
+    levels: tuple[str, ...] | None = None
+    """The classes, if they were listed."""
     lam: float = 1.0
     tilt_weight: float = 0.0
     notes: tuple[str, ...] = ()
@@ -98,6 +109,11 @@ class About(Naming):
     from_frame: bool = True
 
     nested: ClassVar[Mapping[str, Any]] = {"certificate": Certified.from_json}
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> Self:
+        kinds = {words: kind for kind, words in PRIOR_WORDS.items()}
+        return super().from_json({"prior_kind": kinds.get(stored.get("prior", "")), **stored})
 
 
 def _convergence(stored: Mapping[str, Any]) -> Convergence:
@@ -120,6 +136,8 @@ class Provenance(Naming):
     spread: float | None = None
     """The median sd of the intercept between groups."""
     worth: float | None = None
+    information: tuple[Sequence[float], ...] | None = None
+    """One row's Fisher information about the coefficients, if they are few. The worth follows from it."""
     vague: float | None = None
     """The weight of its vague component, which is its last."""
     scores: Mapping[str, float] | None = None

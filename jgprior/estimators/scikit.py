@@ -1,7 +1,7 @@
 """The scikit-learn estimators. They only turn X and y into a table, and hand it to the code that the commands use."""
 
+import contextlib
 import dataclasses
-import functools
 import os
 from collections.abc import Sequence
 from typing import Any, Self
@@ -11,21 +11,21 @@ import pandas as pd
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils.multiclass import type_of_target
 from sklearn.utils.validation import check_is_fitted
-from threadpoolctl import ThreadpoolController
 
 from jgprior import _defaults
+from jgprior._core.checks import check_counts
 from jgprior._core.precision import in_float64
 from jgprior.data.dataset import Dataset
 from jgprior.data.frames import to_pandas
 from jgprior.errors import InputError
-from jgprior.estimators.fits import advice, assessment
+from jgprior.estimators.fits import advice, assessment, blas
 from jgprior.estimators.fits.fitting import fit_table
-from jgprior.estimators.inputs.frames import announce, labels_of, new_data, seed_of, training_data
+from jgprior.estimators.inputs.frames import announce, labelled, labels_of, new_data, seed_of, training_data
 from jgprior.estimators.inputs.setting import ROLES, check_rows, fit_encoding, likelihood_name
 from jgprior.estimators.records import About
 from jgprior.estimators.results.carried import CarriedPrior
 from jgprior.estimators.results.fitted import Fitted
-from jgprior.estimators.results.opening import opened
+from jgprior.estimators.results.opening import opened_with_prior
 from jgprior.estimators.results.terms import readable_parameters
 from jgprior.inference import predictive
 from jgprior.inference.linear import LinearRows
@@ -34,7 +34,6 @@ from jgprior.store.models import write_model
 
 PathLike = str | os.PathLike[str]
 _SMALL_TABLE = 10**6
-_thread_pools = functools.cache(ThreadpoolController)
 
 
 class _Estimator(BaseEstimator):
@@ -45,6 +44,10 @@ class _Estimator(BaseEstimator):
     vague: float
     method: Any
     fitted_: Fitted
+    _carried: CarriedPrior | None = None
+    """What the fit was under, with any vague component."""
+    _lost_prior: str | None = None
+    """In words: the prior of a loaded model whose file does not hold it."""
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -54,6 +57,12 @@ class _Estimator(BaseEstimator):
     def _table(self, X: Any, y: Any, has_classes: bool, **keywords: Any) -> tuple[Dataset, About, str, Any]:
         """The rows, what is noted about them, the likelihood, and the prior."""
         prior, roles = self.prior, {role: getattr(self, role, None) for role in ROLES}
+        if prior is None and self._lost_prior:
+            warning = (
+                f"The loaded model was fitted under {self._lost_prior}, which its file does not hold, so this fit is "
+                "under the default prior. To use another, call set_params(prior=...)."
+            )
+            announce([warning], [])
         is_file = isinstance(prior, str | os.PathLike) and prior != "wide"
         if not (is_file or prior is None or isinstance(prior, CarriedPrior | str)):
             raise InputError(
@@ -81,16 +90,17 @@ class _Estimator(BaseEstimator):
             naming = naming.but(classes={**(carried.record.classes or {}), **naming.classes})
         return data, About(from_frame=to_pandas(X) is not None).named_as(naming), name, prior
 
-    def _fit(self, data: Dataset, about: About, name: str, prior: Any) -> Self:
-        # On a small table, NumPy's threads only take the cores from JAX's.
-        with _thread_pools().limit(limits=1 if data.features.size < _SMALL_TABLE else None, user_api="blas"):
-            options: Any = {"lam": self.lam, "vague": self.vague, "method": self.method}
+    def _fit(self, data: Dataset, about: About, name: str, prior: Any, levels: Sequence[str] = ()) -> Self:
+        with blas.one_thread if data.features.size < _SMALL_TABLE else contextlib.nullcontext():
+            options: Any = {"lam": self.lam, "vague": self.vague, "method": self.method, "levels": levels}
             found = fit_table(data, name, prior, seed=seed_of(self.random_state), **options)
-            notes = list(data.notes)
+            notes = [*data.notes, *found.notes]
             if found.prior is None and self.likelihood == "auto" and not data.role:
                 notes += advice.on_target(data)
             if found.prior is None and len(data) >= advice.LEAST_ROWS:
                 notes += assessment.notes_on_residuals(assessment.cross_validated(found))
+        announce(advice.on_unused({"vague": self.vague and not found.prior}, advice.NO_PRIOR), [])
+        self._carried = found.prior
         return self._adopt_fit(found.fitted, about, notes)
 
     def _adopt_fit(self, fitted: Fitted, of_table: About, notes: Sequence[str]) -> Self:
@@ -137,16 +147,23 @@ class _Estimator(BaseEstimator):
         return readable_parameters(self.fitted_.encoding, self.fitted_.likelihood, self.fitted_.coefficients().mean)
 
     def save(self, path: PathLike) -> None:
-        """As one file of plain arrays, which `load` and `jgprior predict` open."""
+        """As one file of plain arrays, with any carried prior. `load` and `jgprior predict` open it."""
         check_is_fitted(self)
-        write_model(path, self.fitted_.stored())
+        write_model(path, self.fitted_.stored(self._carried.packed() if self._carried else None))
 
-    def to_arviz(self, X: Any = None, y: Any = None, num_draws: int = _defaults.NUM_AVERAGED) -> Any:
-        """Draws of the terms of `summary`, as two chains. With the training rows, also what `loo` needs."""
+    def to_arviz(
+        self, X: Any = None, y: Any = None, num_draws: int = _defaults.NUM_AVERAGED, random_state: Any = None
+    ) -> Any:
+        """Draws of the terms of `summary`, as two chains. With the training rows, also what `loo` needs.
+
+        They are drawn afresh unless `random_state` is given. A sampler's own draws come in random order, so that two
+        fits can be compared draw by draw; its convergence was checked by the fit, and cannot be from these.
+        """
         from jgprior.interop.arviz_export import from_groups
 
         check_is_fitted(self)
-        fitted, draws = self.fitted_, self.fitted_.draws(num_draws)
+        check_counts(num_draws=num_draws)
+        fitted, draws = self.fitted_, self.fitted_.draws(num_draws, random_state)
         by_chain = lambda values: np.asarray(values)[: len(draws) // 2 * 2].reshape(
             2, len(draws) // 2, *np.shape(values)[1:]
         )
@@ -166,6 +183,20 @@ class _Estimator(BaseEstimator):
         return from_groups(groups)
 
 
+def _levels_for(y: np.ndarray, levels: Any) -> tuple[Any, list[str]]:
+    """As y spells them, and any note. Meta-estimators replace each label by its place among the sorted ones."""
+    labels = labelled(levels)
+    if not labels or y.dtype.kind not in "iu" or not y.size or {str(label) for label in np.unique(y)} <= set(labels):
+        return levels, []
+    if y.min() < 0 or y.max() != len(labels) - 1:  # a level may be absent, which moves the places
+        return levels, []
+    ordered = np.array(list(labels.values()))
+    return np.argsort(np.argsort(ordered)), [
+        f"y has numbers in place of the levels. As from a meta-estimator, 0 to {len(labels) - 1} are read as the "
+        f"sorted labels, {np.sort(ordered).tolist()}. If they follow the levels' own order, leave `levels` out."
+    ]
+
+
 class Classifier(ClassifierMixin, _Estimator):
     """Logistic, softmax or ordinal regression on a table, with a prior that can come from earlier groups.
 
@@ -174,7 +205,9 @@ class Classifier(ClassifierMixin, _Estimator):
 
     Args:
         prior: None for the default, `"wide"`, what `learn_prior` returns, or the path of a prior file.
-        likelihood: `"auto"` or `"ordinal"`. Ordinal levels follow an ordered categorical, or else numeric order.
+        likelihood: `"auto"` or `"ordinal"`.
+        levels: The classes, from the lowest. Without it, ordinal ones follow an ordered categorical, or else numeric
+            order. `.levels_` has that order, whereas `.classes_` and the columns of `predict_proba` are sorted.
         lam: λ, the power of the likelihood. The default is the prior's own, or 1.
         vague: The weight of a wide component to add to a carried prior.
         method: Any `Method`, such as `jg.inference.NUTS()`, in place of the fast solver.
@@ -198,7 +231,9 @@ class Classifier(ClassifierMixin, _Estimator):
         method: Any = None,
         certify: str | None = None,
         delta: float = _defaults.DELTA,
+        levels: Any = None,
     ) -> None:
+        self.levels = levels
         self.prior, self.likelihood, self.random_state = prior, likelihood, random_state
         self.lam, self.vague, self.method, self.certify, self.delta = lam, vague, method, certify, delta
 
@@ -222,21 +257,41 @@ class Classifier(ClassifierMixin, _Estimator):
             plan = Plan.of(
                 method, seed_of(self.random_state), delta=self.delta, has_prior=self.prior not in (None, "wide")
             )
+        levels, notes = _levels_for(values, self.levels)
         data, about, name, prior = self._table(
-            X, y, True, weights=sample_weight, groups=groups, judges=plan and plan.judges
+            X, y, True, weights=sample_weight, groups=groups, judges=plan and plan.judges, levels=levels
         )
+        data, listed = dataclasses.replace(data, notes=(*data.notes, *notes)), tuple(labelled(levels))
+        announce(self._on_unused(prior, listed), [])
         self.__dict__.pop("certificate_", None)
         if plan is None:
-            return self._fit(data, about, name, prior)
-        fitted, self.certificate_, _ = certify_table(data, plan, name, prior)
+            return self._fit(data, about, name, prior, listed)
+        fitted, self.certificate_, _ = certify_table(data, plan, name, prior, levels=listed)
+        self._carried = prior if isinstance(prior, CarriedPrior) else None
         return self._adopt_fit(fitted, about, data.notes)
 
+    def _on_unused(self, prior: Any, levels: tuple[str, ...]) -> list[str]:
+        known = prior.template.encoding.classes if isinstance(prior, CarriedPrior) else None
+        warnings = advice.on_unused({"levels": levels and known and levels != known}, f"the prior's are {known}")
+        if not self.certify:
+            return warnings + advice.on_unused({"delta": self.delta != _defaults.DELTA}, "`certify` is not set")
+        given = {"lam": self.lam is not None, "vague": self.vague, "method": self.method is not None}
+        return warnings + advice.on_unused(given, "a certified model is trained in its own way")
+
     def _adopt(self, fitted: Fitted, *, speak: bool = False) -> Self:
-        labels = labels_of(fitted.encoding.classes or (), fitted.about.classes or {})
+        self.levels_ = labels_of(fitted.encoding.classes or (), fitted.about.classes or {})
+        self._order = np.argsort(self.levels_)
+        self.classes_ = self.levels_[self._order]
+        super()._adopt(fitted, speak=speak)
         is_ordered = fitted.likelihood_name != "auto" and fitted.likelihood.is_ordered
-        self._order = np.arange(len(labels)) if is_ordered else np.argsort(labels)
-        self.classes_ = labels[self._order]
-        return super()._adopt(fitted, speak=speak)
+        if is_ordered and (self.classes_ != self.levels_).any():
+            self.notes_.append(
+                f"The levels' order is {self.levels_.tolist()} (levels_), but classes_ and the columns of "
+                f"predict_proba are sorted, as scikit-learn needs: {self.classes_.tolist()}. Inside a meta-estimator, "
+                "give `levels`."
+            )
+            announce([], self.notes_[-1:])
+        return self
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """With a column for each of `classes_`."""
@@ -255,7 +310,7 @@ class Classifier(ClassifierMixin, _Estimator):
     def predict_interval(self, X: Any, mass: float = _defaults.MASS) -> np.ndarray:
         """For ordered classes: the lowest and highest level of a central interval, as [n, 2]."""
         data = self._rows(X)
-        return self.classes_[self.fitted_.interval(data, mass)]
+        return self.levels_[self.fitted_.interval(data, mass)]
 
 
 class Regressor(RegressorMixin, _Estimator):
@@ -320,15 +375,34 @@ class Regressor(RegressorMixin, _Estimator):
 def load(path: PathLike, *, like: Any = None, trial: str | None = None, allow_code: bool = False) -> Any:
     """The estimator in a saved model or a `jgprior fit` folder, or the prior in a prior file.
 
+    An estimator keeps its prior, likelihood, `levels` and `lam`, so that it can be fitted again.
+
     Args:
         like: A network like the one that a flexible prior was learned with, if that was your own.
         trial: Which one, if the folder has several.
         allow_code: Import the folder's own model, if it has one. Nothing else ever runs code.
     """
-    if isinstance(fitted := opened(path, like=like, trial=trial, allow_code=allow_code), CarriedPrior):
+    fitted, prior_file = opened_with_prior(path, like=like, trial=trial, allow_code=allow_code)
+    if isinstance(fitted, CarriedPrior):
         return fitted
-    encoding, name = fitted.encoding, fitted.likelihood_name
+    carried = None
+    with contextlib.suppress(InputError):  # the prior may need a network of the user's own that the model does not
+        carried = CarriedPrior.load(prior_file, like) if prior_file else None
+    estimator, about = _unfitted_like(fitted), fitted.about
+    estimator.set_params(
+        prior=carried or ("wide" if about.prior_kind == "wide" else None),
+        lam=None if about.lam == (carried.lam if carried else 1) else about.lam,
+    )
+    estimator._carried = carried
+    if estimator.prior is None and about.prior_kind != "default":
+        estimator._lost_prior = about.prior or "a prior"
+    return estimator._adopt(fitted)
+
+
+def _unfitted_like(fitted: Fitted) -> _Estimator:
+    encoding, name, about = fitted.encoding, fitted.likelihood_name, fitted.about
     if encoding.classes is not None:
-        return Classifier(likelihood="auto" if name == "classes" else name)._adopt(fitted)
+        levels = None if about.levels is None else labels_of(about.levels, about.classes or {}).tolist()
+        return Classifier(likelihood="auto" if name == "classes" else name, levels=levels)
     column: dict[str, Any] = {encoding.role: encoding.extra.name} if encoding.role and encoding.extra else {}
-    return Regressor(likelihood=name, **column)._adopt(fitted)
+    return Regressor(likelihood=name, **column)

@@ -210,7 +210,7 @@ class NUTS(Method):
 
 _start = quick_jit(NUTS._start)
 # It runs once, so on a small table optimising its code takes far longer than it saves.
-_start_unoptimised = eqx.filter_jit(NUTS._start, compiler_options=CPU_OPTIONS | {"xla_backend_optimization_level": 0})  # type: ignore[call-overload]
+_start_unoptimised = quick_jit(NUTS._start, options=CPU_OPTIONS | {"xla_backend_optimization_level": 0})
 
 
 @precisely

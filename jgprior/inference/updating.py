@@ -55,9 +55,8 @@ def seen_by(member: Member, rows: LinearRows) -> LinearRows:
         return rows
     known = len(member.projection) - 1
     inputs, offset, log_noise = warped(member.warp, rows.x[:, :known])
-    return rows._replace(
-        x=np.hstack([rows.x[:, :known], inputs[:, known:], rows.x[:, known:]]), offset=offset, log_noise=log_noise
-    )
+    x = np.hstack([rows.x[:, :known], inputs[:, known:], rows.x[:, known:]])
+    return rows._replace(x=x, offset=offset, log_noise=rows.log_noise + log_noise)
 
 
 def with_projection(member: Member, rows: LinearRows) -> Member:

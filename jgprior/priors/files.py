@@ -5,7 +5,7 @@ import os
 import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -38,11 +38,22 @@ from jgprior.priors.multivariate import MultivariateNormal
 from jgprior.priors.tilted import L1, Tilted, tilts, untilted
 from jgprior.regularizers import JensenGap, LossVariance
 
-FORMAT_VERSION = 2
+FORMAT, FORMAT_VERSION = "jgprior prior", 2
 _READABLE = (1, 2)
 _PRIVACY = "It holds no rows, but a flexible prior that was fitted to few rows may reveal something about them."
 _MAX_DEPTH = 20
 PathLike = str | os.PathLike[str]
+
+
+class Archive(NamedTuple):
+    """The arrays of a prior file that lies within another file. It serves wherever a path does."""
+
+    arrays: Mapping[str, Any]
+    place: str
+
+    def __str__(self) -> str:
+        return self.place
+
 
 # The stored name of each family, how to make a blank one, and its arrays beside `loc`.
 _FAMILIES: dict[str, tuple[type, Any, tuple[str, ...]]] = {
@@ -187,6 +198,12 @@ def save(
         checksums: Of more such rows, already worked out.
         lam, tilt_weight: The λ of a posterior under it, and the w of a tilt exp(−w·n·J) under that posterior's rows.
     """
+    facts = {"encoding": encoding, "source": source or {}, "lam": float(lam), "tilt_weight": float(tilt_weight)}
+    write_arrays(Path(path), packed(prior, checksums=[*map(checksum, data), *checksums], **facts))
+
+
+def packed(prior: Any, **facts: Any) -> dict[str, Any]:
+    """All the arrays of a file. The `facts` are the header's keys that do not come from the prior itself."""
     description, arrays = _encode(untilted(prior))
     theta = _theta_of(untilted(prior))
     try:
@@ -194,7 +211,7 @@ def save(
     except TypeError:
         skeleton = None
     header = {
-        "format": "jgprior prior",
+        "format": FORMAT,
         "format_version": FORMAT_VERSION,
         "base": description,
         "theta": skeleton,
@@ -208,28 +225,35 @@ def save(
             }
             for tilt in reversed(tilts(prior))
         ],
-        "checksums": [*map(checksum, data), *checksums],
-        "lam": float(lam),
-        "tilt_weight": float(tilt_weight),
-        "encoding": encoding,
-        "source": source or {},
+        **facts,
     }
-    write_arrays(
-        Path(path),
-        {"header": np.frombuffer(json.dumps(header).encode(), np.uint8), **{f"base/{k}": a for k, a in arrays.items()}},
+    return {"header": np.frombuffer(json.dumps(header).encode(), np.uint8)} | {
+        f"base/{name}": np.asarray(array) for name, array in arrays.items()
+    }
+
+
+def _not_a_prior(path: object, kind: str) -> InputError:
+    return InputError(
+        f"{path} is {kind}, not a prior file. To make a prior from fitted models, give two or more to "
+        "`jgprior learn-prior` or learn_prior. To predict with one, use `jgprior predict` or estimators.load."
     )
 
 
-def _read(path: PathLike) -> tuple[dict[str, Any], dict[str, Any]]:
-    arrays = read_arrays(Path(path))
+def _read(path: PathLike | Archive) -> tuple[dict[str, Any], dict[str, Any]]:
+    if not isinstance(path, Archive) and Path(path).is_dir():
+        raise _not_a_prior(path, "a folder, as of a fitted model")
+    arrays = dict(path.arrays) if isinstance(path, Archive) else read_arrays(Path(path))
     try:
         header = json.loads(arrays.pop("header").tobytes())
+        is_model = header.get("format") == "jgprior model"
         if (version := header["format_version"]) == 1:  # `learn-prior` kept these among its notes
             source = header.get("source") or {}
             learned = source if "tilt_weight" in source else {}
             header |= {"lam": learned.get("lam", 1.0), "tilt_weight": learned.get("tilt_weight", 0.0)}
     except (KeyError, TypeError, ValueError, AttributeError, RecursionError):
         raise InputError(f"{path} is not a prior file. Make one with priors.save or `jgprior learn-prior`.") from None
+    if is_model:
+        raise _not_a_prior(path, "a saved model")
     if version not in _READABLE:
         raise InputError(
             f"{path} has format version {version}, but this release reads up to {FORMAT_VERSION}. Upgrade jgprior."
@@ -241,13 +265,13 @@ def _read(path: PathLike) -> tuple[dict[str, Any], dict[str, Any]]:
     return header, {name.removeprefix("base/"): array for name, array in arrays.items()}
 
 
-def describe(path: PathLike) -> dict[str, Any]:
+def describe(path: PathLike | Archive) -> dict[str, Any]:
     """A prior file's header: `lam`, `tilt_weight`, `tilts`, `shapes`, `checksums`, `encoding` and `source`."""
     return _read(path)[0]
 
 
 def load(
-    path: PathLike,
+    path: PathLike | Archive,
     *,
     like: Any = None,
     loss_fn: LossFn | None = None,

@@ -15,7 +15,7 @@ from jgprior.data.encoding import Column, Encoding
 from jgprior.errors import InputError
 from jgprior.estimators.earlier.accounts import accounted
 from jgprior.estimators.earlier.groups import Request
-from jgprior.estimators.earlier.worth import worth
+from jgprior.estimators.earlier.units import other_units
 from jgprior.estimators.results.carried import CarriedPrior
 from jgprior.estimators.results.fitted import Fitted
 from jgprior.estimators.results.terms import encoded
@@ -153,10 +153,6 @@ def learn_from_sites(sites: Sequence[Fitted], request: Request) -> tuple[Carried
 
     places = coefficient_places(likelihood, len(information)).ravel()
     information = information[np.ix_(places, places)] / sum(map(_units, sites))
-    prior = prior.with_record(
-        worth=worth(prior, information, information[0, 0] ** -0.5 if encoding.role == "stderr" else 1.0),
-        varying=varying,
-        input_names=sites[0].about.input_names,
-        classes=sites[0].about.classes,
-    )
-    return prior.with_vague_component(request.vague), warnings
+    prior = prior.with_vague_component(request.vague).with_worth(information)
+    prior = prior.with_record(varying=varying, input_names=sites[0].about.input_names, classes=sites[0].about.classes)
+    return prior, [*other_units(sites), *warnings]

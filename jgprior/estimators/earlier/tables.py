@@ -10,7 +10,6 @@ from jgprior._core.types import Progress
 from jgprior.data.dataset import Dataset
 from jgprior.estimators.earlier.accounts import accounted
 from jgprior.estimators.earlier.groups import Kind, Plan, Request, planned
-from jgprior.estimators.earlier.worth import worth
 from jgprior.estimators.fits import advice
 from jgprior.estimators.inputs.checksums import checksums
 from jgprior.estimators.inputs.setting import linear_rows
@@ -85,11 +84,10 @@ def learn_from_table(
     curves = _curves(plan, table, learned) if request.network is None else []
     log_unit, is_binary = float(np.log(encoding.target.scale)), getattr(likelihood, "log_odds", False)
     units = rows.weights @ rows.column if encoding.role in ("trials", "exposure") else rows.weights.sum()
-    error = np.average(rows.column**-2.0, weights=rows.weights) ** -0.5 if encoding.role == "stderr" else 1.0
+    prior = prior.with_vague_component(request.vague).with_worth(learned.solution.survey.information / units)
     prior = prior.with_record(
         log_evidence=learned.solution.log_evidence - data.total_weight * log_unit,
         varying=plan.varying,
-        worth=worth(prior, learned.solution.survey.information / units, error),
         scores=learned.scores.by_name(log_unit),
         held_out_error=float(np.mean(learned.forecast.losses > np.log(2))) if is_binary else None,
         notes=(*curves, *_remarks(plan, learned)),
@@ -102,4 +100,4 @@ def learn_from_table(
     ):
         warnings.append("On held-out groups the prior does worse than no pooling. The groups may be unrelated.")
     on_target = advice.on_target(data) if request.likelihood == "auto" and not data.role else ()
-    return Learned(prior.with_vague_component(request.vague), plan.warnings + warnings, [*on_target, *curves], plan)
+    return Learned(prior, plan.warnings + warnings, [*on_target, *curves], plan)

@@ -12,7 +12,7 @@ from jgprior._core.precision import in_float64
 from jgprior._core.trees import named_parameters, ravel
 from jgprior._core.types import Theta, Thetas
 from jgprior.data.dataset import Dataset
-from jgprior.estimators.fits.fitting import TableFit, check_against_prior, described
+from jgprior.estimators.fits.fitting import TableFit, check_against_prior, described, on_gaps_taken_as_average
 from jgprior.estimators.fits.general import with_thetas
 from jgprior.estimators.inputs.setting import linear_rows
 from jgprior.estimators.results.carried import CarriedPrior
@@ -56,8 +56,10 @@ def adopted(
     with in_float64():
         fitted = with_thetas(blank, study.thetas, rows, study.at_mode)
         warnings = check_against_prior(data, rows, prior, adapted) if prior and adapted else []
+    warnings += on_gaps_taken_as_average(data, blank) if prior else []
     words = f"the prior {study.prior_name}" + (f", on {prior.description}" if prior else "")
-    fitted = described(dataclasses.replace(fitted, warnings=tuple(warnings)), data, words, study.method_name)
+    fitted = dataclasses.replace(fitted, warnings=tuple(warnings))
+    fitted = described(fitted, data, words, study.method_name, known=prior.encoding if prior else None)
     fit = TableFit(
         fitted, data, rows, lambda: rows.weights[:, None], None, prior, is_of_these_rows=study.is_of_these_rows
     )

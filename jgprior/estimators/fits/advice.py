@@ -1,8 +1,9 @@
-"""Notes that name an option to try: from the look of the target, and from held-out residuals."""
+"""Notes that name an option to try: from the keywords, the look of the target, and held-out residuals."""
 
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +12,15 @@ from jgprior.data.encoding import Encoding
 from jgprior.models.likelihoods import Likelihood
 
 LEAST_ROWS = 30
+NO_PRIOR = "there is no carried prior to add a vague component to"
 _MAX_FOR_PAIRS = 12
+
+
+def on_unused(has_no_effect: Mapping[str, Any], reason: str) -> list[str]:
+    """A warning for the keywords that are marked."""
+    names = [f"`{name}`" for name, is_marked in has_no_effect.items() if is_marked]
+    verb, pronoun = ("has", "it") if len(names) == 1 else ("have", "them")
+    return [f"{', '.join(names)} {verb} no effect, because {reason}. Leave {pronoun} out."] * bool(names)
 
 
 def on_target(data: Dataset) -> Iterator[str]:

@@ -222,7 +222,10 @@ def certify_table(
                 blank, thetas=jax.device_get(named_parameters(thetas)), randomised=jax.device_get(randomised)
             )
             words = carried.description if carried else f"a prior fitted to {len(own):,} of the rows"
-            fitted = described(fitted, data, words, "training on its certificate", with_doubts=False)
+            own_encoding = carried.encoding if carried else None
+            fitted = described(
+                fitted, data, words, "training on its certificate", with_doubts=False, known=own_encoding
+            )
         found = found.reported()
     about = fitted.about.but(floor=floor, certificate=Certified.from_json(certificate_json(found)))
     return dataclasses.replace(fitted, about=about), found, parts

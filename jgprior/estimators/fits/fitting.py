@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from jgprior import _defaults
@@ -13,8 +14,9 @@ from jgprior._core.precision import in_float64
 from jgprior.data import oddities
 from jgprior.data.copies import fold_weights
 from jgprior.data.dataset import Dataset
+from jgprior.data.encoding import Encoding
 from jgprior.errors import InputError
-from jgprior.estimators.fits import defaults
+from jgprior.estimators.fits import defaults, incomplete
 from jgprior.estimators.fits.conflict import conflicts
 from jgprior.estimators.inputs.setting import (
     check_rows,
@@ -25,7 +27,7 @@ from jgprior.estimators.inputs.setting import (
     linear_rows,
     with_ordered_classes,
 )
-from jgprior.estimators.records import About
+from jgprior.estimators.records import PRIOR_WORDS, About, PriorKind
 from jgprior.estimators.results.carried import CarriedPrior
 from jgprior.estimators.results.fitted import Fitted, named_draws
 from jgprior.estimators.results.terms import doubts
@@ -54,6 +56,7 @@ class TableFit(NamedTuple):
     prior: CarriedPrior | None = None
     metrics: dict[str, float] = {}  # noqa: RUF012 - never changed
     is_of_these_rows: bool = True
+    notes: tuple[str, ...] = ()
 
 
 def shared_scale_prior(likelihood: Likelihood, rows: LinearRows) -> Member:
@@ -93,7 +96,18 @@ def _updated(blank: Fitted, posterior: Update) -> Fitted:
     if posterior.draws is None:
         return blank.with_results(members=posterior.members)
     some = posterior.draws[:: len(posterior.draws) // _defaults.NUM_AVERAGED + 1]
-    return blank.with_results(members=posterior.members, thetas=named_draws(some, posterior.members[0].gaussians.like))
+    fitted = blank.with_results(members=posterior.members)
+    shuffled = fitted.generator(0).permutation(some)  # or else two fits' draws would rise and fall together
+    return fitted.with_results(thetas=named_draws(shuffled, posterior.members[0].gaussians.like))
+
+
+def _discount(
+    prior: CarriedPrior, data: Dataset, rows: LinearRows, missing: dict[str, np.ndarray], lam: float
+) -> incomplete.Discount:
+    """By the prior's slopes and noise, and then by the group's own."""
+    first = incomplete.discount(prior.without_rows(), data, rows, missing)
+    posterior = update(prior.template.likelihood, prior.members, first.applied(rows), lam, check=False)
+    return incomplete.discount(_updated(prior.template, posterior), data, rows, missing)
 
 
 def _endless(fitted: Fitted, rows: LinearRows) -> list[str]:
@@ -147,13 +161,15 @@ def prepared(
     return data, blank, prior
 
 
-def described(found: Fitted, data: Dataset, prior: str, method: str, *, with_doubts: bool = True) -> Fitted:
-    """With an account of the fit, and the warnings that any table may deserve."""
+def described(
+    found: Fitted, data: Dataset, prior: str, method: str, *, with_doubts: bool = True, known: Encoding | None = None
+) -> Fitted:
+    """With an account of the fit, and the warnings that any table may deserve. `known` is a carried prior's."""
     about = found.about.but(rows=len(data), weight=data.total_weight, prior=prior, method=method, notes=data.notes)
     if with_doubts and found.members:
         about = about.but(doubts=doubts(found.encoding, found.likelihood, found.coefficients()))
     is_numeric = data.target.dtype.kind == "f"
-    odd = list(oddities.in_training(data, found.encoding, is_numeric)) if len(data) else []
+    odd = list(oddities.in_training(data, found.encoding, is_numeric, known)) if len(data) else []
     return dataclasses.replace(found, about=about, warnings=(*found.warnings, *odd))
 
 
@@ -169,17 +185,22 @@ def check_against_prior(
         warnings.append(
             f"In the prior's data, {column.name!r} {new}, so the prior is vague about that and these rows decide it."
         )
-    members, has_vague = list(adapted.members), bool(prior.record.vague)
-    if has_vague and members:  # it is the learned part that is tested, and the vague one comes last
-        last = members.pop()
-        if len(last.gaussians.means) > 1:
-            members.append(dataclasses.replace(last, gaussians=last.gaussians.take(slice(-1))))
+    members, has_vague = adapted.without_vague_component().members, bool(prior.record.vague)
     if members:
         found = (
             update(likelihood, members, rows, check=False) if found is None or has_vague or prior.tilt_weight else found
         )
         warnings += conflicts(members[found.best].gaussians, found.site, prior.encoding, likelihood, has_vague)
     return warnings
+
+
+def on_gaps_taken_as_average(data: Dataset, blank: Fitted) -> list[str]:
+    """For a carried prior under a method or a model that cannot allow for them."""
+    missing = incomplete.gaps(data, blank)
+    return [
+        f"{incomplete.described(missing)} This fit takes them to be exactly the average, which misleads it. Drop those "
+        "rows, or use a linear or flexible prior with the default method."
+    ] * bool(missing)
 
 
 def fit_table(
@@ -205,27 +226,27 @@ def fit_table(
     lam, tilt = (carried.lam if carried else 1.0) if lam is None else lam, carried.tilt_weight if carried else 0.0
     check_range("lam", lam)
     is_ridge = prior is None and family.has_classes and family.is_convex and lam > 0
-    words = (
-        original.description
-        if original
-        else "a wide normal prior"
-        if prior
-        else "the default prior, which shrinks the coefficients as far as the rows suggest"
-    )
+    kind: PriorKind = "carried" if original else "wide" if prior else "default"
+    words = original.description if original else PRIOR_WORDS[kind]
+    missing = incomplete.gaps(data, blank) if carried and carried.members else {}
     # With few rows for each coefficient, a joint mode takes the noise for far less than it is.
     is_rough = not (carried or family.is_normal) and "log_scale" in family.parameters() and total < 4 * size
     metrics: dict[str, float] = {}
     without_fold: Callable[[int], Fitted] | None
     with in_float64():
         found: Any = None
+        discount = _discount(carried, data, rows, missing, lam) if carried and missing else None
+        counted = discount.applied if discount else lambda rows: rows
         if (
             method is not None
             or is_rough
             or (not carried.members if carried else size > (MAX_FOR_PATH if is_ridge else MAX_FOR_GRID))
         ):
-            from jgprior.estimators.fits.general import fit_by_method
+            from jgprior.estimators.fits.general import fit_by_method, key_for_rows
 
-            fitted, how = fit_by_method(blank, rows, carried or prior, method, lam, folds if is_ridge else None, seed)
+            weighed = rows._replace(weights=rows.weights * discount.kept) if discount else rows
+            key = key_for_rows(jax.random.key(seed), data)
+            fitted, how = fit_by_method(blank, weighed, carried or prior, method, lam, folds if is_ridge else None, key)
             without_fold = None
         elif is_ridge:
             fitted, without_fold, metrics["chosen_strength"] = _averaged_modes(blank, rows, folds(), lam)
@@ -233,7 +254,7 @@ def fit_table(
         else:
             wide = lambda: centred_prior(family, rows, defaults.WIDE_SCALE, defaults.WIDE_SCALE)
             members = carried.members if carried else [wide() if prior else shared_scale_prior(family, rows)]
-            found = update(family, members, rows, lam, tilt)
+            found = update(family, members, counted(rows), lam, tilt)
             site = found.site if members[found.best].warp is None else None
             fitted = _updated(blank, found).with_results(site=site, warnings=tuple(found.problems))
             is_sampled = found.draws is not None
@@ -242,11 +263,12 @@ def fit_table(
 
             def refitted(index: int) -> Fitted:
                 kept = rows._replace(weights=rows.weights - folds()[:, index])
-                return _updated(blank, update(family, members, kept, lam, tilt, check=False))
+                return _updated(blank, update(family, members, counted(kept), lam, tilt, check=False))
 
             without_fold = None if is_sampled else refitted
 
-        warnings = check_against_prior(data, rows, original, carried, found) if original and carried else []
+        warnings = check_against_prior(data, counted(rows), original, carried, found) if original and carried else []
+        warnings += on_gaps_taken_as_average(data, blank) if carried and not carried.members else []
         warnings += _endless(fitted, rows) if family.is_censored and fitted.is_linear else []
     if original and original.converged is False:
         warnings.append("This prior did not converge when it was learned. Learn it again, and heed its warnings.")
@@ -255,8 +277,8 @@ def fit_table(
         warnings.append(
             f"With only {total:g} rows, the prior decides most of this fit. A prior from earlier data would help."
         )
-    about = About(lam=lam, tilt_weight=tilt)
-    fitted = described(
-        dataclasses.replace(fitted, about=about, warnings=(*fitted.warnings, *warnings)), data, words, how
-    )
-    return TableFit(fitted, data, rows, folds, without_fold, original, metrics)
+    about = About(lam=lam, tilt_weight=tilt, prior_kind=kind, levels=tuple(levels) or None)
+    fitted = dataclasses.replace(fitted, about=about, warnings=(*fitted.warnings, *warnings))
+    fitted = described(fitted, data, words, how, known=original.encoding if original else None)
+    notes = [f"{incomplete.described(missing)} Those rows count for less."] * bool(missing)
+    return TableFit(fitted, data, rows, folds, without_fold, original, metrics, notes=tuple(notes))

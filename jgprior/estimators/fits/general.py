@@ -10,7 +10,8 @@ import numpy as np
 
 from jgprior import _defaults, priors
 from jgprior._core.trees import count_parameters, count_samples, flatten, named_parameters, ravel, take_sample
-from jgprior._core.types import Scalar, Theta, Thetas
+from jgprior._core.types import Key, Scalar, Theta, Thetas
+from jgprior.data.dataset import Dataset
 from jgprior.errors import FitError, InputError
 from jgprior.estimators.fits import defaults
 from jgprior.estimators.results.carried import CarriedPrior
@@ -82,11 +83,16 @@ def _own_prior(model: Any, rows: LinearRows, is_wide: bool) -> tuple[priors.Norm
     return base, base if is_wide else shared_scale(base, start, 1.0, ("bias", *own))
 
 
+def key_for_rows(key: Key, data: Dataset) -> Key:
+    """With one seed, the samplers of two tables must not share their random numbers."""
+    return jax.random.fold_in(key, int(data.checksum[:7], 16))
+
+
 def fit_by_method(
-    blank: Fitted, rows: LinearRows, prior: Any, method: Any, lam: float, folds: Any, seed: int
+    blank: Fitted, rows: LinearRows, prior: Any, method: Any, lam: float, folds: Any, key: Key
 ) -> tuple[Fitted, str]:
     """`folds` is given for a classifier under the default prior, whose strength they choose."""
-    model, (init_key, key, draw_key) = blank.model, jax.random.split(jax.random.key(seed), 3)
+    model, (init_key, key, draw_key) = blank.model, jax.random.split(key, 3)
     x = np.column_stack([rows.x, rows.column]) if blank.likelihood.has_column else rows.x
     batch, init, warnings = (x, rows.y), model.init(init_key), []
     make = lambda prior, weights=rows.weights: Posterior(model.loss, prior, batch, lam, weights=weights)

@@ -9,9 +9,10 @@ import numpy as np
 import pandas as pd
 
 from jgprior.data import frames, meanings
-from jgprior.data.cells import tidy
+from jgprior.data.cells import match_names, tidy
 from jgprior.data.dataset import Dataset
 from jgprior.data.encoding import Encoding
+from jgprior.data.spellings import as_text
 from jgprior.errors import FitNote, FitWarning, InputError
 from jgprior.estimators.records import Naming
 from jgprior.models import likelihoods
@@ -24,11 +25,30 @@ def announce(problems: Iterable[str], notes: Iterable[str]) -> None:
 
 
 def seed_of(random_state: Any) -> int:
-    if isinstance(random_state, int | np.integer):
+    if isinstance(random_state, int | np.integer) and 0 <= random_state < 2**63:
         return int(random_state)
+    if isinstance(random_state, np.random.Generator):
+        return int(random_state.integers(2**31 - 1))
+    if not (random_state is None or random_state is np.random or isinstance(random_state, np.random.RandomState)):
+        raise InputError(
+            f"`random_state` must be a whole number from 0, a NumPy generator or None, but got {random_state!r:.60}."
+        )
     from sklearn.utils import check_random_state
 
     return int(check_random_state(random_state).randint(2**31 - 1))
+
+
+def labelled(levels: Any) -> dict[str, Any]:
+    """Each of the listed classes, in order, by its text."""
+    if levels is None:
+        return {}
+    if np.ndim(levels) != 1:
+        raise InputError(f"`levels` must list the classes from the lowest, but got {levels!r:.60}.")
+    labels = list(map(_plain, levels))
+    by_text = {tidy(as_text(label)): label for label in labels}
+    if len(by_text) < max(len(labels), 2):
+        raise InputError(f"`levels` must list two or more classes, each once, but got {labels!r:.200}.")
+    return by_text
 
 
 def as_frame(
@@ -58,7 +78,7 @@ def as_series(given: Any, name: str, count: int) -> pd.Series:
         from sklearn.utils import column_or_1d
 
         label = found.columns[0] if found is not None and found.shape[1] == 1 else None
-        found = pd.Series(column_or_1d(given if found is None else found, warn=True, input_name=name), name=label)
+        found = pd.Series(column_or_1d(given if found is None else found, warn=True), name=label)
     if len(found) != count:
         raise InputError(f"X has {count} rows but `{name}` has {len(found)}: inconsistent numbers of samples.")
     if (missing := found.isna().to_numpy()).any():
@@ -89,7 +109,17 @@ def _column_of(frame: pd.DataFrame, role: str, name: Any) -> Any:
 def _has_classes(labels: pd.Series, likelihood: str, role: str | None) -> bool:
     if likelihood != "auto":
         return likelihoods.family_named(likelihood).has_classes
-    return not role and (labels.dtype.kind not in "fiu" or meanings.are_classes(labels.to_numpy(float)))
+    return not role and (not frames.holds_numbers(labels) or meanings.are_classes(labels.to_numpy(float)))
+
+
+def _on_unknown_columns(frame: pd.DataFrame, known: Encoding) -> list[str]:
+    names = [tidy(str(name)) for name in frame]
+    used = set(match_names(list(known.by_name), names).values())
+    unknown = [repr(name) for name in names if name not in used]
+    return [
+        f"The prior does not have the column(s) {', '.join(unknown[:20])}, so they are ignored. If one is a treatment "
+        "arm, fit each arm by itself; else learn the prior with that column, or drop it."
+    ] * bool(unknown)
 
 
 def training_data(
@@ -103,6 +133,7 @@ def training_data(
     known: Encoding | None = None,
     names: Sequence[str] | None = None,
     judges: Any = None,
+    levels: Any = None,
 ) -> tuple[Dataset, Naming]:
     """The table, and what Python needs to give arrays and labels back as they came. `known` is a prior's."""
     if y is None:
@@ -124,14 +155,15 @@ def training_data(
     weights = None if weights is None else np.array(np.broadcast_to(np.asarray(weights, float), count))
     column = None if role is None else as_numbers(frame[label].reset_index(drop=True)).rename(tidy(str(label)))
     frame = frame if role is None else frame.drop(columns=label)
-    if known.classes is not None if known else _has_classes(labels, likelihood, role):
+    if known.classes is not None if known else levels is not None or _has_classes(labels, likelihood, role):
         kinds, target = labels.astype("category").cat.categories, frames.as_categories(labels)
         target = target if target.cat.ordered else target.cat.remove_unused_categories()
-        naming = naming.but(classes=dict(zip(frames.as_categories(pd.Series(kinds)), map(_plain, kinds), strict=True)))
+        seen = dict(zip(frames.as_categories(pd.Series(kinds)), map(_plain, kinds), strict=True))
+        naming = naming.but(classes=labelled(levels) | seen)
     else:
         target = as_numbers(labels)
     if known:
-        features, notes = frames.as_known(frame, known.by_name), list[str]()
+        features, notes = frames.as_known(frame, known.by_name), _on_unknown_columns(frame, known)
         ignored = frames.typed(
             frame[[name for name in frame if meanings.names_subjects(str(name)) and name not in known.by_name]]
         )

@@ -3,7 +3,8 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -14,19 +15,25 @@ from jgprior import _catalog as catalog
 from jgprior import _defaults, priors
 from jgprior._core.checks import check_counts, check_range
 from jgprior._core.precision import in_float64
-from jgprior.data.dataset import Dataset
+from jgprior._files import write_arrays
+from jgprior.data.dataset import Dataset, Format
 from jgprior.data.encoding import MAX_LEVELS, Column, Encoding
 from jgprior.errors import InputError
 from jgprior.estimators.records import About, Provenance
 from jgprior.estimators.results.fitted import LINEAR, Fitted
 from jgprior.estimators.results.terms import doubts
+from jgprior.estimators.results.worth import worth
 from jgprior.grouped.convergence import Convergence
 from jgprior.inference.linear import coefficient_places, linear_like
+from jgprior.priors import files
 from jgprior.priors.features import FlexiblePrior, Member
 from jgprior.priors.gaussians import Gaussians
 
 VAGUE_SCALE = 3.0
 """On the link scale, per standard deviation of an input: for a vague component, or a column new to the prior."""
+_VAGUE_FACTOR = 5
+_MAX_STORED_INFORMATION = 64
+"""Coefficients."""
 
 
 def _novelties(column: Column, values: Any, weights: Any) -> Column | None:
@@ -42,6 +49,33 @@ def _novelties(column: Column, values: Any, weights: Any) -> Column | None:
         return None
     own = Column.fit(column.name, np.append(values[present], column.mean), True)
     return dataclasses.replace(own, mean=column.mean, format=column.format) if own.scale else None
+
+
+def _typical_error(encoding: Encoding) -> float:
+    """Of the old studies, as encoded. The mean is capped, so that one study that says nothing does not rule it."""
+    if encoding.role != "stderr" or encoding.extra is None:
+        return 0.0
+    errors = encoding.extra
+    return max(1.0, min(errors.mean, 10 * (errors.low or errors.mean)) / encoding.target.scale)
+
+
+def _vague_beside(learned: Fitted) -> Gaussians:
+    """Around its intercept and slopes of zero, and far wider than both it and a study's error."""
+    prior = learned.coefficients()
+    centre, sds = prior.mean, np.linalg.norm(prior.spreads, axis=1)
+    places = coefficient_places(learned.likelihood, len(centre))
+    scales = np.maximum(1.0, sds)
+    scales[places] = np.maximum(VAGUE_SCALE, _VAGUE_FACTOR * np.maximum(sds[places], _typical_error(learned.encoding)))
+    centre[places[1:]] = 0
+    return Gaussians.independent(centre, scales, prior.like)
+
+
+def _with_total(members: Sequence[Member], total: float) -> list[Member]:
+    shares = np.array([np.exp(member.gaussians.log_weights).sum() for member in members])
+    return [
+        dataclasses.replace(member, gaussians=member.gaussians.weighted(share / shares.sum() * total))
+        for member, share in zip(members, shares, strict=True)
+    ]
 
 
 def _extended(found: Gaussians, count: int) -> Gaussians:
@@ -172,29 +206,50 @@ class CarriedPrior:
         )
         return dataclasses.replace(self, base=base, **changes)
 
-    def with_vague_component(self, weight: float) -> "CarriedPrior":
-        """Mixed with a wide normal, which takes over when a group conflicts with the rest."""
-        check_range("vague", weight, 0, 0.99)
-        if not weight or self.record.vague:
+    def without_vague_component(self) -> "CarriedPrior":
+        """The part that was learned."""
+        if not self.record.vague:
             return self
-        record = self.record.but(vague=weight)
+        record = self.record.but(vague=None, worth=None)
         if not self.members:
+            return dataclasses.replace(self, base=self.base.components[0], record=record)
+        *members, last = self.members
+        if len(last.gaussians.means) > 1:
+            members.append(dataclasses.replace(last, gaussians=last.gaussians.take(slice(-1))))
+        return self.with_members(_with_total(members, 1.0), record=record)
+
+    def with_vague_component(self, weight: float) -> "CarriedPrior":
+        """Mixed with a wide normal, which takes over when a group conflicts with the rest. It replaces any other."""
+        check_range("vague", weight, 0, 0.99)
+        if not weight or weight == self.record.vague:
+            return self
+        learned = self.without_vague_component()
+        record = learned.record.but(vague=weight, worth=None)
+        if not learned.members:
             from jgprior.learning import with_vague_component
 
-            return dataclasses.replace(self, base=with_vague_component(self.base, weight), record=record)
-        found, likelihood = self.without_rows().coefficients(), self.template.likelihood
-        slopes = coefficient_places(likelihood, len(centre := found.mean))[1:]
-        centre[slopes] = 0
-        scales = np.full(len(centre), 1.0)
-        scales[coefficient_places(likelihood, len(centre))] = VAGUE_SCALE
-        vague = Member(Gaussians.independent(centre, scales, found.like).weighted(weight))
-        total = sum(np.exp(member.gaussians.log_weights).sum() for member in self.members)
-        scaled = lambda each: each.weighted(np.exp(each.log_weights).sum() / total * (1 - weight))
-        members = [dataclasses.replace(member, gaussians=scaled(member.gaussians)) for member in self.members]
-        return self.with_members([*members, vague], record=record)
+            return dataclasses.replace(learned, base=with_vague_component(learned.base, weight), record=record)
+        vague = Member(_vague_beside(learned.without_rows()).weighted(weight))
+        return learned.with_members([*_with_total(learned.members, 1 - weight), vague], record=record)
+
+    def with_worth(self, information: np.ndarray) -> "CarriedPrior":
+        """From one row's Fisher information, which is kept if it is small."""
+        kept = tuple(information.tolist()) if len(information) <= _MAX_STORED_INFORMATION else None
+        return self.with_record(worth=worth(self.without_rows(), information), information=kept)
 
     def for_table(self, data: Dataset) -> "CarriedPrior":
-        """Vague about whatever the table has that the prior's own data did not."""
+        """With the table's own name for the likelihood's column, and vague about whatever is new in it."""
+        return self._with_column_of(data)._with_novelties(data)
+
+    def _with_column_of(self, data: Dataset) -> "CarriedPrior":
+        encoding = self.encoding
+        if not (encoding and encoding.extra and encoding.role == data.role) or encoding.extra.name == data.column.name:
+            return self
+        name = str(data.column.name)
+        extra = dataclasses.replace(encoding.extra, name=name, format=data.formats.get(name, Format()))
+        return dataclasses.replace(self, encoding=dataclasses.replace(encoding, extra=extra))
+
+    def _with_novelties(self, data: Dataset) -> "CarriedPrior":
         if self.encoding is None or not self.members:
             return self
         found = (_novelties(column, data.arrays[name], data.weights) for name, column in self.encoding.by_name.items())
@@ -225,28 +280,35 @@ class CarriedPrior:
         """The coefficients of `num` new groups, with the terms of `summary` as columns."""
         check_counts(num=num)
         found = self.without_rows()
-        return found.terms.values(found.coefficients().draws(num, random_state))
+        return found.terms.values(found.coefficients().draws(num, found.generator(random_state)))
 
     @property
     def worth(self) -> float:
         """In rows: in trials for the binomial, and in units of exposure for counts. NaN if its file does not say."""
-        return np.nan if self.record.worth is None else float(self.record.worth)
+        if self.record.worth is not None:
+            return float(self.record.worth)
+        if self.record.method is None or not self.members:
+            return np.nan
+        information = self.record.information
+        return worth(self.without_rows(), None if information is None else np.array(information))
+
+    def packed(self) -> dict[str, np.ndarray]:
+        """The arrays of its file."""
+        return files.packed(
+            self.base,
+            encoding=self.encoding and self.encoding.to_json(),
+            source=self.source,
+            checksums=self.checksums,
+            lam=float(self.lam),
+            tilt_weight=float(self.tilt_weight),
+        )
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """As a prior file, which holds no rows and no code."""
-        encoding = self.encoding and self.encoding.to_json()
-        priors.save(
-            path,
-            self.base,
-            encoding=encoding,
-            source=self.source,
-            checksums=self.checksums,
-            lam=self.lam,
-            tilt_weight=self.tilt_weight,
-        )
+        write_arrays(Path(path), self.packed())
 
     @classmethod
-    def unloaded(cls, path: str | os.PathLike[str]) -> "CarriedPrior":
+    def unloaded(cls, path: files.PathLike | files.Archive) -> "CarriedPrior":
         """All but the base."""
         header = priors.describe(path)
         try:
@@ -263,7 +325,9 @@ class CarriedPrior:
         return cls(None, encoding, header["lam"], header["tilt_weight"], checksums=checksums, record=record)
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str], like: Any = None, encoding: Encoding | None = None) -> "CarriedPrior":
+    def load(
+        cls, path: files.PathLike | files.Archive, like: Any = None, encoding: Encoding | None = None
+    ) -> "CarriedPrior":
         """`encoding` serves a file that has none."""
         found = cls.unloaded(path)
         if priors.describe(path)["tilts"]:

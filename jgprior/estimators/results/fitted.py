@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import equinox as eqx
@@ -22,6 +23,7 @@ from jgprior.data import oddities
 from jgprior.data.dataset import Dataset
 from jgprior.data.encoding import Encoding
 from jgprior.errors import InputError
+from jgprior.estimators.inputs.frames import seed_of
 from jgprior.estimators.inputs.setting import build_model, likelihood_of
 from jgprior.estimators.records import About
 from jgprior.estimators.results.terms import Terms
@@ -196,7 +198,7 @@ class Fitted:
                 "Only a model with a PAC-Bayes certificate has a randomised predictor. Fit with --certify."
             )
         with in_float64():
-            key = jax.random.key(np.random.default_rng(seed).integers(2**62))
+            key = jax.random.key(np.random.default_rng(None if seed is None else seed_of(seed)).integers(2**62))
             found = [
                 randomised_probabilities(
                     jax.random.fold_in(key, rows.start),
@@ -276,11 +278,23 @@ class Fitted:
         draws = self._flat_thetas if self.has_draws and not self.members else None
         return self.terms.summary(found, mass, draws)
 
-    def draws(self, count: int, seed: int = 0) -> np.ndarray:
-        """Flattened θ of a linear model."""
-        return self._flat_thetas if not self.members else self.coefficients().draws(count, seed)
+    def generator(self, random_state: Any) -> np.random.Generator:
+        """For draws. One seed gives independent streams under different posteriors, and None a fresh one."""
+        if random_state is None:
+            return np.random.default_rng()
+        coefficients, target = self.coefficients(), self.encoding.target
+        # Rounded, so that the same rows give the same draws in any order.
+        moments = np.round([coefficients.mean, np.linalg.norm(coefficients.spreads, axis=1)], 4) + 0.0
+        units = f"{target.mean:.7g} {target.scale:.7g}".encode()
+        return np.random.default_rng([seed_of(random_state), zlib.crc32(moments.tobytes() + units)])
 
-    def stored(self) -> StoredModel:
+    def draws(self, count: int, seed: Any = 0) -> np.ndarray:
+        """Flattened θ of a linear model. A sampler's own come in random order, and may be fewer than `count`."""
+        rng = self.generator(seed)
+        return self.coefficients().draws(count, rng) if self.members else rng.permutation(self._flat_thetas)[:count]
+
+    def stored(self, prior_file: Mapping[str, Any] | None = None) -> StoredModel:
+        """`prior_file` has the arrays of the carried prior that it was fitted under."""
         described, arrays = packing.pack(self.members)
         header = {
             "encoding": self.encoding.to_json(),
@@ -293,6 +307,7 @@ class Fitted:
         }
         parts = {
             "member": arrays,
+            "carried": prior_file or {},
             "theta": self.thetas or {},
             "site": self.site._asdict() if self.site else {},
             "randomised": {"centre": self.randomised.centre, "root": self.randomised.root} if self.randomised else {},

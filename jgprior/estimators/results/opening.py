@@ -6,16 +6,27 @@ from typing import Any
 from jgprior.errors import InputError
 from jgprior.estimators.results.carried import CarriedPrior
 from jgprior.estimators.results.fitted import Fitted
+from jgprior.priors.files import Archive
+from jgprior.priors.members import under
 from jgprior.store.models import read_model
+
+
+def opened_with_prior(
+    path: str | os.PathLike[str], *, like: Any = None, trial: str | None = None, allow_code: bool = False
+) -> tuple[Fitted | CarriedPrior, Archive | None]:
+    """As `opened`, and the file of any carried prior that a model holds."""
+    if (stored := read_model(path, trial)) is None:
+        return CarriedPrior.load(path, like), None
+    arrays = under(stored.arrays, "carried/")
+    fitted = Fitted.from_stored(stored, path, allow_code=allow_code, like=like)
+    return fitted, Archive(arrays, f"in {path}") if arrays else None
 
 
 def opened(
     path: str | os.PathLike[str], *, like: Any = None, trial: str | None = None, allow_code: bool = False
 ) -> Fitted | CarriedPrior:
     """A saved model, a trial of a run folder, or a prior file."""
-    if (stored := read_model(path, trial)) is None:
-        return CarriedPrior.load(path, like)
-    return Fitted.from_stored(stored, path, allow_code=allow_code, like=like)
+    return opened_with_prior(path, like=like, trial=trial, allow_code=allow_code)[0]
 
 
 def fitted_of(given: Any) -> Fitted:

@@ -8,6 +8,7 @@ from pathlib import Path
 from jgprior.data.sources import cache_folder
 from jgprior.errors import InputError
 from jgprior.runner.config.schema import Run
+from jgprior.runner.execution import cache
 
 
 def configure(run: Run) -> str:
@@ -18,7 +19,8 @@ def configure(run: Run) -> str:
     jax.config.update("jax_enable_x64", run.x64)
     jax.config.update("jax_default_matmul_precision", run.matmul_precision)
     if run.compilation_cache and not jax.config.values["jax_compilation_cache_dir"]:
-        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
+        cache.tidy(folder := cache_folder() / "compiled")
+        jax.config.update("jax_compilation_cache_dir", str(folder))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
     if run.device == "cpu":
         jax.config.update("jax_platforms", "cpu")

@@ -21,8 +21,8 @@ from jgprior._core.trees import (
 from jgprior._core.types import Key, Scalar, Theta, Thetas
 from jgprior.data.copies import copy_labels
 from jgprior.errors import InputError
-from jgprior.estimators.fits import adoption
-from jgprior.estimators.fits.general import thinned
+from jgprior.estimators.fits import adoption, advice
+from jgprior.estimators.fits.general import key_for_rows, thinned
 from jgprior.estimators.records import About
 from jgprior.estimators.results.fitted import Fitted
 from jgprior.inference import Annealing, Posterior, log_marginal
@@ -77,6 +77,8 @@ def _folds(key: Key, settings: Settings, batches: Batches, n: int) -> Any:
 def _prepare(settings: Settings, batches: Batches) -> _Inputs:
     problem, select = make_problem(settings, batches), settings.select
     key, fold_key = jax.random.split(trial_key(settings, "fit"))
+    if settings.data.is_table and batches.training is not None:
+        key = key_for_rows(key, batches.training)
     strengths = np.union1d([0.0], select.strength) if select.strength else np.array([problem.strength])
     folds, n = None, count_rows(problem.train)
     if select.by == "cross_validation" and (select.strength or select.lam):
@@ -286,6 +288,8 @@ def _outcome(settings: Settings, batches: Batches, inputs: _Inputs, choice: _Cho
     outcome.warnings = [line for result in checked for line in result.problems()]
     if outcome.warnings and (outcome.error or not np.isfinite(getattr(fit, "log_density", 0))):
         outcome.error = outcome.warnings[-1]
+    reason = "there is no prior.file that is carried with its own model"
+    outcome.warnings += advice.on_unused({"prior.vague": settings.prior.vague and not batches.carried}, reason)
     if settings.prior.strength < 0:
         outcome.metrics["kind"] = "objective"
         outcome.details["general_statements"] = [

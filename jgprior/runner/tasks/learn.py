@@ -7,6 +7,7 @@ import numpy as np
 import jgprior
 from jgprior import _catalog as catalog
 from jgprior import _defaults as defaults
+from jgprior.data import oddities
 from jgprior.data.dataset import Dataset, split_rows
 from jgprior.data.encoding import Encoding
 from jgprior.errors import InputError
@@ -86,6 +87,7 @@ def run(settings: Settings, job: Job) -> Outcome:
     )
     base = with_vague_component(learned.base, settings.learn.vague) if settings.learn.vague else learned.base
     known = () if isinstance(data := load_source(settings), Simulator) else tuple(checksums(data, encoding))
+    outcome.warnings += oddities.in_groups(data) if isinstance(data, Dataset) else ()
     outcome.save_prior = CarriedPrior(
         base, encoding, float(learned.lam), float(learned.tilt_weight), checksums=known, record=record
     ).save

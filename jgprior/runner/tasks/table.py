@@ -51,7 +51,7 @@ def record_fit(outcome: Outcome, settings: Settings, fit: TableFit) -> Outcome:
         figures = {"validation_loss": report["loss"], "validation_error": report.get("error")}
         outcome.metrics |= {name: float(value) for name, value in figures.items() if value is not None}
     outcome.metrics["calibration_error"] = float(report["calibration_error"])
-    notes = [] if fit.prior else assessment.notes_on_residuals(parts)
+    notes = list(fit.notes) if fit.prior else assessment.notes_on_residuals(parts)
     return record(outcome, settings, fit.fitted, fit.data, fit.prior, report, notes)
 
 
@@ -70,7 +70,7 @@ def record(
         report["parameters"] = readable_parameters(fitted.encoding, fitted.likelihood, fitted.coefficients().mean)
         report["prior_coefficients"] = coefficient_rows(prior.without_rows()) if prior else {}
     about = fitted.about.but(advice=tuple(notes), input_names=input_names(data))
-    stored = dataclasses.replace(fitted, about=about).stored()
+    stored = dataclasses.replace(fitted, about=about).stored(prior.packed() if prior else None)
     outcome.warnings = list(dict.fromkeys([*outcome.warnings, *stored.header.pop("warnings")]))
     outcome.details |= stored.header | {"report": report}
     outcome.arrays |= stored.arrays
@@ -96,6 +96,7 @@ def run(settings: Settings, job: Job) -> Outcome:
     fitted = fit.fitted
     tested = assessment.scores(fitted, testing, is_test=True) if len(testing) else {}
     outcome = Outcome(tested | assessment.scores(fitted, fit.data, is_test=False) | fit.metrics)
+    outcome.warnings += advice.on_unused({"prior.vague": settings.prior.vague and not fit.prior}, advice.NO_PRIOR)
     if fitted.is_linear:  # draws for `load_run` and the figures of a study
         draws = named_draws(
             fitted.draws(settings.draws, settings.seed), linear_like(fitted.likelihood, fitted.encoding.num_features)

@@ -1,0 +1,35 @@
+"""What a prior is worth, in rows.
+
+For one coefficient it is E Var(y|θ) / Var E(y|θ). For more it is rank F / tr(Σ·F), which is n for the posterior of n
+rows. Σ is the prior's covariance, and F one row's mean Fisher information about the coefficients.
+"""
+
+import numpy as np
+
+from jgprior._core.precision import in_float64
+from jgprior.estimators.results.fitted import Fitted
+from jgprior.inference.linear import coefficient_places, count_own, own_parameters
+from jgprior.inference.predictive import Atoms
+
+
+@in_float64()
+def worth(before_any_rows: Fitted, information: np.ndarray | None) -> float:
+    """NaN if it takes an `information` that is not known."""
+    prior, likelihood = before_any_rows.coefficients(), before_any_rows.likelihood
+    places, (outputs, own) = coefficient_places(likelihood, prior.means.shape[1]).ravel(), count_own(likelihood)
+    is_single = len(places) == 1 and not likelihood.is_ordered
+    has_errors = before_any_rows.encoding.role == "stderr"
+    if information is None and (has_errors or not is_single):
+        return np.nan
+    if information is not None and not is_single:
+        spreads = prior.spreads[places]
+        rank = np.linalg.matrix_rank(information, rtol=1e-8, hermitian=True)
+        return float(rank / np.sum(information @ spreads * spreads))
+    atoms = Atoms.of(likelihood, prior, 20_000, whole=True)
+    parameters, weights = (
+        own_parameters(likelihood, atoms.thetas[:, outputs : outputs + own]),
+        np.exp(atoms.log_weights),
+    )
+    column = information[0, 0] ** -0.5 if information is not None and has_errors else 1.0
+    means, variances = map(np.asarray, likelihood.moments(parameters, atoms.thetas[:, 0], column))
+    return float(weights @ variances / (weights @ (means - np.average(means, weights=weights)) ** 2))
