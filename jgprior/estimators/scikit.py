@@ -91,7 +91,7 @@ class _Estimator(BaseEstimator):
         return data, About(from_frame=to_pandas(X) is not None).named_as(naming), name, prior
 
     def _fit(self, data: Dataset, about: About, name: str, prior: Any, levels: Sequence[str] = ()) -> Self:
-        with blas.one_thread if data.features.size < _SMALL_TABLE else contextlib.nullcontext():
+        with blas.one_thread() if data.features.size < _SMALL_TABLE else contextlib.nullcontext():
             options: Any = {"lam": self.lam, "vague": self.vague, "method": self.method, "levels": levels}
             found = fit_table(data, name, prior, seed=seed_of(self.random_state), **options)
             notes = [*data.notes, *found.notes]

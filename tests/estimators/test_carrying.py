@@ -177,12 +177,13 @@ def fit_and_predict(cli, path):
         assert len(printed_table(cli("summary", str(count)))) == len(model.summary())
 
 
-def kinds_of_prior():
-    for path in sorted(KINDS.glob("*_prior.npz")):
-        yield pytest.param(path, id=path.stem, marks=[pytest.mark.long] * (path.stem != "studies_prior"))
+KINDS_OF_PRIOR = [
+    pytest.param(path, id=path.stem, marks=[pytest.mark.long] * (path.stem != "studies_prior"))
+    for path in sorted(KINDS.glob("*_prior.npz"))
+]
 
 
-@pytest.mark.parametrize("path", kinds_of_prior())
+@pytest.mark.parametrize("path", KINDS_OF_PRIOR)
 def test_one_or_two_rows_fit_under_every_kind_of_prior(cli, path):
     fit_and_predict(cli, path)
 

@@ -36,7 +36,8 @@ def test_the_binomial_reference(cli):
 
 @pytest.mark.long
 def test_studies_with_no_events_give_a_low_finite_rate():
-    prior = estimators.learn_prior(TRIALS[["n"]], np.zeros(8), trials="n")
+    with pytest.warns(jg.FitWarning, match="conflict with the hyperprior"):  # which alone keeps the rate from zero
+        prior = estimators.learn_prior(TRIALS[["n"]], np.zeros(8), trials="n")
     assert 1e-4 < np.median(special.expit(prior.sample(10_000).intercept)) < 3 / TRIALS.n.sum() * 2
     assert np.isfinite(prior.worth)
 

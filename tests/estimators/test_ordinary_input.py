@@ -27,6 +27,7 @@ def as_decimals(values, dtype):
 @pytest.mark.parametrize("dtype", [pd.ArrowDtype(pa.decimal128(9, 2)), object])
 def test_decimals_are_numbers(dtype):
     x, y, _ = NORMAL.groups(np.random.default_rng(0), 30, 8)
+    x = x[["age", "site"]]
     x, y = x.assign(age=x.age.round(2).where(x.index != 3)), y.round(2)
     tables = (x, y), (x.assign(age=as_decimals(x.age, dtype)), as_decimals(y, dtype))
     for fit in (estimators.Regressor().fit, lambda x, y: estimators.learn_prior(x, y, "site", np.int64(5), np.False_)):
@@ -102,15 +103,15 @@ def test_fits_that_overlap_give_the_blas_its_threads_back():
     has_entered, may_leave = threading.Event(), threading.Event()
 
     def second_fit():
-        with blas.one_thread:
+        with blas.one_thread():
             has_entered.set()
             may_leave.wait()
 
     with threadpoolctl.threadpool_limits(2, "blas"):
-        with blas.one_thread:
+        with blas.one_thread():
             (thread := threading.Thread(target=second_fit)).start()
             has_entered.wait()
-        while_inside = counts()
+            while_inside = counts()
         may_leave.set()
         thread.join()
         assert (while_inside, counts()) == ({1}, {2})

@@ -177,3 +177,9 @@ def test_nuts_reproduces_published_posteriors(name, public_data, key):
     assert samples.diagnostics.whitened
     np.testing.assert_array_less(np.abs(np.float64(draws).mean(0) - wanted["mean"]), 4 * error)
     np.testing.assert_allclose(draws.std(0), wanted["sd"], rtol=0.05)
+
+
+def test_nuts_runs_inside_a_users_jit(key):
+    problem = Conjugate()
+    thetas = jax.jit(lambda key: jg.sample_nuts(key, problem.posterior(1), START).thetas)(key)
+    problem.check(1, thetas.mean(0), np.cov(thetas.T))

@@ -161,6 +161,8 @@ def _lam_advice(parts: list[Part], weights: np.ndarray) -> str:
     fitted = parts[0].fitted
     if fitted.thetas is not None and not fitted.has_draws:
         return "This fit is made of modes, for which λ only rescales the prior's strength; choose that instead."
+    if not all(part.training.weights.any() for part in parts):
+        return "One row cannot show whether another λ would help."
     if len(parts[0].training.x) > _MAX_ROWS_FOR_LAM:
         return "With this many rows the posterior is narrow, and another λ would change little."
     slope, error = _mean_and_error(_joined(parts, _lam_slopes), weights)

@@ -1,33 +1,21 @@
 """On a small table, NumPy's threads only take the cores from JAX's."""
 
+import contextlib
 import functools
 import threading
-from typing import Any
+from collections.abc import Iterator
 
 from threadpoolctl import ThreadpoolController
 
 _thread_pools = functools.cache(ThreadpoolController)
+_owner = threading.Lock()
 
 
-class _OneThread:
-    """The limit is the whole process's, so the first fit to enter sets it and the last to leave lifts it."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._num_inside = 0
-        self._limit: Any = None
-
-    def __enter__(self) -> None:
-        with self._lock:
-            if not self._num_inside:
-                self._limit = _thread_pools().limit(limits=1, user_api="blas")
-            self._num_inside += 1
-
-    def __exit__(self, *_: object) -> None:
-        with self._lock:
-            self._num_inside -= 1
-            if not self._num_inside:
-                self._limit.restore_original_limits()
-
-
-one_thread = _OneThread()
+@contextlib.contextmanager
+def one_thread() -> Iterator[None]:
+    """The limit is the whole process's, and only the thread that set it may lift it, so one fit at a time owns it."""
+    with contextlib.ExitStack() as stack:
+        if _owner.acquire(blocking=False):
+            stack.callback(_owner.release)
+            stack.enter_context(_thread_pools().limit(limits=1, user_api="blas"))
+        yield
