@@ -96,23 +96,21 @@ def _from_models(request: Request, out: Path) -> int:
     from jgprior.runner.report.single import prior_page
     from jgprior.store.folder import to_json
 
-    if wrong := request.keys - {
-        "learn.center_scale",
-        "learn.spread_scale",
-        "learn.vague",
-        "learn.varying",
-        "seed",
-    } or request.options.get("learn.flexible"):
+    if wrong := request.keys - {"learn.center_scale", "learn.spread_scale", "learn.vague", "learn.varying", "seed"}:
         raise InputError(
             "From fitted models, learn-prior takes only seed and learn.center_scale, spread_scale, varying and vague, "
-            f"not {'--flexible' if wrong is True else min(wrong)}."
+            f"not {min(wrong)}."
         )
     if out.exists():
         raise InputError(f"{out} already exists, and is left as it is. Choose another --out.")
-    options = {"data.target": "y", "learn.varying": request.options.get("learn.varying")}
+    options = {key: value for key, value in request.options.items() if not key.startswith("data.")}
+    columns = {key.removeprefix("data."): value for key, value in request.options.items() if key not in options}
+    options["data.target"] = "y"
     settings = dataclasses.replace(request, tables=["t.csv"], options=options).config().trials[0].settings
     sites = {path: open_fitted(Path(path)) for path in request.tables}
-    prior, warnings = learn_from_sites(list(sites.values()), make_request(settings))
+    if all(site.encoding.target.name == columns["target"] for site in sites.values()):
+        del columns["target"]
+    prior, warnings = learn_from_sites(list(sites.values()), make_request(settings), columns)
     prior.save(out)
     page = out.with_name(f"{out.name}.run") / "report.html"
     write_whole(page, prior_page(json.loads(to_json(portrait(prior, sites))), warnings, (), name=request.name))

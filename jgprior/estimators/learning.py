@@ -9,7 +9,6 @@ from jgprior.errors import InputError
 from jgprior.estimators.earlier.groups import Request
 from jgprior.estimators.earlier.sites import learn_from_sites
 from jgprior.estimators.earlier.tables import learn_from_table
-from jgprior.estimators.fits import advice
 from jgprior.estimators.inputs.frames import announce, labelled, seed_of, training_data
 from jgprior.estimators.results.carried import CarriedPrior
 from jgprior.estimators.results.opening import fitted_of
@@ -92,23 +91,9 @@ def learn_prior(
     )
     roles = {"exposure": exposure, "trials": trials, "event": event, "stderr": stderr}
     if y is None and isinstance(X, list | tuple):
-        prior, warnings = learn_from_sites(list(map(fitted_of, X)), request)
-        model = prior.template
-        has_no_effect = {
-            "groups": groups is not None,
-            "n": n != _defaults.Learn.task_rows,
-            "flexible": request.network is not None,
-            "likelihood": likelihood not in ("auto", model.likelihood.name),
-            "levels": request.levels not in ((), model.encoding.classes),
-            **{role: name is not None and role != model.encoding.role for role, name in roles.items()},
-            "sample_weight": sample_weight is not None,
-            "tilt_weight": bool(tilt_weight),
-            "progress": progress is not None,
-        }
-        reason = (
-            f"fitted models hold no rows, and give a linear prior for their own likelihood, {model.likelihood.name}"
-        )
-        announce([*advice.on_unused(has_no_effect, reason), *warnings], [])
+        others = {"groups": groups, "sample_weight": sample_weight, "progress": progress}
+        prior, warnings = learn_from_sites(list(map(fitted_of, X)), request, roles | others)
+        announce(warnings, [])
         return prior
     data, naming = training_data(X, y, likelihood, roles, groups=groups, weights=sample_weight, levels=levels)
     learned = learn_from_table(data, request, progress=progress)

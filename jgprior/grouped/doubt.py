@@ -34,8 +34,6 @@ _MAX_SITE_ENTRIES = 10**7
 _CALLS = 50
 """About as many evaluations of each particle make a run."""
 _FEW_PARAMETERS = 40
-_MAX_TEMPERED = 100
-"""Parameters. More than these do not settle with the particles that a run can afford."""
 _MILLISECONDS = 2500
 """What a run should cost, by `Chunks.milliseconds`."""
 
@@ -143,8 +141,6 @@ def doubt_about(solution: Solution, rng: np.random.Generator, num_draws: int | N
         if np.median(np.abs(excess)) < (2 * _tolerance(size) if num_effects else 0.5):
             return _gaussian(solution, num_draws, rng)
 
-    if size > _MAX_TEMPERED:
-        return _gaussian(solution, num_draws, rng, is_checked=False)
     target, cost = _affordable(solution, rng)
     # Many parameters take many more calls to mix.
     if cost * _CALLS * _LEAST_PARTICLES > 8 * _MILLISECONDS * min(_FEW_PARAMETERS / size, 1) ** 2:
@@ -163,4 +159,4 @@ def doubt_about(solution: Solution, rng: np.random.Generator, num_draws: int | N
 
     sweeps = int(np.clip(_MILLISECONDS / (12 * cost * count), *_SWEEPS))
     sample = temper(target, particles, rng, num_draws or sweeps * count, sweeps, features)
-    return Doubt.of(solution, sample.z, is_sampled=True, converged=sample.converged)
+    return Doubt.of(solution, sample.z, is_sampled=True, converged=sample.has_settled)

@@ -70,7 +70,14 @@ class Sample(NamedTuple):
     labels: Int[Any, "draws"]
     log_ratio: float
     """ln of the true normaliser over the Gaussian's."""
-    converged: bool
+    has_settled: bool
+    """The draws can be trusted."""
+    was_gradual: bool
+    """β reached 1 without a last leap, so `log_ratio` can be trusted."""
+
+    @property
+    def converged(self) -> bool:
+        return self.has_settled and self.was_gradual
 
 
 def _next_power(excess: np.ndarray, power: float) -> float:
@@ -144,11 +151,11 @@ def temper(
     """At least `num_draws` draws, from particles that are equally weighted draws of the Gaussian.
 
     `patience` is the most leapfrog steps in a move, and the longest of the runs of warm-up, which double
-    until the particles' `features` settle. It has converged if β reached 1 and they came near to that.
+    until the particles' `features` settle; once more if they are far from that.
     """
     power, log_ratio, step = 0.0, 0.0, particles.z.shape[1] ** -0.25
     if np.isinf(particles.excess).all():
-        return Sample(particles.z, particles.labels, -np.inf, False)
+        return Sample(particles.z, particles.labels, -np.inf, False, False)
     for stage in range(_MAX_STAGES):
         following = _next_power(particles.excess, power) if stage < _MAX_STAGES - 1 else 1.0
         log_weights = -(following - power) * particles.excess
@@ -159,7 +166,7 @@ def temper(
         particles, step = _move(target, particles, power, step, _spread(particles.z), patience, rng)
 
     unrest, length = np.inf, 2
-    while unrest > 1 and length <= patience:
+    while unrest > 1 and length <= patience * (2 if unrest > _STUCK else 1):
         first = features(particles)
         for _ in range(length):
             particles, step = _move(target, particles, 1.0, step, _spread(particles.z), patience, rng)
@@ -169,5 +176,6 @@ def temper(
     for _ in range(-(-num_draws // len(particles.z))):
         particles, step = _move(target, particles, 1.0, step, root, patience, rng)
         kept.append(particles)
-    converged = stage < _MAX_STAGES - 1 and min(unrest, _unrest(first, features(particles))) < _STUCK
-    return Sample(np.vstack([each.z for each in kept]), np.hstack([each.labels for each in kept]), log_ratio, converged)
+    has_settled = min(unrest, _unrest(first, features(particles))) < _STUCK
+    z, labels = np.vstack([each.z for each in kept]), np.hstack([each.labels for each in kept])
+    return Sample(z, labels, log_ratio, has_settled, was_gradual=stage < _MAX_STAGES - 1)

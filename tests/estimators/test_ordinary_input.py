@@ -98,6 +98,14 @@ def test_keywords_with_no_effect_are_named():
         estimators.Classifier(delta=0.01).fit(*patients(0, 120))
 
 
+def test_flags_with_no_effect_on_fitted_sites_are_named(cli):
+    for index, site in enumerate(sites()):
+        site.save(f"{index}.npz")
+    flags = "--target=y", "--flexible", "--likelihood=student_t", "--group=site"
+    printed = " ".join("".join(cli("learn-prior", "0.npz", "1.npz", "2.npz", "--out=p.npz", *flags)).split())
+    assert "`flexible`, `likelihood`, `group` have no effect" in printed
+
+
 def test_fits_that_overlap_give_the_blas_its_threads_back():
     counts = lambda: {pool["num_threads"] for pool in blas._thread_pools().select(user_api="blas").info()}
     has_entered, may_leave = threading.Event(), threading.Event()

@@ -75,6 +75,7 @@ def test_groups_that_start_alike_and_no_jump_at_the_25th(rng):
     np.testing.assert_allclose(sds[1:], sds[:-1], rtol=0.1)
 
 
+@pytest.mark.long
 def test_enough_columns_to_fit_some_groups_exactly(rng):
     """The evidence would otherwise grow without bound as those groups' noise shrank."""
     groups, x = np.arange(20).repeat(12), rng.normal(size=(240, 40))

@@ -5,7 +5,7 @@ A model keeps its rows' likelihood to second order, which is its posterior with 
 
 import dataclasses
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pandas as pd
@@ -16,6 +16,7 @@ from jgprior.errors import InputError
 from jgprior.estimators.earlier.accounts import accounted
 from jgprior.estimators.earlier.groups import Request
 from jgprior.estimators.earlier.units import other_units
+from jgprior.estimators.fits import advice
 from jgprior.estimators.results.carried import CarriedPrior
 from jgprior.estimators.results.fitted import Fitted
 from jgprior.estimators.results.terms import encoded
@@ -133,7 +134,23 @@ def _units(site: Fitted) -> float:
 
 
 @in_float64()
-def learn_from_sites(sites: Sequence[Fitted], request: Request) -> tuple[CarriedPrior, list[str]]:
+def _on_unused(blank: Fitted, request: Request, for_rows: Mapping[str, object]) -> list[str]:
+    has_no_effect = {
+        "n": request.n != Request.n,
+        "flexible": request.network is not None,
+        "likelihood": request.likelihood not in ("auto", blank.likelihood.name),
+        "levels": tuple(request.levels) not in ((), blank.encoding.classes),
+        "tilt_weight": bool(request.tilt_weight),
+        **{name: value is not None and name != blank.encoding.role for name, value in for_rows.items()},
+    }
+    reason = f"fitted models hold no rows, and give a linear prior for their own likelihood, {blank.likelihood.name}"
+    return advice.on_unused(has_no_effect, reason)
+
+
+def learn_from_sites(
+    sites: Sequence[Fitted], request: Request, for_rows: Mapping[str, object]
+) -> tuple[CarriedPrior, list[str]]:
+    """`for_rows` are the caller's other arguments by name, which only rows could use."""
     blank = common_model(sites)
     encoding, likelihood = blank.encoding, blank.likelihood
     stacked = Site._make(map(np.stack, zip(*(translated(site, encoding) for site in sites), strict=True)))
@@ -155,4 +172,4 @@ def learn_from_sites(sites: Sequence[Fitted], request: Request) -> tuple[Carried
     information = information[np.ix_(places, places)] / sum(map(_units, sites))
     prior = prior.with_vague_component(request.vague).with_worth(information)
     prior = prior.with_record(varying=varying, input_names=sites[0].about.input_names, classes=sites[0].about.classes)
-    return prior, [*other_units(sites), *warnings]
+    return prior, [*_on_unused(blank, request, for_rows), *other_units(sites), *warnings]
