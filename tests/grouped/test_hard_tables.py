@@ -76,6 +76,7 @@ def test_groups_that_start_alike_and_no_jump_at_the_25th(rng):
 
 
 @pytest.mark.long
+@pytest.mark.quick_compile(enabled=False)
 def test_enough_columns_to_fit_some_groups_exactly(rng):
     """The evidence would otherwise grow without bound as those groups' noise shrank."""
     groups, x = np.arange(20).repeat(12), rng.normal(size=(240, 40))
