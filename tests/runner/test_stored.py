@@ -29,6 +29,12 @@ def test_a_stored_model_predicts_the_same(cli, path):
         assert "Report:" in cli("report", stored).err
 
 
+def test_a_stored_model_gives_back_the_prior_that_it_holds():
+    held = estimators.load(SAMPLES / "holding_1" / "model.npz").prior
+    wanted = estimators.load(SAMPLES / "kinds_2" / "linear_prior.npz").with_vague_component(0.05)
+    pd.testing.assert_frame_equal(held.summary(), wanted.summary())
+
+
 @pytest.mark.long
 @pytest.mark.parametrize("sample", sorted(SAMPLES.glob("version_*")), ids=lambda path: path.name)
 def test_checkpoints_resume_to_the_unbroken_result(cli, sample):
