@@ -47,7 +47,7 @@ MOVED = {
     "estimators.conflict": "estimators.fits.conflict",
     "estimators.certifying": "estimators.fits.certifying",
     "estimators.sites": "estimators.earlier.sites",
-    "estimators.worth": "estimators.earlier.worth",
+    "estimators.worth": "estimators.results.worth",
     "estimators.portrait": "estimators.earlier.portrait",
     "estimators.members": "inference.updating",
     "learning.certificate": "certificates.certificate",
