@@ -37,18 +37,21 @@ def as_table(sites: Site) -> Table:
 
 
 def _moments(precisions: np.ndarray) -> Moments:
-    """The columns' moments, as the sites' precisions about the coefficients of [1, x] weigh them."""
+    """Of columns that are centred on the sites' rows, from the precisions about the coefficients of [1, x].
+
+    Those lean to the rows that say most, such as large counts. The intercept's hyperprior stays at the mean row.
+    """
     total = np.pad(precisions.sum(0), (0, 1))
     mean = total[0, 1:] / total[0, 0]
     covariance = total[1:, 1:] / total[0, 0] - np.outer(mean, mean)
     covariance *= np.outer(*[np.diag(covariance) > 1e-9] * 2)  # a constant column is left with rounding alone
-    return Moments(mean, covariance, covariance)
+    return Moments(np.zeros_like(mean), covariance, covariance)
 
 
 def fit_sites(
     likelihood: Likelihood, sites: Site, varying: np.ndarray, hyperprior: Hyperprior, max_steps: int | None
 ) -> Solution:
-    """The population of the whole θ of a linear model, whose own parameters count as coefficients here."""
+    """The population of the whole θ of a linear model, on centred columns. Its own parameters count as coefficients."""
     size, (num_outputs, num_own) = sites.shift.shape[1], count_own(likelihood)
     places, contrasts = coefficient_places(likelihood, size), class_contrasts(num_outputs)
     moments = _moments(sites.precision[:, places[:, None], places].sum(-1))
