@@ -34,18 +34,19 @@ def example(name: str) -> None:
     print(f"{name:8} {seconds:.1f} s: mean {drawn.mean():.4g}, sd {drawn.std():.4g}, worth {prior.worth:.3g}")
 
 
-def sites_beside_rows(count: int = 6, rows: int = 100) -> None:
+def sites_beside_rows(count: int = 6, rows: int = 100) -> dict[str, pd.DataFrame]:
+    """The summaries of both priors, for counts with steep slopes."""
     rng, site = np.random.default_rng(0), np.arange(count).repeat(rows)
     x = pd.DataFrame(rng.normal(size=(len(site), 2)), columns=["a", "b"])
     effects = rng.normal([1, 0.5, -0.3], 0.3, (count, 3))[site]
     y = rng.poisson(np.exp(effects[:, 0] + (x * effects[:, 1:]).sum(axis=1)))
     fits = [estimators.Regressor(likelihood="poisson").fit(x[site == each], y[site == each]) for each in range(count)]
     found, pooled = estimators.learn_prior(fits), estimators.learn_prior(x, y, site, likelihood="poisson")
-    print(pd.concat({"fitted sites": found.summary(), "their rows": pooled.summary()})[["mean", "sd"]].round(3))
+    return {"fitted sites": found.summary(), "their rows": pooled.summary()}
 
 
 def main(quick: bool = False) -> None:
     example("normal")
     if not quick:
         example("binomial")
-        sites_beside_rows()
+        print(pd.concat(sites_beside_rows())[["mean", "sd"]].round(3))
