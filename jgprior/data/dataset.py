@@ -50,6 +50,8 @@ class Dataset:
     """The cells of a second header row."""
     ignored: Any = None
     """The identifiers that are no features, as a DataFrame."""
+    factors: Any = None
+    """The columns that name each row's groups, for a model of all of them, as a DataFrame of categoricals."""
 
     def place(self, index: Any) -> str:
         return f"row {index} (from 0)" if self.lines is None else f"row {self.lines[index]}"
@@ -75,14 +77,14 @@ class Dataset:
         def pick(part: Any) -> Any:
             return None if part is None else getattr(part, "iloc", part)[rows]
 
-        by_row = "features", "target", "groups", "column", "weights", "lines", "ignored"
+        by_row = "features", "target", "groups", "column", "weights", "lines", "ignored", "factors"
         return dataclasses.replace(self, **{name: pick(getattr(self, name)) for name in by_row})
 
     @functools.cached_property
     def row_hashes(self) -> np.ndarray:
         columns = [self.features[name] for name in sorted(self.features.columns)] if self.is_table else [self.features]
         hashes = np.zeros(len(self), np.uint64)
-        for part in (*columns, self.target, self.groups, self.column, self.weights):
+        for part in (*columns, self.target, self.groups, self.column, self.weights, self.factors):
             if part is not None:
                 part = pd.DataFrame(part.reshape(len(part), -1)) if isinstance(part, np.ndarray) else part
                 hashes = hashes * np.uint64(1_000_003) + pd.util.hash_pandas_object(part, index=False).to_numpy()

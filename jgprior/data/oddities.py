@@ -1,6 +1,6 @@
 """Values that would mislead a fit or a prediction. Each finding names the cell or the column, and the way out."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 import pandas as pd
@@ -45,7 +45,11 @@ def _wild_row_under_a_prior(values: np.ndarray, known: Column) -> int | None:
 
 
 def in_groups(data: Dataset) -> Iterator[str]:
-    counts = {} if data.groups is None else pd.Series(data.groups).value_counts().rename(str).to_dict()
+    return among_labels({} if data.groups is None else pd.Series(data.groups).value_counts().rename(str).to_dict())
+
+
+def among_labels(counts: Mapping[str, int]) -> Iterator[str]:
+    """`counts` has each group's rows."""
     if pairs := spellings.look_alikes(counts):
         listed = "; ".join(f"{a!r} ({counts[a]:,} rows) and {b!r} ({counts[b]:,})" for a, b in pairs[:5])
         yield (

@@ -15,6 +15,7 @@ from jgprior.data.cells import Cells, Layout, match_names
 from jgprior.data.columns import ColumnReader
 from jgprior.data.dataset import Dataset, as_array
 from jgprior.data.encoding import Column, Encoding
+from jgprior.data.factors import columns_in, named_factors
 from jgprior.data.formats import read_cells
 from jgprior.data.locating import Wanted
 from jgprior.data.spellings import as_text
@@ -57,14 +58,25 @@ def _known_features(reader: ColumnReader, encoding: Encoding, owner: str) -> pd.
     return _frame({name: _read_as(reader, found[name] or "", each) for name, each in encoding.by_name.items()}, reader)
 
 
-def read_new_rows(path: str | os.PathLike[str], encoding: Encoding, layout: Layout = _DEFAULT_LAYOUT) -> Dataset:
-    """Every row below the header, in its place, with the columns that an encoding needs and no target."""
+def _labels(reader: ColumnReader, columns: Sequence[str]) -> pd.DataFrame | None:
+    read = lambda name: reader.categories(_require(reader.cells, name, "a group"), exact=True)
+    return _frame({name: read(name) for name in columns}, reader) if columns else None
+
+
+def read_new_rows(
+    path: str | os.PathLike[str], encoding: Encoding, layout: Layout = _DEFAULT_LAYOUT, labels: Sequence[str] = ()
+) -> Dataset:
+    """Every row below the header, in its place, with the columns that an encoding needs and no target.
+
+    `labels` are the columns that name each row's groups.
+    """
     extra = encoding.extra if encoding.role != "event" else None
-    wanted = Wanted([*encoding.by_name, *([extra.name] if extra else [])], frozenset(encoding.units))
+    wanted = Wanted([*encoding.by_name, *labels, *([extra.name] if extra else [])], frozenset(encoding.units))
     reader = ColumnReader(cells := read_cells(Path(path), layout, wanted), layout)
-    features = _known_features(reader, encoding, "The model")
+    features, factors = _known_features(reader, encoding, "The model"), _labels(reader, labels)
     column = extra and _read_as(reader, _require(cells, extra.name, f"the {encoding.role}"), extra)
-    return Dataset(features, None, notes=tuple(cells.notes), column=column, role=encoding.role, lines=cells.rows)
+    by_row: Any = {"column": column, "role": encoding.role, "lines": cells.rows, "factors": factors}
+    return Dataset(features, None, notes=tuple(cells.notes), **by_row)
 
 
 def read_features(
@@ -141,6 +153,7 @@ def _read_one(
     layout: Layout,
     encoding: Encoding | None,
     choose_judges: Judges | None,
+    by: Sequence[str],
 ) -> Dataset:
     cells = read_cells(path, layout, Wanted(list(named.values())))
     named = {role: _require(cells, name, f"the {role}") for role, name in named.items()}
@@ -149,29 +162,35 @@ def _read_one(
     reader = ColumnReader(cells := _training_rows(cells, layout, name, named.get("group")), layout)
     groups = np.asarray(reader.categories(named["group"], exact=True), str) if "group" in named else None
     judges = choose_judges(len(cells.rows), groups) if choose_judges else slice(None)
-    others, notes = [each for each in dict.fromkeys(cells.names) if each not in named.values()], list[str]()
+    labelling = columns_in(named_factors(by, cells.names).values()) if by else []
+    if taken := [part for part, each in named.items() if each in labelling]:
+        raise InputError(f"The column {named[taken[0]]!r} is the {taken[0]}, so it cannot name the groups too.")
+    others = [each for each in dict.fromkeys(cells.names) if each not in (*named.values(), *labelling)]
+    factors, owner, notes = _labels(reader, labelling), "model" if by else "prior", list[str]()
     if encoding is None:
         labels = _read_target(reader, name, types.get(name), judges)
         features, ignored = _guess_features(reader, others, types, judges, notes)
     else:
-        features, labels = _known_features(reader, encoding, "The prior"), _read_as(reader, name, encoding.target)
+        features, labels = _known_features(reader, encoding, f"The {owner}"), _read_as(reader, name, encoding.target)
         used = set(match_names(list(features), others).values())
         notes += [f"  {each}: {meanings.describe(as_array(values))}" for each, values in features.items()]
-        notes += [f"  {each}: ignored, because the prior does not have it" for each in others if each not in used]
+        notes += [f"  {each}: ignored, because the {owner} does not have it" for each in others if each not in used]
         subjects = [each for each in others if each not in used and meanings.names_subjects(each)]
         ignored = _frame({each: reader.categories(each) for each in subjects}, reader)
-    if features.columns.empty and others and not (role or encoding or groups is not None):
+    if features.columns.empty and others and not (role or encoding or by or groups is not None):
         raise InputError(f"{path} has no column to predict from.\n" + "\n".join(notes))
     classes = len(encoding.classes or () if encoding else [] if labels.dtype.kind == "f" else labels.cat.categories)
     task = "regression" if labels.dtype.kind == "f" else "multiclass" if classes > 2 else "binary"
     notes += [f"  {each}: the {part}" for part, each in named.items() if part != "target"]
+    notes += [f"  {each}: names the groups" for each in labelling]
     notes.append(f"  {name}: the target ({task}): {meanings.describe(as_array(labels))}")
     column = reader.numbers(named[role]) if role else None
     weights = reader.numbers(named["weight"]).to_numpy() if "weight" in named else None
     advice = "To read a column otherwise: data.types.NAME=number, category or ignore."
     notes = [*dict.fromkeys(cells.notes), f"{path.name}: {len(cells.rows):,} rows. {advice}", *notes]
     origin: Any = {"lines": cells.rows, "formats": reader.formats, "units": cells.units, "ignored": ignored}
-    return Dataset(features, labels, groups, notes=tuple(notes), column=column, role=role, weights=weights, **origin)
+    by_row: Any = {"column": column, "role": role, "weights": weights, "factors": factors}
+    return Dataset(features, labels, groups, notes=tuple(notes), **by_row, **origin)
 
 
 def _joined(parts: Sequence[Dataset], paths: Sequence[Path]) -> Dataset:
@@ -234,6 +253,7 @@ def read_table(
     encoding: Encoding | None = None,
     roles: Mapping[str, str] | None = None,
     judges: Judges | None = None,
+    by: Sequence[str] = (),
 ) -> Dataset:
     """One table, or several as one group each. `.notes` says how each column was read.
 
@@ -241,6 +261,7 @@ def read_table(
         encoding: A prior's. The columns are then read as it says, and one class is enough.
         roles: Columns that are no inputs: the `weight`, and one of `exposure`, `trials`, `event` and `stderr`.
         judges: From the number of rows and their groups, picks the rows that alone decide each column's type.
+        by: The factors of a model of all groups. Their columns are no inputs, and become `.factors`.
     """
     if not isinstance(paths, str | os.PathLike | Sequence):
         raise InputError(
@@ -249,7 +270,9 @@ def read_table(
         )
     files = [Path(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
     named = {"target": target, **({"group": group} if group else {}), **(roles or {})}
-    parts = [_read_one(path, named, types or {}, layout, encoding, judges) for path in files]
+    if by and len(files) > 1:
+        raise InputError("`by` names columns of one table. Join the files, with a column for the group.")
+    parts = [_read_one(path, named, types or {}, layout, encoding, judges, by) for path in files]
     data = parts[0] if len(parts) == 1 else _joined(parts, files)
     meanings.check_target(data, encoding is not None)
     return data

@@ -2,24 +2,13 @@
 
 from typing import Any
 
-import numpy as np
-
 from jgprior import _defaults
-from jgprior.errors import InputError
-from jgprior.estimators.earlier.groups import Request
+from jgprior.estimators.earlier.groups import Request, network_of
 from jgprior.estimators.earlier.sites import learn_from_sites
 from jgprior.estimators.earlier.tables import learn_from_table
 from jgprior.estimators.inputs.frames import announce, labelled, seed_of, training_data
 from jgprior.estimators.results.carried import CarriedPrior
 from jgprior.estimators.results.opening import fitted_of
-
-
-def _network(flexible: Any) -> Any:
-    if callable(flexible):
-        return flexible
-    if np.ndim(flexible) or flexible not in (None, False, True, "default"):
-        raise InputError(f"`flexible` must be True, False or a network of your own, but got {flexible!r:.60}.")
-    return "default" if flexible else None
 
 
 def learn_prior(
@@ -78,7 +67,7 @@ def learn_prior(
     request = Request(
         likelihood=likelihood,
         n=n,
-        network=_network(flexible),
+        network=network_of(flexible),
         varying=varying,
         center_scale=center_scale,
         spread_scale=spread_scale,

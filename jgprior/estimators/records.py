@@ -116,6 +116,63 @@ class About(Naming):
         return super().from_json({"prior_kind": kinds.get(stored.get("prior", "")), **stored})
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Drift(Record):
+    """Sums over the groups of every update, of each one's mean scores and of their squares."""
+
+    count: int
+    sums: tuple[float, ...]
+    squares: tuple[float, ...]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Grouping(Record):
+    """Of a model of all groups: what was asked for, and how it stands."""
+
+    by: tuple[str, ...]
+    prior: Literal["ml", "held"] | None = None
+    varying: Any = "auto"
+    flexible: bool = False
+    center_scale: float | None = None
+    spread_scale: float | None = None
+    blocks: tuple[int, ...] = ()
+    """The effects of each factor, if there are several."""
+    log_evidence: float = 0.0
+    drift: Drift | None = None
+    checksums: tuple[str, ...] = ()
+    """Of the tables that the command line has given it."""
+
+    nested: ClassVar[Mapping[str, Any]] = {"drift": Drift.from_json}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Marginals(Record):
+    """Of some terms, in the columns' own units."""
+
+    names: tuple[str, ...]
+    centres: tuple[float, ...]
+    sds: tuple[float, ...]
+    quantiles: tuple[Sequence[float], ...]
+    """For each term, at the normal scores of `results.overview`."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Overview(Record):
+    """Of the population that a prior was learned from."""
+
+    effects: Marginals
+    spreads: tuple[Marginals, ...]
+    """For each factor, the sds of its varying terms."""
+    correlations: tuple[Sequence[float], ...] | None = None
+    """Between the first factor's, unless they are very many."""
+    groups: int | None = None
+
+    nested: ClassVar[Mapping[str, Any]] = {
+        "effects": Marginals.from_json,
+        "spreads": lambda stored: tuple(map(Marginals.from_json, stored)),
+    }
+
+
 def _convergence(stored: Mapping[str, Any]) -> Convergence:
     return Convergence(**{**stored, "failed_groups": tuple(stored["failed_groups"])})
 
@@ -135,6 +192,7 @@ class Provenance(Naming):
     """The columns whose slopes differ between groups."""
     spread: float | None = None
     """The median sd of the intercept between groups."""
+    overview: Overview | None = None
     worth: float | None = None
     information: tuple[Sequence[float], ...] | None = None
     """One row's Fisher information about the coefficients, if they are few. The worth follows from it."""
@@ -153,4 +211,4 @@ class Provenance(Naming):
     checksums: tuple[str, ...] | None = None
     """Where a file of version 1 kept them."""
 
-    nested: ClassVar[Mapping[str, Any]] = {"convergence": _convergence}
+    nested: ClassVar[Mapping[str, Any]] = {"convergence": _convergence, "overview": Overview.from_json}

@@ -1,7 +1,7 @@
 """The scikit-learn estimators. They only turn X and y into a table, and hand it to the code that the commands use."""
 
-import contextlib
 import dataclasses
+import importlib
 import os
 from collections.abc import Sequence
 from typing import Any, Self
@@ -25,15 +25,12 @@ from jgprior.estimators.inputs.setting import ROLES, check_rows, fit_encoding, l
 from jgprior.estimators.records import About
 from jgprior.estimators.results.carried import CarriedPrior
 from jgprior.estimators.results.fitted import Fitted
-from jgprior.estimators.results.opening import opened_with_prior
-from jgprior.estimators.results.terms import readable_parameters
 from jgprior.inference import predictive
 from jgprior.inference.linear import LinearRows
 from jgprior.models import likelihoods
 from jgprior.store.models import write_model
 
 PathLike = str | os.PathLike[str]
-_SMALL_TABLE = 10**6
 
 
 class _Estimator(BaseEstimator):
@@ -48,6 +45,8 @@ class _Estimator(BaseEstimator):
     """What the fit was under, with any vague component."""
     _lost_prior: str | None = None
     """In words: the prior of a loaded model whose file does not hold it."""
+    _named_prior = "wide"
+    """The one text that is no file's path."""
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -63,10 +62,10 @@ class _Estimator(BaseEstimator):
                 "under the default prior. To use another, call set_params(prior=...)."
             )
             announce([warning], [])
-        is_file = isinstance(prior, str | os.PathLike) and prior != "wide"
+        is_file = isinstance(prior, str | os.PathLike) and prior != self._named_prior
         if not (is_file or prior is None or isinstance(prior, CarriedPrior | str)):
             raise InputError(
-                "`prior` must be None, 'wide', what learn_prior returns, or a prior file's path, not a "
+                f"`prior` must be None, {self._named_prior!r}, what learn_prior returns, or a prior file's path, not a "
                 f"{type(prior).__name__}."
             )
         carried = CarriedPrior.unloaded(prior) if is_file else prior if isinstance(prior, CarriedPrior) else None
@@ -83,15 +82,19 @@ class _Estimator(BaseEstimator):
         names = carried.record.input_names if carried and known else None
         if known and names is None:  # only one column can be told by its place
             names = tuple(known.by_name) if len(known.by_name) == 1 else ()
-        data, naming = training_data(X, y, name, roles, known=known, names=names, **keywords)
+        data, naming = training_data(X, y, name, roles, known=known, names=self._array_names(X, names), **keywords)
         if is_file:
             prior = CarriedPrior.load(prior, encoding=known or fit_encoding(data, name))
         if carried and naming.classes is not None:
             naming = naming.but(classes={**(carried.record.classes or {}), **naming.classes})
         return data, About(from_frame=to_pandas(X) is not None).named_as(naming), name, prior
 
+    def _array_names(self, X: Any, of_prior: Sequence[str] | None) -> Sequence[str] | None:
+        """What to call the columns of X if it is an array."""
+        return of_prior
+
     def _fit(self, data: Dataset, about: About, name: str, prior: Any, levels: Sequence[str] = ()) -> Self:
-        with blas.one_thread() if data.features.size < _SMALL_TABLE else contextlib.nullcontext():
+        with blas.for_table(data.features.size):
             options: Any = {"lam": self.lam, "vague": self.vague, "method": self.method, "levels": levels}
             found = fit_table(data, name, prior, seed=seed_of(self.random_state), **options)
             notes = [*data.notes, *found.notes]
@@ -105,7 +108,7 @@ class _Estimator(BaseEstimator):
 
     def _adopt_fit(self, fitted: Fitted, of_table: About, notes: Sequence[str]) -> Self:
         about = fitted.about.named_as(of_table).but(from_frame=of_table.from_frame, advice=tuple(notes))
-        return self._adopt(dataclasses.replace(fitted, about=about), speak=True)
+        return self._adopt(fitted.but(about=about), speak=True)
 
     def _adopt(self, fitted: Fitted, *, speak: bool = False) -> Self:
         self.fitted_, self.warnings_, self.notes_ = fitted, list(fitted.warnings), list(fitted.about.advice)
@@ -123,7 +126,7 @@ class _Estimator(BaseEstimator):
 
     def _rows(self, X: Any, y: Any = None) -> Dataset:
         check_is_fitted(self)
-        data = new_data(X, self.fitted_.encoding, self._names, type(self).__name__, y)
+        data = new_data(X, self.fitted_.encoding, self._names, type(self).__name__, y, self.fitted_.label_columns)
         surprises, far = self.fitted_.cautions(data)
         announce([*(f"The fit was flagged: {line}" for line in self.fitted_.warnings), *far], surprises)
         return data
@@ -144,7 +147,7 @@ class _Estimator(BaseEstimator):
     def likelihood_parameters_(self) -> dict[str, float]:
         """The noise, dispersion or shape, at the posterior's centre."""
         check_is_fitted(self)
-        return readable_parameters(self.fitted_.encoding, self.fitted_.likelihood, self.fitted_.coefficients().mean)
+        return self.fitted_.parameters
 
     def save(self, path: PathLike) -> None:
         """As one file of plain arrays, with any carried prior. `load` and `jgprior predict` open it."""
@@ -183,7 +186,17 @@ class _Estimator(BaseEstimator):
         return from_groups(groups)
 
 
-def _levels_for(y: np.ndarray, levels: Any) -> tuple[Any, list[str]]:
+def class_labels(y: Any) -> np.ndarray:
+    values = np.asarray(y if (series := to_pandas(y)) is None else series)
+    is_numbers = values.dtype.kind in "fc" and values.size and np.isfinite(values).all()
+    if is_numbers and type_of_target(values).startswith("continuous"):
+        raise InputError(
+            "Unknown label type: continuous. For numbers use Regressor; for classes, make y categorical or text."
+        )
+    return values
+
+
+def levels_for(y: np.ndarray, levels: Any) -> tuple[Any, list[str]]:
     """As y spells them, and any note. Meta-estimators replace each label by its place among the sorted ones."""
     labels = labelled(levels)
     if not labels or y.dtype.kind not in "iu" or not y.size or {str(label) for label in np.unique(y)} <= set(labels):
@@ -239,17 +252,7 @@ class Classifier(ClassifierMixin, _Estimator):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, *, groups: Any = None) -> Self:
         """`groups`, labels or a column's name, keeps a subject's rows in one fold and makes it a certificate's unit."""
-        found, plan = to_pandas(y), None
-        values = np.asarray(y if found is None else found)
-        if (
-            values.dtype.kind in "fc"
-            and values.size
-            and np.isfinite(values).all()
-            and type_of_target(values).startswith("continuous")
-        ):
-            raise InputError(
-                "Unknown label type: continuous. For numbers use Regressor; for classes, make y categorical or text."
-            )
+        values, plan = class_labels(y), None
         if self.certify:
             from jgprior.estimators.fits.certifying import Plan, certify_table
 
@@ -257,7 +260,7 @@ class Classifier(ClassifierMixin, _Estimator):
             plan = Plan.of(
                 method, seed_of(self.random_state), delta=self.delta, has_prior=self.prior not in (None, "wide")
             )
-        levels, notes = _levels_for(values, self.levels)
+        levels, notes = levels_for(values, self.levels)
         data, about, name, prior = self._table(
             X, y, True, weights=sample_weight, groups=groups, judges=plan and plan.judges, levels=levels
         )
@@ -358,8 +361,7 @@ class Regressor(RegressorMixin, _Estimator):
     def predict(self, X: Any, return_std: bool = False) -> Any:
         """The predictive mean; with `return_std`, its standard deviation too, noise included."""
         data = self._rows(X)
-        found = self.fitted_.mean_and_sd(data)
-        return found if return_std else found[0]
+        return self.fitted_.mean_and_sd(data) if return_std else self.fitted_.mean(data)
 
     def predict_interval(self, X: Any, mass: float = _defaults.MASS) -> np.ndarray:
         """A central interval from the predictive distribution's own quantiles, as [n, 2]."""
@@ -372,37 +374,7 @@ class Regressor(RegressorMixin, _Estimator):
         return self.fitted_.survival(data, time)
 
 
-def load(path: PathLike, *, like: Any = None, trial: str | None = None, allow_code: bool = False) -> Any:
-    """The estimator in a saved model or a `jgprior fit` folder, or the prior in a prior file.
-
-    An estimator keeps its prior, likelihood, `levels` and `lam`, so that it can be fitted again.
-
-    Args:
-        like: A network like the one that a flexible prior was learned with, if that was your own.
-        trial: Which one, if the folder has several.
-        allow_code: Import the folder's own model, if it has one. Nothing else ever runs code.
-    """
-    fitted, prior_file = opened_with_prior(path, like=like, trial=trial, allow_code=allow_code)
-    if isinstance(fitted, CarriedPrior):
-        return fitted
-    carried = None
-    with contextlib.suppress(InputError):  # the prior may need a network of the user's own that the model does not
-        carried = CarriedPrior.load(prior_file, like) if prior_file else None
-    estimator, about = _unfitted_like(fitted), fitted.about
-    estimator.set_params(
-        prior=carried or ("wide" if about.prior_kind == "wide" else None),
-        lam=None if about.lam == (carried.lam if carried else 1) else about.lam,
-    )
-    estimator._carried = carried
-    if estimator.prior is None and about.prior_kind != "default":
-        estimator._lost_prior = about.prior or "a prior"
-    return estimator._adopt(fitted)
-
-
-def _unfitted_like(fitted: Fitted) -> _Estimator:
-    encoding, name, about = fitted.encoding, fitted.likelihood_name, fitted.about
-    if encoding.classes is not None:
-        levels = None if about.levels is None else labels_of(about.levels, about.classes or {}).tolist()
-        return Classifier(likelihood="auto" if name == "classes" else name, levels=levels)
-    column: dict[str, Any] = {encoding.role: encoding.extra.name} if encoding.role and encoding.extra else {}
-    return Regressor(likelihood=name, **column)
+def __getattr__(name: str) -> Any:
+    if name == "load":  # a release had it here
+        return importlib.import_module("jgprior.estimators").load
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

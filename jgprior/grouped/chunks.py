@@ -21,6 +21,7 @@ from jgprior.grouped.laplace import Nodes, random_signs
 from jgprior.grouped.model import Outputs, Population, Posteriors
 from jgprior.grouped.packing import Shape, Stack
 from jgprior.grouped.rows import TILE, Rows, Table
+from jgprior.grouped.survey import Result, Survey
 from jgprior.grouped.workers import devices, threads
 from jgprior.models.likelihoods import Likelihood
 
@@ -86,18 +87,6 @@ def _evaluate(flat: _Flat, likelihood: Likelihood, rows: Rows, nodes: Nodes | No
 _compiled = quick_jit(_evaluate, functools.partial(jax.jit, static_argnums=0), SHORT_AXES)
 
 
-class Result(NamedTuple):
-    """Some of a table's groups, with no padding groups or tiles."""
-
-    groups: np.ndarray
-    """Their numbers in the table."""
-    x: Float[Any, "tiles tile inputs"]
-    owners: np.ndarray
-    """For each tile, the place of its group among these."""
-    gradient: Population
-    posteriors: Posteriors
-
-
 def _layout(
     likelihood: Likelihood, sizes: np.ndarray, num_inputs: int, shape: Shape | None = None
 ) -> tuple[Shape, np.ndarray]:
@@ -142,6 +131,7 @@ class Chunks:
     ) -> None:
         self.likelihood, self._flat = likelihood, _Flat.of(like)
         self.num_groups, self.total_weight = len(table.sizes), float(table.weights.sum())
+        self.counts, self.has_quadrature = (self.num_groups,), not likelihood.is_normal
         self.num_inputs, self.num_effects = like.mean.shape[1], evidence.count_effects(likelihood, like)
         self._has_tie = like.levels is not None and like.levels.tie is not None
         self._num_loadings = like.root.size // self.num_inputs
@@ -214,6 +204,15 @@ class Chunks:
             posteriors = by_group._replace(bends=np.asarray(posteriors.bends)[is_real])
             x = np.asarray(stack.rows.x)[is_real]
             yield Result(stack.group, x, owners[is_real], self._flat.unpack(outputs[:, 1:]), posteriors)
+
+    def survey(self, population: Population, num_nodes: int = 1) -> Survey:
+        """`population` has one lane."""
+        return Survey.of(self.results(population, num_nodes), population, self.num_groups)
+
+    @property
+    def first_rule(self) -> int:
+        """The nodes to begin with. In one or two dimensions, quadrature costs too little to try Laplace first."""
+        return 16 if self.num_effects <= 2 and self.has_quadrature else 1
 
     def totals(
         self, populations: Population, num_nodes: int, is_counted: Any = None

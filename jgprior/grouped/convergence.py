@@ -58,7 +58,7 @@ class Convergence:
         if self.bias > _GRAVE_BIAS:
             problems.append(
                 f"The groups say too little for their evidence to be integrated well, which may bias the fit by "
-                f"{self.bias:.2g} standard errors. Let fewer slopes vary."
+                f"{self.bias:.2g} standard errors. Let fewer slopes vary, or drop a factor of very small groups."
             )
         return problems
 

@@ -6,6 +6,7 @@ By maximum likelihood the free entries of the triangle L are coordinates as they
 constraint. Under a hyperprior, row i of L is τᵢ·vᵢ/‖vᵢ‖: an sd, times a row of a correlation matrix's root. Then
 τᵢ = c·sinh(xᵢ), and vᵢ has sinh(x) before a 1 on the diagonal. With c the error of a typical group's own estimate,
 that is linear where the rows cannot tell τ from zero and logarithmic beyond, which keeps the posterior near a Gaussian.
+With several factors, L has a triangle for each on its diagonal.
 """
 
 import dataclasses
@@ -58,10 +59,25 @@ class Coordinates:
     """With no columns, nothing varies."""
     num_groups: int
     has_levels: bool = False
-    resolution: float | None = None
+    resolution: Float[Any, "effects"] | None = None
     """c, if the coordinates are sds and correlations."""
     added_freedom: float = 0.0
     """To that of the noise levels, which caps their spread."""
+    blocks: tuple[int, ...] = ()
+    """The effects of each factor, if there are several."""
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """The effects of each factor."""
+        return self.blocks or (self.effect_basis.shape[1],)
+
+    @property
+    def factor_of_effect(self) -> np.ndarray:
+        return np.repeat(np.arange(len(self.sizes)), self.sizes)
+
+    def columns_of(self, factor: int) -> slice:
+        """Of L, and of a population's root."""
+        return slice(sum(self.blocks[:factor]), sum(self.blocks[: factor + 1]) or None)
 
     def with_bounded_evidence(self, sizes: np.ndarray) -> "Coordinates":
         """For groups of these sizes.
@@ -76,7 +92,9 @@ class Coordinates:
 
     @functools.cached_property
     def is_free(self) -> Bool[Any, "effects rank"]:
-        size = self.effect_basis.shape[1]
+        size, factors = self.effect_basis.shape[1], self.factor_of_effect
+        if self.blocks:
+            return np.tri(size, k=-1, dtype=bool) & (factors[:, None] == factors)
         return free_entries(size, rank_of(size, self.num_groups))
 
     @functools.cached_property

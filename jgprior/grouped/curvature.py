@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from jgprior.grouped.objective import Objective, Survey
+from jgprior.grouped.objective import Objective
+from jgprior.grouped.survey import Survey
 
 MAX_PROBED = 200
 _PROBE = 0.01
@@ -40,9 +41,13 @@ class Curvature(NamedTuple):
         basis, effects = coordinates.mean_basis, coordinates.effect_basis
         diagonal = np.zeros(len(vector)) if objective.density is None else objective.density(vector[None])[2][0]
         by_effect = np.abs(np.sum(effects * (survey.mean_curvature @ effects), axis=0))
+        if coordinates.blocks:  # the mean is known only as well as the smallest factor allows, but each sd by its own
+            sds = np.linalg.norm(coordinates.triangles(vector[None])[0], axis=1)
+            weights = [np.abs(survey.weights[factor]) for factor in coordinates.factor_of_effect]
+            by_effect = np.array([np.sum(each / (1 + each * sd**2)) for each, sd in zip(weights, sds, strict=True)])
         diagonal[places.diagonal.start :] += np.concatenate(coordinates.rough_curvature(vector, by_effect))
-        diagonal[places.own] += objective.chunks.total_weight
-        diagonal[places.levels] += objective.chunks.num_groups / 4
+        diagonal[places.own] += objective.evidence.total_weight
+        diagonal[places.levels] += objective.evidence.num_groups / 4
         mean_block = basis.T @ survey.mean_curvature @ basis + np.diag(diagonal[places.mean])
         scales = np.sqrt(np.abs(np.diag(mean_block)) + 1e-300)
         head = len(vector) if len(vector) - len(scales) <= MAX_PROBED else places.lower.start

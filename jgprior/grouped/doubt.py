@@ -19,7 +19,7 @@ from jgprior.grouped.hyperprior import Conflict
 from jgprior.grouped.objective import Objective
 from jgprior.grouped.optimum import coarser
 from jgprior.grouped.solution import MAX_LANES, Solution
-from jgprior.inference.tempering import Particles, Target, effective_share, even_draws, temper
+from jgprior.inference.tempering import Particles, Sample, Target, effective_share, even_draws, steadied, temper
 from jgprior.models.likelihoods import KnownError
 
 Energy = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
@@ -53,8 +53,27 @@ class Doubt(NamedTuple):
     ) -> "Doubt":
         objective, vectors = solution.objective, solution.vector + solution.curvature.colour(z)
         assert objective.density is not None
-        sds = np.linalg.norm(objective.coordinates.triangles(vectors)[:, :1], axis=(1, 2))
-        return cls(vectors, sds, objective.density.conflicts(vectors), is_sampled, is_checked, converged)
+        conflicts = objective.density.conflicts(vectors)
+        return cls(vectors, _intercept_sds(solution, vectors), conflicts, is_sampled, is_checked, converged)
+
+
+def _intercept_sds(solution: Solution, vectors: np.ndarray) -> np.ndarray:
+    return np.linalg.norm(solution.objective.coordinates.triangles(vectors)[:, :1], axis=(1, 2))
+
+
+def about_the_mean(solution: Solution, rng: np.random.Generator) -> Doubt:
+    """By maximum likelihood, where the spread stays at its estimate. The mean's covariance is the one that lme4 gives.
+
+    That is the curvature's in the mean alone for normal noise, and otherwise that in all the parameters.
+    """
+    coordinates = solution.objective.coordinates
+    root = solution.curvature.dense[: coordinates.places.own.stop]
+    if coordinates.likelihood.is_normal:
+        basis = coordinates.mean_basis
+        root = np.linalg.inv(np.linalg.cholesky(basis.T @ solution.survey.mean_curvature @ basis)).T
+    offsets = even_draws(4 * root.shape[1], root.shape[1], rng) @ root.T
+    vectors = solution.vector + np.pad(offsets, ((0, 0), (0, len(solution.vector) - len(root))))
+    return Doubt(vectors, _intercept_sds(solution, vectors), [], is_sampled=False, is_checked=True, converged=True)
 
 
 def _by_sites(solution: Solution) -> tuple[Energy, float]:
@@ -99,12 +118,12 @@ def _target(solution: Solution, energy: Energy) -> Target:
 def _affordable(solution: Solution, rng: np.random.Generator) -> tuple[Target, float]:
     """The objective if it is cheap, else the cheapest stand-in that agrees with it; and what one lane costs."""
     ladder, allowed = coarser(solution.objective), _MILLISECONDS / (_CALLS * _LEAST_PARTICLES)
-    chunks, size = ladder[0].chunks, len(solution.vector)
-    candidates: list[tuple[Energy, float]] = [(each, chunks.milliseconds(each.num_nodes)) for each in ladder]
-    if candidates[-1][1] <= allowed or chunks.likelihood.is_normal:
+    evidence, size = solution.objective.evidence, len(solution.vector)
+    candidates: list[tuple[Energy, float]] = [(each, evidence.milliseconds(each.num_nodes)) for each in ladder]
+    if candidates[-1][1] <= allowed or not evidence.has_quadrature:
         return _target(solution, candidates[-1][0]), candidates[-1][1]
     # Sites need another program to be compiled, which pays only if much is saved.
-    if candidates[0][1] > 2 * allowed and chunks.num_groups * solution.population.mean.size**2 < _MAX_SITE_ENTRIES:
+    if candidates[0][1] > 2 * allowed and evidence.num_groups * solution.population.mean.size**2 < _MAX_SITE_ENTRIES:
         candidates.insert(0, _by_sites(solution))
     z = even_draws(_CHECKED_DRAWS, size, rng)
     truth = Particles.at(_target(solution, candidates[-1][0]), z).excess
@@ -120,20 +139,33 @@ def _tolerance(size: int) -> float:
     return 0.2 + size / 20
 
 
-def _gaussian(solution: Solution, num_draws: int | None, rng: np.random.Generator, *, is_checked: bool = True) -> Doubt:
+def gaussian_draws(solution: Solution, num_draws: int | None, rng: np.random.Generator) -> np.ndarray:
+    """In the coordinates that the curvature whitens."""
     head, tail = len(solution.curvature.dense), len(solution.curvature.diagonal)
     z = even_draws(max(num_draws or 512, 2 * head), head, rng)
-    z = np.hstack([z, rng.normal(size=(len(z), tail))])
-    return Doubt.of(solution, z, is_sampled=False, is_checked=is_checked)
+    return np.hstack([z, rng.normal(size=(len(z), tail))])
+
+
+def _gaussian(solution: Solution, num_draws: int | None, rng: np.random.Generator, *, is_checked: bool = True) -> Doubt:
+    return Doubt.of(solution, gaussian_draws(solution, num_draws, rng), is_sampled=False, is_checked=is_checked)
+
+
+def _with_steady_mean(solution: Solution, sample: Sample) -> np.ndarray:
+    """The sample's z. The population's effects are reported to more digits than a few hundred draws would give."""
+    root, mean = solution.curvature.dense, solution.objective.coordinates.places.mean
+    head, rest = np.split(sample.z, [len(root)], axis=1)
+    inverse, offsets = np.linalg.inv(root), head @ root.T
+    offsets[:, mean] = steadied(offsets[:, mean], sample.gradients[:, : len(root)] @ inverse[:, mean])
+    return np.hstack([offsets @ inverse.T, rest])
 
 
 def doubt_about(solution: Solution, rng: np.random.Generator, num_draws: int | None = None) -> Doubt:
     """The fit must have a hyperprior. By default, the fewer the groups are, the more the draws."""
     objective, size = solution.objective, len(solution.vector)
-    coordinates, num_groups = objective.coordinates, objective.chunks.num_groups
+    coordinates, counts = objective.coordinates, np.array(objective.evidence.counts)
     num_effects = coordinates.effect_basis.shape[1]
-    is_settled = num_groups >= _MANY_GROUPS * num_effects
-    objective.chunks.forget_modes()
+    is_settled = (counts >= _MANY_GROUPS * np.array(coordinates.sizes)).all()
+    objective.evidence.forget_modes()
     if size > 2 * MAX_PROBED or not solution.convergence.converged:
         return _gaussian(solution, num_draws, rng, is_checked=False)
     if is_settled:
@@ -145,7 +177,7 @@ def doubt_about(solution: Solution, rng: np.random.Generator, num_draws: int | N
     # Many parameters take many more calls to mix.
     if cost * _CALLS * _LEAST_PARTICLES > 8 * _MILLISECONDS * min(_FEW_PARAMETERS / size, 1) ** 2:
         return _gaussian(solution, num_draws, rng, is_checked=False)
-    wanted = MAX_LANES if not num_effects else 2560 // num_groups
+    wanted = MAX_LANES if not num_effects else 2560 // counts.min()
     count = 2 * (int(np.clip(min(wanted, _MILLISECONDS / (_CALLS * cost)), _LEAST_PARTICLES, MAX_LANES)) // 2)
     particles = Particles.at(target, even_draws(count, size, rng))
     if effective_share(-particles.excess) > _EVEN_WEIGHTS:
@@ -159,4 +191,4 @@ def doubt_about(solution: Solution, rng: np.random.Generator, num_draws: int | N
 
     sweeps = int(np.clip(_MILLISECONDS / (12 * cost * count), *_SWEEPS))
     sample = temper(target, particles, rng, num_draws or sweeps * count, sweeps, features)
-    return Doubt.of(solution, sample.z, is_sampled=True, converged=sample.has_settled)
+    return Doubt.of(solution, _with_steady_mean(solution, sample), is_sampled=True, converged=sample.has_settled)

@@ -7,6 +7,7 @@
 
 With a finite `freedom` ν, the slopes share an unknown scale, which is integrated out. That gives a multivariate
 Student t, whose energy for k entries is (ν + k)/2·ln(1 + ‖z‖²/ν). So do the slopes' sds.
+Every factor's sds and correlations have these same priors.
 """
 
 import dataclasses
@@ -17,6 +18,7 @@ import numpy as np
 from jaxtyping import Float
 
 from jgprior.grouped.coordinates import MAX_FULL, NUM_FACTORS, Coordinates
+from jgprior.grouped.rows import ranks
 from jgprior.models.likelihoods import Likelihood
 
 _LKJ_SHAPE = 1.0
@@ -96,7 +98,8 @@ class Density:
         """The bases begin with the intercepts. They may end with entries that are no slopes, of these normal scales."""
         index = coordinates.split(np.arange(coordinates.size))
         last_mean, last_sd = len(index.mean) - len(extra), len(index.diagonal) - len(extra_spreads)
-        slope_sds = index.diagonal[num_intercepts:last_sd]
+        is_intercept = (ranks(coordinates.factor_of_effect) < num_intercepts)[:last_sd]
+        intercept_sds, slope_sds = index.diagonal[:last_sd][is_intercept], index.diagonal[:last_sd][~is_intercept]
         if coordinates.resolution is None:  # the factors' loadings stand in for the sds
             slope_sds = np.r_[slope_sds, index.lower]
         settings = (
@@ -104,7 +107,7 @@ class Density:
             _Block(
                 index.mean[num_intercepts:last_mean], 0, hyperprior.slope_scale, hyperprior.slope_freedom, is_slope=True
             ),
-            _Block(index.diagonal[:num_intercepts], 0, hyperprior.spread_scale, is_spread=True),
+            _Block(intercept_sds, 0, hyperprior.spread_scale, is_spread=True),
             _Block(slope_sds, 0, hyperprior.slope_spread_scale, hyperprior.slope_spread_freedom, True, True),
         )
         others = (
@@ -142,12 +145,13 @@ class Density:
 
         # Under LKJ, the free entries of each row v have a density ∝ ‖v‖^(−power).
         is_free, places = self.coordinates.is_free, self.coordinates.places
-        power = (len(is_free) if len(is_free) <= MAX_FULL else NUM_FACTORS + 1) + 2 * _LKJ_SHAPE - 1
+        sizes = np.array(self.coordinates.sizes)[self.coordinates.factor_of_effect]
+        power = np.where(sizes <= MAX_FULL, sizes, NUM_FACTORS + 1) + 2 * _LKJ_SHAPE - 1
         rows, lower = np.nonzero(is_free)[0], vectors[:, places.lower]
         squares = 1 + np.sinh(lower) ** 2 @ np.eye(len(is_free))[rows]
-        energy += power / 2 * np.log(squares).sum(1)
-        gradient[:, places.lower] = power * np.sinh(lower) * np.cosh(lower) / squares[:, rows]
-        curvature[:, places.lower] = power - 1
+        energy += np.log(squares) @ power / 2
+        gradient[:, places.lower] = power[rows] * np.sinh(lower) * np.cosh(lower) / squares[:, rows]
+        curvature[:, places.lower] = power[rows] - 1
 
         stretched = slice(places.diagonal.start, places.lower.stop)
         energy -= np.log(np.cosh(vectors[:, stretched])).sum(1)

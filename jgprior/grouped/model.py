@@ -27,6 +27,8 @@ class NoiseLevels(NamedTuple):
     """About the standard deviation of the level."""
     tie: Any = None
     """None is 1, where the evidence of normal rows is a multivariate Student t."""
+    slopes: Any = None
+    """Of ln σ in the inputs. Normal rows that are compressed cannot have any, and scale their `column` instead."""
 
     @property
     def freedom(self) -> Any:
@@ -63,7 +65,9 @@ class Outputs(NamedTuple):
         x = rows.x.astype(mean.dtype)
         base = jnp.sum(x[..., None] * mean.reshape(num_tiles, 1, num_inputs, -1), axis=2)
         loadings = jnp.sum(x[..., None, None] * root.reshape(num_tiles, 1, num_inputs, -1, num_effects), axis=2)
-        return cls(base, loadings, populations.own, populations.levels)
+        slopes = populations.levels and populations.levels.slopes
+        log_noise = None if slopes is None else jnp.sum(x * rows.spread(slopes)[:, None], axis=-1)
+        return cls(base, loadings, populations.own, populations.levels, log_noise)
 
 
 class Posteriors(NamedTuple):

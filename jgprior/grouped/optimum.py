@@ -70,14 +70,14 @@ def search(
 
 def finer(objective: Objective) -> Objective | None:
     """With the next rule of quadrature, if there is one."""
-    if objective.chunks.likelihood.is_normal or objective.num_nodes >= MAX_NODES:
+    if not objective.evidence.has_quadrature or objective.num_nodes >= MAX_NODES:
         return None
     return objective.with_nodes(4 * max(objective.num_nodes, 16))
 
 
 def allowed_bias(objective: Objective) -> float:
     """In standard errors. Among thousands of groups a bias may be measurable, and yet move an sd by a hundredth."""
-    return max(0.1, 0.014 * objective.chunks.num_groups**0.5)
+    return max(0.1, 0.014 * max(objective.evidence.counts) ** 0.5)
 
 
 def coarser(objective: Objective) -> list[Objective]:
@@ -89,12 +89,12 @@ def coarser(objective: Objective) -> list[Objective]:
 def for_curvature(objective: Objective) -> Objective:
     """The finest rule under which a Hessian takes about a second. A coarser one's curvature is near enough."""
     first, *others = coarser(objective)
-    cost = lambda each: each.chunks.milliseconds(each.num_nodes) * min(each.coordinates.size, MAX_PROBED)
+    cost = lambda each: each.evidence.milliseconds(each.num_nodes) * min(each.coordinates.size, MAX_PROBED)
     return [first, *(each for each in others if cost(each) < 1000)][-1]
 
 
 def _round(objective: Objective, state: State, max_steps: int, refine: bool) -> State:
-    objective.chunks.forget_modes()  # so that a resumed run repeats an unbroken one
+    objective.evidence.forget_modes()  # so that a resumed run repeats an unbroken one
     objective = objective.with_nodes(int(state.num_nodes))
     steps_left = max_steps - int(state.num_steps)
     vector, steps = search(objective, state.vector, state.curvature, min(steps_left, _STEPS_A_ROUND), _SEARCH_TOLERANCE)

@@ -12,7 +12,6 @@ from jgprior.grouped.chunks import Chunks
 from jgprior.grouped.coordinates import MAX_DIAGONAL, Coordinates
 from jgprior.grouped.hyperprior import Density, Hyperprior
 from jgprior.grouped.model import Population, has_noise
-from jgprior.grouped.objective import bent_design
 from jgprior.grouped.optimum import MAX_STEPS
 from jgprior.grouped.rows import Table
 from jgprior.grouped.solution import Model, Solution, solve
@@ -83,7 +82,7 @@ def sites_at(chunks: Chunks, population: Population, num_nodes: int) -> Site:
     mean, root = population.mean.ravel(), population.root.reshape(-1, population.root.shape[-1])
     precisions, slopes = np.zeros((chunks.num_groups, len(mean), len(mean))), np.zeros((chunks.num_groups, len(mean)))
     for result in chunks.results(population, num_nodes):
-        design, bent = bent_design(result)
+        design, bent = result.bent_design()
         slopes[result.groups] = result.gradient.mean.reshape(len(result.groups), -1)
         for first in range(0, len(design), step := _ENTRIES_AT_ONCE // len(mean) ** 2 + 1):
             tiles = slice(first, first + step)

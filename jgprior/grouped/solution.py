@@ -3,23 +3,25 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 
-from jgprior.errors import FitError
+from jgprior.errors import FitError, InputError
 from jgprior.grouped import optimum
 from jgprior.grouped.basis import Moments, class_contrasts
 from jgprior.grouped.chunks import Chunks
 from jgprior.grouped.convergence import Convergence
-from jgprior.grouped.coordinates import MAX_DIAGONAL, Coordinates
+from jgprior.grouped.coordinates import MAX_DIAGONAL, MAX_FULL, Coordinates
+from jgprior.grouped.crossed import Crossed
 from jgprior.grouped.curvature import Curvature
 from jgprior.grouped.hyperprior import Density, Hyperprior
 from jgprior.grouped.model import Population, has_noise
-from jgprior.grouped.objective import Objective, Survey, survey
-from jgprior.grouped.rows import Table
+from jgprior.grouped.objective import Objective
+from jgprior.grouped.rows import Table, ranks
+from jgprior.grouped.survey import Survey
 from jgprior.inference.linear import count_own
 from jgprior.models.likelihoods import Likelihood
 
@@ -30,6 +32,7 @@ _LEAST_SPARE_ROWS = 3
 """Beyond those that the coefficients could fit exactly."""
 _ZERO = 0.02
 """An sd below this share of a typical group's own error is reported as zero."""
+_BIAS_PROBE = 0.1
 MAX_LANES = 256
 
 
@@ -58,6 +61,13 @@ class Solution:
         return coordinates.mean_basis @ self.curvature.dense[coordinates.places.mean]
 
 
+class OtherFactor(NamedTuple):
+    """Beside the table's own groups."""
+
+    codes: Int[Any, "rows"]
+    varying: Bool[Any, "inputs"]
+
+
 @dataclasses.dataclass(frozen=True)
 class Model:
     """Which coefficients there are, which of them vary, and where a search starts."""
@@ -69,6 +79,7 @@ class Model:
     density: Callable[[Coordinates], Density] | None
     intercept: bool = True
     """The table's x lacks its column of ones."""
+    others: Sequence[OtherFactor] = ()
 
     @classmethod
     def of(
@@ -79,14 +90,23 @@ class Model:
         hyperprior: Hyperprior | None,
         noise_levels: bool,
         is_pool: bool = False,
+        others: Sequence[OtherFactor] = (),
     ) -> "Model":
-        """In a pool nothing varies, so its groups only divide the work."""
+        """In a pool nothing varies, so its groups only divide the work. Several factors have one level of noise."""
         moments, (num_outputs, num_own) = Moments.of(likelihood, table), count_own(likelihood)
         contrasts, whitening = class_contrasts(num_outputs), moments.whitening()
         effects = moments.whitening(moments.varies_within if varying is None else varying)[:, : 0 if is_pool else None]
-        has_levels = noise_levels and has_noise(likelihood) and not is_pool
-        bases = np.kron(whitening, contrasts), np.kron(effects, contrasts)
-        coordinates = Coordinates(likelihood, *bases, len(table.sizes), has_levels).with_bounded_evidence(table.sizes)
+        has_levels = noise_levels and has_noise(likelihood) and not (is_pool or others)
+        by_factor = [effects, *(moments.whitening(other.varying) for other in others)]
+        blocks = tuple(basis.shape[1] * contrasts.shape[1] for basis in by_factor) if others else ()
+        if max(blocks, default=0) > MAX_FULL or sum(blocks) > MAX_DIAGONAL:
+            raise InputError(
+                f"With several factors, at most {MAX_FULL} coefficients may vary in each and {MAX_DIAGONAL} in all, "
+                f"but these have {' and '.join(map(str, blocks))}. Let fewer slopes vary, or drop a factor."
+            )
+        bases = np.kron(whitening, contrasts), np.kron(np.hstack(by_factor), contrasts)
+        coordinates = Coordinates(likelihood, *bases, len(table.sizes), has_levels, blocks=blocks)
+        coordinates = coordinates.with_bounded_evidence(table.sizes)
         mean, noise = moments.rough_fit(whitening)
         unit = (math.sqrt(moments.total[-1, -1]) or 1.0) if likelihood.is_location else 1.0
         own = np.zeros(num_own)
@@ -96,30 +116,43 @@ class Model:
             is_noise_open = within - (whitening.shape[1] - effects.shape[1]) < _LEAST_SPARE_ROWS
             own[0] = math.log(max(noise, is_noise_open * unit / 4) or unit)
         num_intercepts = contrasts.shape[1]
-        sds = unit * np.where(np.arange(coordinates.effect_basis.shape[1]) < num_intercepts, *_START_SDS)
+        sds = unit * np.where(ranks(coordinates.factor_of_effect) < num_intercepts, *_START_SDS)
         density = hyperprior and functools.partial(
             Density.of, hyperprior, num_intercepts=num_intercepts, is_noise_open=is_noise_open
         )
-        return cls(coordinates, mean.repeat(num_intercepts), own, sds, density)
+        return cls(coordinates, mean.repeat(num_intercepts), own, sds, density, others=others)
+
+    def evidence(self, table: Table, like: Population) -> Chunks | Crossed:
+        likelihood = self.coordinates.likelihood
+        if not self.others:
+            return Chunks(likelihood, table, like, max_lanes=MAX_LANES, intercept=self.intercept)
+        codes = np.column_stack([table.groups, *(other.codes for other in self.others)])
+        return Crossed(likelihood, table, codes, self.coordinates.blocks)
 
 
-def _first_rule(chunks: Chunks) -> int:
-    """In one or two dimensions, quadrature costs too little to try Laplace first."""
-    return 16 if chunks.num_effects <= 2 and not chunks.likelihood.is_normal else 1
+def _laplace_bias(objective: Objective, state: optimum.State) -> float:
+    """With several factors: how far quadrature would move a factor's first sd, in its standard errors."""
+    evidence, coordinates, root = objective.evidence, objective.coordinates, state.curvature.dense
+    if not isinstance(evidence, Crossed) or evidence.likelihood.is_normal:
+        return 0.0
+    error = lambda vector: evidence.laplace_error(coordinates.populations(vector[None]))
+    sds = root[coordinates.places.diagonal][ranks(coordinates.factor_of_effect) == 0]
+    steps = _BIAS_PROBE * state.curvature.colour(sds / np.linalg.norm(sds, axis=1, keepdims=True))
+    return float(np.abs(np.array([*map(error, state.vector + steps)]) - error(state.vector)).max() / _BIAS_PROBE)
 
 
 def solve(model: Model, table: Table, num_nodes: int | None, max_steps: int, tick: Callable[[], Any]) -> Solution:
     coordinates, begin = model.coordinates, (model.mean, model.own, model.sds, _START_LEVEL_SPREAD)
     first = coordinates.populations(coordinates.vector(*begin)[None])
-    chunks = Chunks(coordinates.likelihood, table, first, max_lanes=MAX_LANES, intercept=model.intercept)
-    at_start = survey(chunks, first, 1)
+    evidence = model.evidence(table, first)
+    at_start = evidence.survey(first)
     if not np.isfinite(at_start.log_evidence).all():
         raise FitError("The evidence is NaN or infinite where the search starts. Look for wild values in the rows.")
-    resolution = min(np.median(np.abs(at_start.weight)) ** -0.5, 2 * model.sds.max(initial=1))
+    resolution = np.minimum(at_start.errors, 2 * model.sds.max(initial=1))[coordinates.factor_of_effect]
     if model.density is not None and len(model.sds) <= MAX_DIAGONAL:
         coordinates = dataclasses.replace(coordinates, resolution=resolution)
     density = model.density and model.density(coordinates)
-    objective = Objective(chunks, coordinates, density, num_nodes or _first_rule(chunks), tick=tick)
+    objective = Objective(evidence, coordinates, density, num_nodes or evidence.first_rule, tick=tick)
     start = coordinates.vector(*begin)
     state = optimum.minimise(objective, start, Curvature.guessed(objective, start, at_start), max_steps, not num_nodes)
 
@@ -128,14 +161,15 @@ def solve(model: Model, table: Table, num_nodes: int | None, max_steps: int, tic
     if not np.isfinite(at_end.log_evidence).all():
         raise FitError("The evidence became NaN or infinite. Look for wild values, and check the likelihood.")
     sds = np.linalg.svd(coordinates.triangles(state.vector[None])[0], compute_uv=False)
+    bias = max(float(state.bias), _laplace_bias(objective, state))
     convergence = Convergence(
         converged=bool(state.shortfall <= optimum.TOLERANCE and at_end.converged.all()),
         num_steps=int(state.num_steps),
         gradient=math.sqrt(2 * state.shortfall),
         curvature=float(state.least_curvature),
-        zero_variances=int(np.sum(sds < _ZERO * np.median(np.abs(at_end.weight)) ** -0.5)),
+        zero_variances=int(np.sum(sds < _ZERO * at_end.errors.min())),
         failed_groups=tuple(np.flatnonzero(~at_end.converged).tolist()),
         num_nodes=objective.num_nodes,
-        bias=float(state.bias) if state.bias > optimum.allowed_bias(objective) else 0.0,
+        bias=bias if bias > optimum.allowed_bias(objective) else 0.0,
     )
     return Solution(objective, state.vector, state.curvature, at_end, convergence)

@@ -14,7 +14,7 @@ from jgprior.priors.gaussians import Gaussians, lower_root
 
 _FEW_ROWS, MANY_ROWS = 32, 2048
 """The two sizes of block that are ever compiled."""
-_ATOMS_AT_ONCE = 128
+_FEW_ATOMS, _ATOMS_AT_ONCE = 16, 128
 _NEWTON_STEPS = 10
 
 
@@ -67,16 +67,14 @@ class Predictive(NamedTuple):
     def ask(self, question: Any, values: Any = None) -> Any:
         """`question(predictive, values)` over blocks of a fixed shape, so that it compiles once."""
         count, rows = self.column.shape
-        size, atoms = (
-            _FEW_ROWS if rows < MANY_ROWS else MANY_ROWS,
-            np.arange(-(-count // _ATOMS_AT_ONCE) * _ATOMS_AT_ONCE),
-        )
+        size = _FEW_ROWS if rows < MANY_ROWS else MANY_ROWS
+        step = _ATOMS_AT_ONCE if 2 * count >= _ATOMS_AT_ONCE else _FEW_ATOMS
+        atoms = np.arange(-(-count // step) * step) % count
 
         def block(start: int) -> Any:
             places = np.minimum(np.arange(start, start + size), rows - 1)
-            log_weights, *arrays = jax.tree.map(
-                lambda leaf: np.asarray(leaf[:, places][atoms % count], float), self[1:]
-            )
+            columns = places if start + size > rows else slice(start, start + size)
+            log_weights, *arrays = jax.tree.map(lambda leaf: np.asarray(leaf[:, columns][atoms], float), self[1:])
             log_weights[count:] = -np.inf
             return question(
                 Predictive(self.likelihood, log_weights, *arrays), None if values is None else values[places]

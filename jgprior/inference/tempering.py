@@ -25,6 +25,7 @@ _PATH_LENGTH = 1.4
 _FORGOTTEN, _SETTLED = 0.2, 0.05
 """A rank correlation, and a shift in standard deviations."""
 _STUCK = 2
+_DRAWS_A_DIMENSION, _MOST_STRETCH = 10, 3
 
 
 def even_draws(count: int, size: int, rng: np.random.Generator) -> Float[Any, "count size"]:
@@ -74,6 +75,8 @@ class Sample(NamedTuple):
     """The draws can be trusted."""
     was_gradual: bool
     """β reached 1 without a last leap, so `log_ratio` can be trusted."""
+    gradients: Float[Any, "draws d"]
+    """Of the true energy."""
 
     @property
     def converged(self) -> bool:
@@ -155,7 +158,7 @@ def temper(
     """
     power, log_ratio, step = 0.0, 0.0, particles.z.shape[1] ** -0.25
     if np.isinf(particles.excess).all():
-        return Sample(particles.z, particles.labels, -np.inf, False, False)
+        return Sample(particles.z, particles.labels, -np.inf, False, False, particles.z)
     for stage in range(_MAX_STAGES):
         following = _next_power(particles.excess, power) if stage < _MAX_STAGES - 1 else 1.0
         log_weights = -(following - power) * particles.excess
@@ -178,4 +181,24 @@ def temper(
         kept.append(particles)
     has_settled = min(unrest, _unrest(first, features(particles))) < _STUCK
     z, labels = np.vstack([each.z for each in kept]), np.hstack([each.labels for each in kept])
-    return Sample(z, labels, log_ratio, has_settled, was_gradual=stage < _MAX_STAGES - 1)
+    gradients = z + np.vstack([each.slope for each in kept])
+    return Sample(z, labels, log_ratio, has_settled, stage < _MAX_STAGES - 1, gradients)
+
+
+def steadied(draws: Float[Any, "draws d"], gradients: Float[Any, "draws d"]) -> Float[Any, "draws d"]:
+    """The draws, moved and stretched to meet Stein's identities: E g = 0 and Cov(x, g) = I.
+
+    That takes most of the Monte Carlo error out of their mean and covariance, and all of it for a Gaussian. Draws that
+    are too few, or far from meeting the identities, are left as they are.
+    """
+    if len(draws) < _DRAWS_A_DIMENSION * draws.shape[1]:
+        return draws
+    centre = draws.mean(0)
+    white, upper = np.linalg.qr((draws - centre) / len(draws) ** 0.5)
+    white, gradients = white * len(draws) ** 0.5, gradients @ upper.T
+    shift = gradients.mean(0) @ np.linalg.lstsq(gradients - gradients.mean(0), white)[0]
+    products = white.T @ gradients / len(draws)
+    values, vectors = np.linalg.eigh((products + products.T) / 2)
+    if not (values[0] > 1 / _MOST_STRETCH and values[-1] < _MOST_STRETCH):
+        return draws
+    return centre + (white @ (vectors / np.sqrt(values)) @ vectors.T - shift) @ upper

@@ -91,7 +91,7 @@ class GroupsPrior(NamedTuple):
     """Of the held-out groups, under the chosen mixture."""
 
 
-class _Meter:
+class Meter:
     """Progress in hundredths. The length of a search is not known, so each tick takes a share of its stage's rest."""
 
     def __init__(self, progress: Progress | None) -> None:
@@ -118,7 +118,7 @@ def _descent(model: Model, coordinates: Any, vectors: np.ndarray, held: HeldOut,
     return flexible.Descent.of(coordinates, vectors, networks, held, num_steps, options.seed)
 
 
-def _flexible(descent: flexible.Descent, options: Options, meter: _Meter) -> Flexible:
+def _flexible(descent: flexible.Descent, options: Options, meter: Meter) -> Flexible:
     def advance(state: flexible.State, begin: Any, end: Any) -> flexible.State:
         for index in range(int(begin), int(end)):
             state = descent.round(state, index)
@@ -145,7 +145,7 @@ def _flexible_members(priors: Sequence[FeaturePrior], solution: Solution, doubt:
 def learn_from_groups(likelihood: Likelihood, table: Table, hyperprior: Hyperprior, options: Options) -> GroupsPrior:
     """`table.x` is on a scale of about 1, as is a target that has units."""
     fold_rng, doubt_rng = np.random.default_rng(options.seed).spawn(2)
-    meter, is_flexible = _Meter(options.progress), options.network is not None
+    meter, is_flexible = Meter(options.progress), options.network is not None
     model = Model.of(likelihood, table, options.varying, hyperprior, True, options.is_pool)
     shuffled = Shuffled.of(table, fold_rng)
     held = shuffled.held_out(options.n, 128 if is_flexible and len(shuffled.sizes) > 128 else 32, fold_rng)

@@ -9,6 +9,7 @@ from jgprior.estimators.earlier.groups import Request
 from jgprior.estimators.records import Provenance
 from jgprior.estimators.results.carried import CarriedPrior
 from jgprior.estimators.results.fitted import Fitted
+from jgprior.estimators.results.overview import overview_of
 from jgprior.grouped.doubt import Doubt
 from jgprior.grouped.solution import Solution
 from jgprior.priors.features import Member
@@ -38,6 +39,7 @@ def accounted(
     is_flexible = any(member.warp for member in members)
     is_integrated = (doubt.is_sampled or request.has_scales) and request.network is None
     how = "integrating over their mean and spread" if is_integrated else "descent to the optimum of their evidence"
+    how = "maximum likelihood" if solution.objective.density is None else how
     convergence = solution.convergence.with_later_steps(has_mixed=doubt.converged, overflowed=overflowed)
     record = Provenance(
         description=f"a {'flexible' if is_flexible else 'linear'} prior learned from {origin}, by {how}",
@@ -46,6 +48,7 @@ def accounted(
         method="integration" if is_integrated else "descent",
         convergence=convergence,
         spread=float(np.median(doubt.intercept_sds) * blank.encoding.target.scale),
+        overview=overview_of(blank, solution, doubt),
         notes=(),
     )
     prior = CarriedPrior(None, blank.encoding, record=record).with_members(members)

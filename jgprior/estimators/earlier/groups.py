@@ -33,6 +33,14 @@ class Kind(enum.Enum):
     """The rows are like the next ones, and are dealt into blocks only to be held out."""
 
 
+def network_of(flexible: Any) -> Any:
+    if callable(flexible):
+        return flexible
+    if np.ndim(flexible) or flexible not in (None, False, True, "default"):
+        raise InputError(f"`flexible` must be True, False or a network of your own, but got {flexible!r:.60}.")
+    return "default" if flexible else None
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Request:
     """The choices of `learn_prior`."""
@@ -159,10 +167,26 @@ def _varies_within(values: Any, leaders: np.ndarray) -> bool:
     return not np.isclose(numbers, numbers[leaders], rtol=1e-12, atol=0).all()
 
 
-def planned(data: Dataset, request: Request) -> Plan:
+def _leaders(codes: np.ndarray) -> np.ndarray:
+    leaders = np.zeros(codes.max() + 1, int)
+    leaders[codes] = np.arange(len(codes))
+    return leaders[codes]
+
+
+def varying_columns(data: Dataset, blank: Fitted, codes: np.ndarray, request: Request) -> tuple[str, ...]:
+    """Those that the request names, or else all that vary within a group."""
+    if (named := request.named_slopes(blank)) is not None:
+        return named
+    leaders = _leaders(codes)
+    return tuple(name for name in blank.encoding.by_name if _varies_within(data.arrays[name], leaders))
+
+
+def planned(data: Dataset, request: Request, *, has_checked_groups: bool = False) -> Plan:
+    """With `has_checked_groups`, the data's groups are codes already."""
     data, blank, _ = prepared(data, request.likelihood, None, request.levels)
     kind = _kind_of(data, request.has_scales)
-    codes, (outputs, own) = _codes(data, kind, request), count_own(blank.likelihood)
+    codes = np.asarray(data.groups) if has_checked_groups else _codes(data, kind, request)
+    num_groups, (outputs, own) = codes.max() + 1, count_own(blank.likelihood)
     if (size := outputs * (1 + blank.encoding.num_features) + own) > MAX_PARAMETERS:
         raise InputError(
             f"A prior is limited to {MAX_PARAMETERS:,} coefficients, not {size:,}. Drop columns with many categories, "
@@ -170,16 +194,11 @@ def planned(data: Dataset, request: Request) -> Plan:
         )
     if request.network is not None and not codes.any():
         raise InputError("A flexible prior needs at least two groups, so that one can be held out.")
-    leaders = np.zeros(codes.max() + 1, int)
-    leaders[codes] = np.arange(len(codes))
-    varying = request.named_slopes(blank)
-    if kind is Kind.POOL and varying:
+    if kind is Kind.POOL and request.named_slopes(blank):
         raise InputError("`varying` names slopes that differ between groups, but the rows have none. Name the groups.")
-    if varying is None:
-        names = () if kind is Kind.POOL else blank.encoding.by_name
-        varying = tuple(name for name in names if _varies_within(data.arrays[name], leaders[codes]))
+    varying = () if kind is Kind.POOL else varying_columns(data, blank, codes, request)
     num_varying = outputs * (1 + int(blank.encoding.features_of(varying).sum()))
-    rank = rank_of(num_varying, len(leaders))
+    rank = rank_of(num_varying, num_groups)
     check_memory(blank.likelihood, np.bincount(codes), 1 + blank.encoding.num_features, rank, np.float32().itemsize)
 
     warnings = list(oddities.in_training(data, blank.encoding, not blank.likelihood.has_classes))
@@ -189,7 +208,7 @@ def planned(data: Dataset, request: Request) -> Plan:
             "rows but their inputs. If each row is a study, add a column that names it, and give that as the groups "
             "(--group COL)."
         )
-    if len(leaders) < len(data) and not _varies_within(data.target, leaders[codes]):
+    if num_groups < len(data) and not _varies_within(data.target, _leaders(codes)):
         if "log_scale" in blank.likelihood.parameters():
             raise InputError(
                 f"The target {data.target.name!r} is constant within every group, so a group has no noise to learn. "

@@ -1,6 +1,7 @@
 """A prior for the next group, from a table of earlier ones."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -14,8 +15,14 @@ from jgprior.estimators.fits import advice
 from jgprior.estimators.inputs.checksums import checksums
 from jgprior.estimators.inputs.setting import linear_rows
 from jgprior.estimators.results.carried import CarriedPrior
+from jgprior.grouped.doubt import Doubt, about_the_mean, doubt_about
+from jgprior.grouped.hyperprior import Hyperprior
+from jgprior.grouped.new_group import prior_for_a_new_group
+from jgprior.grouped.optimum import MAX_STEPS
 from jgprior.grouped.rows import Table
-from jgprior.learning.from_groups import GroupsPrior, Options, learn_from_groups
+from jgprior.grouped.solution import Model, OtherFactor, Solution, solve
+from jgprior.learning.from_groups import GroupsPrior, Meter, Options, learn_from_groups
+from jgprior.priors.features import Member
 
 _MANY_GROUPS = 25
 
@@ -26,6 +33,9 @@ class Learned(NamedTuple):
     advice: list[str]
     """Options to try."""
     plan: Plan
+    table: Table
+    solution: Solution
+    doubt: Doubt
 
 
 def _curves(plan: Plan, table: Table, learned: GroupsPrior) -> list[str]:
@@ -44,24 +54,48 @@ def _remarks(plan: Plan, learned: GroupsPrior) -> list[str]:
             if learned.members[1:]
             else "Held-out groups preferred the linear prior to the flexible one, so it is linear."
         )
-    if not learned.doubt.is_checked and plan.kind is not Kind.POOL and (count := plan.codes.max() + 1) < _MANY_GROUPS:
-        remarks.append(
-            f"With so many coefficients, the doubt about the groups' spread is only a Gaussian, so from {count} groups "
-            "the prior may be too sure. Let fewer slopes vary, or use fewer columns."
-        )
-    return remarks
+    return remarks + _on_doubt(plan, learned.solution, learned.doubt)
+
+
+def _on_doubt(plan: Plan, solution: Solution, doubt: Doubt) -> list[str]:
+    count = min(solution.objective.evidence.counts)
+    if doubt.is_checked or plan.kind is Kind.POOL or count >= _MANY_GROUPS:
+        return []
+    if solution.objective.coordinates.blocks:
+        return [
+            f"With so many rows, the doubt about the factors' spreads is only a Gaussian, so for a factor of {count} "
+            "groups the intervals of its sd and of the intercept are rough."
+        ]
+    return [
+        f"With so many coefficients, the doubt about the groups' spread is only a Gaussian, so from {count} groups "
+        "the prior may be too sure. Let fewer slopes vary, or use fewer columns."
+    ]
+
+
+def _encoded(plan: Plan, request: Request) -> tuple[Table, Hyperprior]:
+    rows = linear_rows(plan.data, plan.blank.encoding, None)
+    intercept = float(np.average(plan.blank.likelihood.link(rows.y, rows.column), weights=rows.weights))
+    return Table(rows.x, rows.y, rows.column, rows.weights, plan.codes), request.hyperprior(plan.blank, intercept)
+
+
+def _with_facts(prior: CarriedPrior, plan: Plan, table: Table, solution: Solution, request: Request) -> CarriedPrior:
+    encoding = plan.blank.encoding
+    units = table.weights @ table.column if encoding.role in ("trials", "exposure") else table.weights.sum()
+    prior = prior.with_vague_component(request.vague).with_worth(solution.survey.information / units)
+    log_evidence = solution.log_evidence - plan.data.total_weight * float(np.log(encoding.target.scale))
+    prior = prior.with_record(log_evidence=log_evidence, varying=plan.varying)
+    return dataclasses.replace(prior, checksums=tuple(checksums(plan.data, encoding)))
+
+
+def _on_target(plan: Plan, request: Request) -> list[str]:
+    return list(advice.on_target(plan.data)) if request.likelihood == "auto" and not plan.data.role else []
 
 
 @in_float64()
-def learn_from_table(
-    data: Dataset, request: Request, *, compare: bool = False, progress: Progress | None = None
-) -> Learned:
+def learn_by_plan(plan: Plan, request: Request, *, compare: bool = False, progress: Progress | None = None) -> Learned:
     """With `compare`, held-out groups also score no pooling and complete pooling."""
-    plan = planned(data, request)
-    data, blank, encoding, likelihood = plan.data, plan.blank, plan.blank.encoding, plan.blank.likelihood
-    seen = tuple(checksums(data, encoding))
-    rows = linear_rows(data, encoding, None)
-    table = Table(rows.x, rows.y, rows.column, rows.weights, plan.codes)
+    blank, encoding, likelihood = plan.blank, plan.blank.encoding, plan.blank.likelihood
+    table, hyperprior = _encoded(plan, request)
     options = Options(
         n=request.n,
         network=request.network,
@@ -74,30 +108,48 @@ def learn_from_table(
         compare=compare,
         progress=progress,
     )
-    intercept = float(np.average(likelihood.link(rows.y, rows.column), weights=rows.weights))
-    learned = learn_from_groups(likelihood, table, request.hyperprior(blank, intercept), options)
+    learned = learn_from_groups(likelihood, table, hyperprior, options)
+    solution, doubt = learned.solution, learned.doubt
 
     overflowed = learned.flexible is not None and learned.flexible.overflowed
-    prior, warnings = accounted(
-        blank, learned.members, learned.solution, learned.doubt, request, plan.origin, overflowed
-    )
+    prior, warnings = accounted(blank, learned.members, solution, doubt, request, plan.origin, overflowed)
     curves = _curves(plan, table, learned) if request.network is None else []
-    log_unit, is_binary = float(np.log(encoding.target.scale)), getattr(likelihood, "log_odds", False)
-    units = rows.weights @ rows.column if encoding.role in ("trials", "exposure") else rows.weights.sum()
-    prior = prior.with_vague_component(request.vague).with_worth(learned.solution.survey.information / units)
-    prior = prior.with_record(
-        log_evidence=learned.solution.log_evidence - data.total_weight * log_unit,
-        varying=plan.varying,
-        scores=learned.scores.by_name(log_unit),
+    is_binary = getattr(likelihood, "log_odds", False)
+    prior = _with_facts(prior, plan, table, solution, request).with_record(
+        scores=learned.scores.by_name(float(np.log(encoding.target.scale))),
         held_out_error=float(np.mean(learned.forecast.losses > np.log(2))) if is_binary else None,
         notes=(*curves, *_remarks(plan, learned)),
     )
-    prior = dataclasses.replace(prior, tilt_weight=learned.tilt_weight, checksums=seen)
-    if (
-        compare
-        and plan.codes.max() + 1 >= _MANY_GROUPS
-        and learned.scores.chosen > (learned.scores.no_pooling or 0) + 0.01
-    ):
+    prior = dataclasses.replace(prior, tilt_weight=learned.tilt_weight)
+    is_worse = learned.scores.chosen > (learned.scores.no_pooling or 0) + 0.01
+    if compare and plan.codes.max() + 1 >= _MANY_GROUPS and is_worse:
         warnings.append("On held-out groups the prior does worse than no pooling. The groups may be unrelated.")
-    on_target = advice.on_target(data) if request.likelihood == "auto" and not data.role else ()
-    return Learned(prior, plan.warnings + warnings, [*on_target, *curves], plan)
+    return Learned(prior, plan.warnings + warnings, [*_on_target(plan, request), *curves], plan, table, solution, doubt)
+
+
+def learn_from_table(
+    data: Dataset, request: Request, *, compare: bool = False, progress: Progress | None = None
+) -> Learned:
+    with in_float64():
+        plan = planned(data, request)
+    return learn_by_plan(plan, request, compare=compare, progress=progress)
+
+
+@in_float64()
+def solve_by_plan(
+    plan: Plan, request: Request, others: Sequence[OtherFactor], *, is_ml: bool, progress: Progress | None = None
+) -> Learned:
+    """A linear prior with no groups held out: by maximum likelihood, or with other factors beside the plan's."""
+    (table, hyperprior), blank, meter = _encoded(plan, request), plan.blank, Meter(progress)
+    varying, rng = blank.encoding.features_of(plan.varying), np.random.default_rng(request.seed)
+    model = Model.of(blank.likelihood, table, varying, None if is_ml else hyperprior, False, others=others)
+    meter.stage(70)
+    solution = solve(model, table, None, request.num_steps or MAX_STEPS, meter.tick)
+    meter.stage(99)
+    doubt = about_the_mean(solution, rng) if is_ml else doubt_about(solution, rng, request.num_draws)
+    members = [Member(prior_for_a_new_group(solution, doubt))]
+    prior, warnings = accounted(blank, members, solution, doubt, request, plan.origin)
+    prior = _with_facts(prior, plan, table, solution, request).with_record(
+        notes=tuple(_on_doubt(plan, solution, doubt))
+    )
+    return Learned(prior, plan.warnings + warnings, _on_target(plan, request), plan, table, solution, doubt)

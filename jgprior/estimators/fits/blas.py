@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from threadpoolctl import ThreadpoolController
 
+_SMALL_TABLE = 10**6
 _thread_pools = functools.cache(ThreadpoolController)
 _owner = threading.Lock()
 
@@ -19,3 +20,7 @@ def one_thread() -> Iterator[None]:
             stack.callback(_owner.release)
             stack.enter_context(_thread_pools().limit(limits=1, user_api="blas"))
         yield
+
+
+def for_table(num_cells: int) -> contextlib.AbstractContextManager[None]:
+    return one_thread() if num_cells < _SMALL_TABLE else contextlib.nullcontext()

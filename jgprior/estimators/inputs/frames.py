@@ -12,8 +12,9 @@ from jgprior.data import frames, meanings
 from jgprior.data.cells import match_names, tidy
 from jgprior.data.dataset import Dataset
 from jgprior.data.encoding import Encoding
+from jgprior.data.factors import columns_in, named_factors
 from jgprior.data.spellings import as_text
-from jgprior.errors import FitNote, FitWarning, InputError
+from jgprior.errors import FitNote, FitWarning, InputError, suggest
 from jgprior.estimators.records import Naming
 from jgprior.models import likelihoods
 
@@ -96,6 +97,12 @@ def as_numbers(values: pd.Series) -> pd.Series:
     return found
 
 
+def as_weights(given: Any, count: int) -> np.ndarray | None:
+    if given is not None and np.shape(np.asarray(given)) not in ((), (count,)):
+        raise InputError(f"sample_weight.shape == {np.shape(np.asarray(given))}, expected {(count,)}.")
+    return None if given is None else np.array(np.broadcast_to(np.asarray(given, float), count))
+
+
 def _column_of(frame: pd.DataFrame, role: str, name: Any) -> Any:
     """The column's own label; an array's can be given by position."""
     label = frame.columns[name] if isinstance(name, int) and name not in frame and name < frame.shape[1] else name
@@ -104,6 +111,39 @@ def _column_of(frame: pd.DataFrame, role: str, name: Any) -> Any:
             f"`{role}` must name a column of X, but {name!r:.60} does not. They are: {list(frame.columns)[:30]}."
         )
     return label
+
+
+def _names_of(frame: pd.DataFrame) -> list[str]:
+    return [tidy(str(name)) for name in frame.columns]
+
+
+def factor_names(frame: pd.DataFrame, by: Any) -> list[str]:
+    """`by` as a list of names. A column can be given by its position."""
+    entries = list(by) if isinstance(by, list | tuple) else [by]
+    if not all(isinstance(entry, str | int | np.integer) for entry in entries):
+        raise InputError(
+            f"`by` must name a column of X, or list several, but got {by!r:.60}. Put the groups' labels in X, and give "
+            "that column's name."
+        )
+    return [entry if isinstance(entry, str) else tidy(str(_column_of(frame, "by", int(entry)))) for entry in entries]
+
+
+def group_labels(frame: pd.DataFrame, columns: Sequence[str]) -> pd.DataFrame:
+    """As categories of text."""
+    names, labels = _names_of(frame), {}
+    for column, match in match_names(columns, names).items():
+        if match is None:
+            raise InputError(f"X lacks the column {column!r}, which names each row's group. {suggest(column, names)}")
+        if names.count(match) > 1:
+            raise InputError(f"X has two columns called {match!r}. Rename one.")
+        labels[column] = frames.as_categories(frame.iloc[:, names.index(match)].reset_index(drop=True))
+    return pd.DataFrame(labels)
+
+
+def text_columns(frame: pd.DataFrame) -> list[str]:
+    """Those whose values are text, whatever they look like."""
+    is_text = lambda values: pd.api.types.infer_dtype(getattr(values.dtype, "categories", values[:100])) == "string"
+    return [tidy(str(name)) for name, values in frame.items() if is_text(values)]
 
 
 def _has_classes(labels: pd.Series, likelihood: str, role: str | None) -> bool:
@@ -134,6 +174,7 @@ def training_data(
     names: Sequence[str] | None = None,
     judges: Any = None,
     levels: Any = None,
+    by: Any = None,
 ) -> tuple[Dataset, Naming]:
     """The table, and what Python needs to give arrays and labels back as they came. `known` is a prior's."""
     if y is None:
@@ -146,13 +187,17 @@ def training_data(
     naming = Naming(input_names=tuple(str(name) for name in frame if not (isinstance(groups, str) and name == groups)))
     if isinstance(groups, str):
         groups, frame = frame[_column_of(frame, "groups", groups)], frame.drop(columns=groups)
+    factors = None
+    if by is not None:
+        factors = group_labels(frame, columns_in(named_factors(factor_names(frame, by), _names_of(frame)).values()))
+        if label is not None and tidy(str(label)) in factors:
+            raise InputError(f"The column {label!r} is the {role}, so it cannot name the groups too.")
+        frame = frame.loc[:, ~np.isin(_names_of(frame), list(factors))]
     labels, count = as_series(y, "y", len(frame)), len(frame)
     if not count and known is None:
         raise InputError("X has no rows (0 samples). Only a fit with a carried prior can do without.")
     groups = None if groups is None else np.asarray(frames.as_categories(as_series(groups, "groups", count)), str)
-    if weights is not None and np.shape(np.asarray(weights)) not in ((), (count,)):
-        raise InputError(f"sample_weight.shape == {np.shape(np.asarray(weights))}, expected {(count,)}.")
-    weights = None if weights is None else np.array(np.broadcast_to(np.asarray(weights, float), count))
+    weights = as_weights(weights, count)
     column = None if role is None else as_numbers(frame[label].reset_index(drop=True)).rename(tidy(str(label)))
     frame = frame if role is None else frame.drop(columns=label)
     if known.classes is not None if known else levels is not None or _has_classes(labels, likelihood, role):
@@ -184,6 +229,7 @@ def training_data(
         weights=weights,
         formats=formats,
         ignored=ignored,
+        factors=factors,
     )
     if count and (weights is None or weights.any()):
         meanings.check_target(data if weights is None else data.take(weights != 0), known is not None)
@@ -209,11 +255,15 @@ def labels_of(levels: Sequence[str], given: Mapping[str, Any]) -> np.ndarray:
     return np.array([level.lower() == "true" for level in levels] if is_truth else levels)
 
 
-def new_data(X: Any, encoding: Encoding, names: Sequence[str], owner: str, y: Any = None) -> Dataset:
+def new_data(
+    X: Any, encoding: Encoding, names: Sequence[str], owner: str, y: Any = None, labels: Sequence[str] = ()
+) -> Dataset:
+    """`labels` are the columns that name each row's groups."""
     frame, column, target = as_frame(X, names, owner=owner), None, None
     if encoding.role and encoding.extra and (encoding.role != "event" or y is not None):
         column = as_numbers(frame[_column_of(frame, encoding.role, encoding.extra.name)].reset_index(drop=True))
     if y is not None:
         target = (as_numbers if encoding.classes is None else frames.as_categories)(as_series(y, "y", len(frame)))
     frames.check_finite(features := frames.as_known(frame, encoding.by_name))
-    return Dataset(features, target, column=column, role=encoding.role)
+    factors = group_labels(frame, labels) if labels else None
+    return Dataset(features, target, column=column, role=encoding.role, factors=factors)

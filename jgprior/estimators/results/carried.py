@@ -19,8 +19,10 @@ from jgprior._files import write_arrays
 from jgprior.data.dataset import Dataset, Format
 from jgprior.data.encoding import MAX_LEVELS, Column, Encoding
 from jgprior.errors import InputError
-from jgprior.estimators.records import About, Provenance
+from jgprior.estimators.inputs.frames import announce
+from jgprior.estimators.records import About, Overview, Provenance
 from jgprior.estimators.results.fitted import LINEAR, Fitted
+from jgprior.estimators.results.overview import as_frame, overview_without_doubt
 from jgprior.estimators.results.terms import doubts
 from jgprior.estimators.results.worth import worth
 from jgprior.grouped.convergence import Convergence
@@ -34,6 +36,14 @@ VAGUE_SCALE = 3.0
 _VAGUE_FACTOR = 5
 _MAX_STORED_INFORMATION = 64
 """Coefficients."""
+SUMMARIES = {
+    "new group": "These are a new group's coefficients, so their intervals include the spread between groups.",
+    "population": "These are the population's effects: the average over all groups, with the doubt about it.",
+}
+NO_OVERVIEW = (
+    "This prior's file does not tell the doubt about the population from the spread between its groups, so it has no "
+    "intervals for either. Learn it again with learn_prior to get them."
+)
 
 
 def _novelties(column: Column, values: Any, weights: Any) -> Column | None:
@@ -272,9 +282,29 @@ class CarriedPrior:
         about = About(doubts=doubts(found.encoding, found.likelihood, found.coefficients())).named_as(self.record)
         return dataclasses.replace(found, about=about)
 
-    def summary(self, mass: float = _defaults.MASS) -> pd.DataFrame:
-        """A new group's coefficients, in the columns' own units. A flexible prior's are its average slopes."""
-        return self.without_rows().summary(mass)
+    @property
+    def overview(self) -> Overview:
+        return self.record.overview or overview_without_doubt(self.without_rows())
+
+    def summary(self, mass: float = _defaults.MASS, *, of: str | None = None) -> pd.DataFrame:
+        """Coefficients in the columns' own units. A flexible prior's are average slopes.
+
+        Args:
+            of: `"new group"` gives the range of one new group's coefficients, which is mostly the spread between
+                groups. `"population"` gives their average over all groups, with the doubt about it, as a mixed model
+                reports its fixed effects. The default is the first, with a note that says so.
+        """
+        if of not in (None, *SUMMARIES):
+            raise InputError(f"`of` must be 'new group' or 'population', but got {of!r:.60}.")
+        if of == "population":
+            table = self.template.terms.with_ratios(as_frame(self.overview.effects, mass))
+            announce([], [NO_OVERVIEW] * (self.record.overview is None))
+        else:
+            table = self.without_rows().summary(mass)
+            pointer = 'For the population\'s effects, pass of="population"; of="new group" gives these with no note.'
+            announce([], [f"{SUMMARIES['new group']} {pointer}"] * (of is None))
+        table.attrs["shows"] = SUMMARIES[of or "new group"]
+        return table
 
     def sample(self, num: int, random_state: int | None = 0) -> pd.DataFrame:
         """The coefficients of `num` new groups, with the terms of `summary` as columns."""

@@ -26,7 +26,7 @@ from jgprior.errors import InputError
 from jgprior.estimators.inputs.frames import seed_of
 from jgprior.estimators.inputs.setting import build_model, likelihood_of
 from jgprior.estimators.records import About
-from jgprior.estimators.results.terms import Terms
+from jgprior.estimators.results.terms import Terms, readable_parameters
 from jgprior.inference import predictive
 from jgprior.inference.linear import LinearRows, Site, linear_like
 from jgprior.inference.predictive import Atoms, Predictive
@@ -219,6 +219,9 @@ class Fitted:
         )
         return mean * self.encoding.target.scale + self.encoding.target.mean, sd * self.encoding.target.scale
 
+    def mean(self, data: Dataset) -> np.ndarray:
+        return self.mean_and_sd(data)[0]
+
     def interval(self, data: Dataset, mass: float) -> np.ndarray:
         """Central, from the predictive distribution's own quantiles. For ordered classes, their places."""
         check_range("mass", mass, 0, 1, open_ends=True)
@@ -272,6 +275,19 @@ class Fitted:
     @property
     def terms(self) -> Terms:
         return Terms.of(self.encoding, self.likelihood)
+
+    @property
+    def parameters(self) -> dict[str, float]:
+        """The noise, dispersion or shape, at the posterior's centre."""
+        return readable_parameters(self.encoding, self.likelihood, self.coefficients().mean)
+
+    @property
+    def label_columns(self) -> list[str]:
+        """Those that name each row's groups."""
+        return []
+
+    def but(self, **changes: Any) -> "Fitted":
+        return dataclasses.replace(self, **changes)
 
     def summary(self, mass: float) -> pd.DataFrame:
         found = self.coefficients()

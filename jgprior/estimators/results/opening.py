@@ -6,6 +6,7 @@ from typing import Any
 from jgprior.errors import InputError
 from jgprior.estimators.results.carried import CarriedPrior
 from jgprior.estimators.results.fitted import Fitted
+from jgprior.estimators.results.mixed import MixedFit
 from jgprior.priors.files import Archive
 from jgprior.priors.members import under
 from jgprior.store.models import read_model
@@ -18,7 +19,9 @@ def opened_with_prior(
     if (stored := read_model(path, trial)) is None:
         return CarriedPrior.load(path, like), None
     arrays = under(stored.arrays, "carried/")
-    fitted = Fitted.from_stored(stored, path, allow_code=allow_code, like=like)
+    fitted = (MixedFit if "grouping" in stored.header else Fitted).from_stored(
+        stored, path, allow_code=allow_code, like=like
+    )
     return fitted, Archive(arrays, f"in {path}") if arrays else None
 
 

@@ -40,6 +40,16 @@ def _contrasts(encoding: Encoding, column: Column) -> tuple[np.ndarray, dict[str
     return zero, terms | ({f"{column.name}[missing]": missing - start} if column.missing_share else {})
 
 
+class LinearTerms(NamedTuple):
+    """Each is constant + direction·θ."""
+
+    names: list[str]
+    directions: np.ndarray
+    constants: np.ndarray
+    is_shift: np.ndarray
+    """It has no value of its own, and is reported as a difference from the population's."""
+
+
 class Terms(NamedTuple):
     """Each term is constant + direction·θ; an ordinal cut-point also adds the gaps below it."""
 
@@ -89,24 +99,42 @@ class Terms(NamedTuple):
         values = self.constants + theta @ self.directions.T + xp.exp(theta[used]) @ self.gaps[:, used].T
         return dict(zip(self.names, values, strict=True))
 
-    def summary(self, found: Gaussians, mass: float, draws: np.ndarray | None = None) -> pd.DataFrame:
-        """Intervals are central: those of `draws` if given, else of the Gaussians, with cut-points linearised."""
-        check_range("mass", mass, 0, 1, open_ends=True)
-        levels, centre = [(1 - mass) / 2, (1 + mass) / 2], found.mean
+    def linear(self) -> "LinearTerms":
+        """With an intercept in place of any cut-points, since a group shifts them all alike."""
+        num_cuts = self._num_cuts
+        if not num_cuts:
+            return LinearTerms(self.names, self.directions, self.constants, np.zeros(len(self.names), bool))
+        directions = np.vstack([-self.directions[0], self.directions[num_cuts:]])
+        is_shift = np.arange(len(directions)) == 0
+        return LinearTerms(["intercept", *self.names[num_cuts:]], directions, np.zeros(len(directions)), is_shift)
+
+    @property
+    def _num_cuts(self) -> int:
+        return count_own(self.likelihood)[1] + 1 if self.likelihood.is_ordered else 0
+
+    def marginals(self, gaussians: Gaussians, levels: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The means, the sds, and the quantiles as [levels, terms], with cut-points linearised."""
+        centre = gaussians.mean
         directions = self.directions + self.gaps * np.exp(np.where(self.gaps.any(0), centre, 0))
-        mean, sd = self.values(centre[None]).to_numpy()[0], np.linalg.norm(directions @ found.spreads, axis=1)
-        ends = found.quantiles(directions, levels) + mean - directions @ centre
+        mean, sd = self.values(centre[None]).to_numpy()[0], np.linalg.norm(directions @ gaussians.spreads, axis=1)
+        return mean, sd, gaussians.quantiles(directions, levels) + mean - directions @ centre
+
+    def summary(self, found: Gaussians, mass: float, draws: np.ndarray | None = None) -> pd.DataFrame:
+        """Intervals are central: those of `draws` if given, else of the Gaussians."""
+        check_range("mass", mass, 0, 1, open_ends=True)
+        levels = [(1 - mass) / 2, (1 + mass) / 2]
+        mean, sd, ends = self.marginals(found, levels)
         lower, upper = ends if draws is None else np.quantile(self.values(draws), levels, axis=0)
-        table = pd.DataFrame(
-            {"mean": mean, "sd": sd, "lower": lower, "upper": upper}, pd.Index(self.names, name="term")
-        )
+        columns = {"mean": mean, "sd": sd, "lower": lower, "upper": upper}
+        return self.with_ratios(pd.DataFrame(columns, pd.Index(self.names, name="term")))
+
+    def with_ratios(self, table: pd.DataFrame) -> pd.DataFrame:
         if ratio := self.likelihood.ratio:
-            is_ratio = np.array([name.rpartition(": ")[2] != "intercept" for name in self.names]) & (
-                np.arange(len(mean)) > (count_own(self.likelihood)[1] if self.likelihood.is_ordered else -1)
-            )
+            is_slope = np.array([name.rpartition(": ")[2] != "intercept" for name in table.index])
+            is_slope[: self._num_cuts] = False
             with np.errstate(over="ignore"):
-                for suffix, values in {"": mean, "_lower": lower, "_upper": upper}.items():
-                    table[ratio + suffix] = np.where(is_ratio, np.exp(values), np.nan)
+                for suffix, column in {"": "mean", "_lower": "lower", "_upper": "upper"}.items():
+                    table[ratio + suffix] = np.where(is_slope, np.exp(table[column].to_numpy()), np.nan)
         return table
 
 

@@ -26,7 +26,7 @@ def run(settings: Settings, job: Job) -> Outcome:
         "The checkpoint was of an earlier release's descent, so the learning started again."
     ] * job.checkpoint.is_file()
     with job.driving(quiet=True):
-        prior, warnings, advice, plan = learn_from_table(training, request, compare=True, progress=job.progress)
+        prior, warnings, advice, plan, *_ = learn_from_table(training, request, compare=True, progress=job.progress)
     metrics = {"tilt_weight": prior.tilt_weight, "lam": prior.lam, "worth": prior.worth}
     metrics |= {"converged": bool(prior.converged), "log_evidence": prior.log_evidence}
     metrics |= {metric: (prior.record.scores or {})[name] for name, metric in _METRICS.items()}

@@ -1,0 +1,148 @@
+"""The factors that `by` names, and each row's group in them."""
+
+import dataclasses
+import functools
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from jgprior.data.cells import match_names, tidy
+from jgprior.errors import InputError, suggest
+
+_JOINT = "\x1f"
+"""Between the parts of a nested label. No label has it, for it counts as a space."""
+
+
+def named_factors(by: Sequence[str], available: Collection[str]) -> dict[str, tuple[str, ...]]:
+    """The columns of each factor. "batch/cask" is two: batch, and cask within batch."""
+    factors: dict[str, tuple[str, ...]] = {}
+    for entry in map(tidy, by):
+        parts = [entry] if entry in available else [tidy(part) for part in entry.split("/")]
+        matches = match_names(parts, list(available))
+        if unknown := [part for part in parts if matches[part] is None]:
+            raise InputError(f"`by` names {unknown[0]!r}, which is not a column. {suggest(unknown[0], available)}")
+        path = tuple(matches[part] or "" for part in parts)
+        for depth in range(1, len(path) + 1):
+            if path[:depth] not in factors.values():
+                factors["/".join(path[:depth]) if path[depth - 1] in factors else path[depth - 1]] = path[:depth]
+            elif depth == len(path) and list(map(tidy, by)).count(entry) > 1:
+                raise InputError(f"`by` names {entry!r} twice. Keep one.")
+    if not factors:
+        raise InputError("`by` must name at least one column, whose values say which group a row is in.")
+    return factors
+
+
+def columns_in(factors: Collection[Sequence[str]]) -> list[str]:
+    return list(dict.fromkeys(name for columns in factors for name in columns))
+
+
+def _keys(labels: pd.DataFrame, columns: Sequence[str]) -> tuple[np.ndarray, list[str]]:
+    """Each row's place among the distinct labels, or −1 if any part of its own is missing; and those labels."""
+    parts = [labels[name].array for name in columns]
+    places = np.zeros(len(labels), int)
+    is_missing = np.zeros(len(labels), bool)
+    for part in parts:
+        is_missing |= np.append(part.categories == "", True)[part.codes]
+        places = pd.factorize(places * (len(part.categories) + 1) + part.codes)[0]
+    places[~is_missing], distinct = pd.factorize(places[~is_missing])
+    places[is_missing] = -1
+    examples = np.zeros(len(distinct) + 1, int)
+    examples[places] = np.arange(len(places))
+    texts = (np.asarray(part.categories[part.codes[examples[:-1]]], object) for part in parts)
+    return places, list(map(_JOINT.join, zip(*texts, strict=True)))
+
+
+def _unpadded(label: str) -> str:
+    """Spreadsheets and pandas both read 007 as 7."""
+    return _JOINT.join(part.lstrip("0") or "0" if part.isdigit() else part for part in label.split(_JOINT))
+
+
+def _padded_among(labels: Sequence[str], first_code: int) -> dict[str, int]:
+    """The code of each label that has leading zeros, by the label without them; −1 if there are several."""
+    padded: dict[str, int] = {}
+    for code, label in enumerate(labels, first_code):
+        if (plain := _unpadded(label)) != label:
+            padded[plain] = -1 if plain in padded else code
+    return padded
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Factor:
+    name: str
+    columns: tuple[str, ...]
+    """Its own, after those of any factors that it is nested in."""
+    labels: pd.Index
+    """A group's code is its place here."""
+    is_text: bool = False
+    """Labels such as "7" came as text, and so are given back as text."""
+
+    @classmethod
+    def empty(cls, name: str, columns: Sequence[str], is_text: bool) -> "Factor":
+        return cls(name, tuple(columns), pd.Index([], dtype=object), is_text)
+
+    @functools.cached_property
+    def _padded(self) -> dict[str, int]:
+        return _padded_among(self.labels, 0)
+
+    def _codes_of(self, keys: Sequence[str]) -> np.ndarray:
+        codes = self.labels.get_indexer(pd.Index(keys, dtype=object))
+        if len(self.labels) and len(unknown := np.flatnonzero(codes < 0)):
+            plain = [_unpadded(keys[place]) for place in unknown.tolist()]
+            near = self.labels.get_indexer(pd.Index(plain, dtype=object))
+            codes[unknown] = np.where(near < 0, [self._padded.get(label, -1) for label in plain], near)
+        return codes
+
+    def codes(self, labels: pd.DataFrame) -> np.ndarray:
+        """−1 where the group is unseen, or its label is missing."""
+        places, keys = _keys(labels, self.columns)
+        return np.append(self._codes_of(keys), -1)[places]
+
+    def with_groups_of(self, labels: pd.DataFrame, place: Any) -> tuple["Factor", np.ndarray]:
+        """This factor with any new groups, in the order of their labels; and each row's code. `place` names a row."""
+        places, keys = _keys(labels, self.columns)
+        if (is_missing := places < 0).any():
+            raise InputError(
+                f"The group {self.name!r} is missing in {place(is_missing.argmax())}, and in {is_missing.sum():,} "
+                "row(s) in all. Give each row its group, or drop those rows."
+            )
+        codes = self._codes_of(keys)
+        if not len(unknown := sorted(np.flatnonzero(codes < 0), key=keys.__getitem__)):
+            return self, codes[places]
+        codes[unknown], added = len(self.labels) + np.arange(len(unknown)), [keys[index] for index in unknown]
+        larger = dataclasses.replace(
+            self, labels=pd.Index(np.append(self.labels, np.array(added, object)), dtype=object)
+        )
+        vars(larger)["_padded"] = _padded_among(added, len(self.labels)) | self._padded
+        return larger, codes[places]
+
+    @property
+    def shown(self) -> list[str]:
+        return [label.replace(_JOINT, "/") for label in self.labels]
+
+    def on_unseen(self, labels: pd.DataFrame) -> list[str]:
+        """How many of these rows' groups are."""
+        places, keys = _keys(labels, self.columns)
+        unseen, notes = np.flatnonzero(self._codes_of(keys) < 0), []
+        if len(unseen):
+            examples = ", ".join(repr(keys[index].replace(_JOINT, "/")) for index in unseen[:3])
+            notes.append(
+                f"{len(unseen):,} unseen group(s) of {self.name!r} ({examples}{', …' * (len(unseen) > 3)}), with "
+                f"{np.isin(places, unseen).sum():,} row(s), are predicted by the prior for a new group."
+            )
+        if count := np.sum(places < 0):
+            notes.append(
+                f"The group {self.name!r} is missing in {count:,} row(s), which are predicted as a new group's."
+            )
+        return notes
+
+    def to_json(self) -> dict[str, Any]:
+        return {"name": self.name, "columns": self.columns, "labels": self.labels.tolist(), "is_text": self.is_text}
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> "Factor":
+        labels = pd.Index(stored["labels"], dtype=object)
+        if not labels.is_unique:
+            raise ValueError("two groups have one label")
+        return cls(stored["name"], tuple(stored["columns"]), labels, stored["is_text"])

@@ -1,0 +1,64 @@
+"""`load`: whatever was saved, as the estimator or the prior that it was."""
+
+import contextlib
+from typing import Any
+
+from jgprior.errors import InputError
+from jgprior.estimators.all_groups import GroupedClassifier, GroupedRegressor
+from jgprior.estimators.inputs.frames import labels_of
+from jgprior.estimators.results.carried import CarriedPrior
+from jgprior.estimators.results.fitted import Fitted
+from jgprior.estimators.results.mixed import MixedFit
+from jgprior.estimators.results.opening import opened_with_prior
+from jgprior.estimators.scikit import Classifier, PathLike, Regressor
+
+
+def load(path: PathLike, *, like: Any = None, trial: str | None = None, allow_code: bool = False) -> Any:
+    """The estimator in a saved model or a `jgprior fit` folder, or the prior in a prior file.
+
+    An estimator keeps its prior, likelihood, `levels` and `lam`, so that it can be fitted again.
+
+    Args:
+        like: A network like the one that a flexible prior was learned with, if that was your own.
+        trial: Which one, if the folder has several.
+        allow_code: Import the folder's own model, if it has one. Nothing else ever runs code.
+    """
+    fitted, prior_file = opened_with_prior(path, like=like, trial=trial, allow_code=allow_code)
+    if isinstance(fitted, CarriedPrior):
+        return fitted
+    if isinstance(fitted, MixedFit):
+        return _grouped_like(fitted)._adopt(fitted)
+    carried = None
+    with contextlib.suppress(InputError):  # the prior may need a network of the user's own that the model does not
+        carried = CarriedPrior.load(prior_file, like) if prior_file else None
+    estimator, about = (Regressor if fitted.encoding.classes is None else Classifier)(**_keywords(fitted)), fitted.about
+    estimator.set_params(
+        prior=carried or ("wide" if about.prior_kind == "wide" else None),
+        lam=None if about.lam == (carried.lam if carried else 1) else about.lam,
+    )
+    estimator._carried = carried
+    if estimator.prior is None and about.prior_kind != "default":
+        estimator._lost_prior = about.prior or "a prior"
+    return estimator._adopt(fitted)
+
+
+def _keywords(fitted: Fitted) -> dict[str, Any]:
+    """Those that say what the target is."""
+    encoding, name, about = fitted.encoding, fitted.likelihood_name, fitted.about
+    if encoding.classes is not None:
+        levels = None if about.levels is None else labels_of(about.levels, about.classes or {}).tolist()
+        return {"likelihood": "auto" if name == "classes" else name, "levels": levels}
+    return {"likelihood": name} | ({encoding.role: encoding.extra.name} if encoding.role and encoding.extra else {})
+
+
+def _grouped_like(fit: MixedFit) -> GroupedClassifier | GroupedRegressor:
+    asked = fit.grouping
+    return (GroupedRegressor if fit.encoding.classes is None else GroupedClassifier)(
+        asked.by[0] if len(asked.by) == 1 else list(asked.by),
+        list(asked.varying) if isinstance(asked.varying, tuple) else asked.varying,
+        fit.prior if asked.prior == "held" else asked.prior,
+        asked.flexible,
+        center_scale=asked.center_scale,
+        spread_scale=asked.spread_scale,
+        **_keywords(fit),
+    )

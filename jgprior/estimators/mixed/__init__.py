@@ -1,0 +1,1 @@
+"""Every group at once: the fit, its updates, and its picture."""

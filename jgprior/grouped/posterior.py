@@ -1,0 +1,165 @@
+"""Every group's posterior, given the populations. More rows change it, and leave the populations as they are.
+
+Under one factor, each group weighs the components by the evidence of those of its rows that the populations were not
+learned from. So a group that arrives later is fitted as the prior for a new group would fit it.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from jgprior.errors import InputError
+from jgprior.grouped.chunks import MAX_BYTES
+from jgprior.grouped.crossed import Crossed
+from jgprior.grouped.factor import Factor
+from jgprior.grouped.history import Batch, History
+from jgprior.grouped.parts import Part
+from jgprior.grouped.rows import Table
+from jgprior.grouped.states import States, states_of
+from jgprior.models.likelihoods import Likelihood
+
+
+def _check_memory(parts: Sequence[Part], num_groups: int) -> None:
+    ranks = [part.populations.root.shape[-1] for part in parts]
+    by_group = sum(
+        len(part.doubts) * (rank * (rank + part.doubts.shape[-1] + 2) + 23)
+        for part, rank in zip(parts, ranks, strict=True)
+    )
+    if (needed := 2 * 8 * num_groups * by_group) > MAX_BYTES:
+        raise InputError(
+            f"The posteriors of {num_groups:,} groups would take {needed / 1e9:.1f} GB, and the limit is "
+            f"{MAX_BYTES / 1e9:g} GB. Use fewer columns, or fit the groups in several models under one prior."
+        )
+
+
+def _with_a_blank(table: Table) -> Table:
+    """And a last group of no weight, which stands for any that is unseen."""
+    blank: Any = np.zeros((1, table.x.shape[1]), table.x.dtype), [1.0], [1.0], [0.0], [table.groups.max(initial=-1) + 1]
+    return Table._make(np.concatenate(pair) for pair in zip(table, blank, strict=True))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class OneFactor:
+    likelihood: Likelihood
+    parts: tuple[Part, ...]
+    states: tuple[States, ...]
+    """For each part, with the evidence less that of `learned_from`. The last group is unseen, so its code is −1."""
+    learned_from: tuple[np.ndarray, ...]
+    """For each part, the ln evidence of the groups' first rows, if the populations were learned from them."""
+
+    @classmethod
+    def of(cls, likelihood: Likelihood, parts: Sequence[Part], history: History, *, is_learned: bool) -> "OneFactor":
+        table = _with_a_blank(history.first.table)
+        _check_memory(parts, len(table.sizes))
+        states = [states_of(likelihood, part, table) for part in parts]
+        learned_from = tuple(each.log_evidence[:-1] * is_learned for each in states)
+        for each, own in zip(states, learned_from, strict=True):
+            each.log_evidence[:-1] -= own
+            each.log_evidence[-1] = 0
+        first = cls(likelihood, tuple(parts), tuple(states), learned_from)
+        return first.updated(history, Batch.joined(*history.later)) if history.later else first
+
+    def updated(self, history: History, added: Batch) -> "OneFactor":
+        """`history` has the `added` rows already. Only their groups are fitted again."""
+        touched = np.unique(added.codes[:, 0])
+        num_known = len(self.states[0].mean) - 1
+        _check_memory(self.parts, num_groups := max(num_known, touched[-1] + 1))
+        table, kept = history.of_groups(touched).table, np.minimum(np.arange(num_groups + 1), num_known)
+        states = []
+        for part, old, learned_from in zip(self.parts, self.states, self.learned_from, strict=True):
+            fresh, first = states_of(self.likelihood, part, table), touched[touched < len(learned_from)]
+            fresh.log_evidence[: len(first)] -= learned_from[first]
+            states.append(States._make(leaf.take(kept, axis=0) for leaf in old))
+            for leaf, values in zip(states[-1], fresh, strict=True):
+                leaf[touched] = values
+        return dataclasses.replace(self, states=tuple(states))
+
+    @property
+    def log_evidence(self) -> float:
+        """Of the rows that the populations were not learned from, given those that they were."""
+        joint = np.hstack(
+            [part.log_weights + each.log_evidence for part, each in zip(self.parts, self.states, strict=True)]
+        )
+        peaks = joint.max(1)
+        return float(np.sum(peaks + np.log(np.exp(joint - peaks[:, None]).sum(1))))
+
+    @property
+    def num_failed(self) -> int:
+        return int(np.sum(~np.hstack([each.converged for each in self.states]).all(1)))
+
+    def means(self, codes: Int[Any, "rows 1"]) -> list[tuple[np.ndarray, np.ndarray]]:
+        """For each part, just the `log_evidence` and the `mean` of `at`."""
+        return [(each.log_evidence[codes[:, 0]], each.mean[codes[:, 0]]) for each in self.states]
+
+    def at(self, codes: Int[Any, "rows 1"]) -> list[States]:
+        """For each part."""
+        return [States._make(leaf.take(codes[:, 0], axis=0) for leaf in each) for each in self.states]
+
+
+class _Linked(NamedTuple):
+    """All the effects under one component. Each array ends with zeros, for unseen groups."""
+
+    log_evidence: float
+    converged: bool
+    mean: Float[Any, "size"]
+    mode: Float[Any, "size"]
+    sensitivity: Float[Any, "size doubts"]
+    factor: Factor
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class SeveralFactors:
+    """Rows link the groups, so an update fits them all again, and the components keep their weights."""
+
+    likelihood: Likelihood
+    parts: tuple[Part, ...]
+    blocks: tuple[int, ...]
+    components: tuple[_Linked, ...]
+
+    @classmethod
+    def of(cls, likelihood: Likelihood, part: Part, blocks: Sequence[int], history: History) -> "SeveralFactors":
+        rows, components = history.rows, []
+        crossed = Crossed(likelihood, rows.table, rows.codes, blocks)
+        for component, doubt in enumerate(part.doubts):
+            mode = crossed.mode(part.population(component))
+            shift = 0 if likelihood.is_normal else crossed.skew(mode).shift[0]
+            sensitivity = -mode.factor.solve((crossed.coupling(mode) @ doubt)[None])[0]
+            mean, effects, sensitivity = (
+                np.concatenate([leaf, 0 * leaf[:1]]) for leaf in (mode.effects[0] - shift, mode.effects[0], sensitivity)
+            )
+            components.append(_Linked(mode.log_evidence[0], mode.converged[0], mean, effects, sensitivity, mode.factor))
+        return cls(likelihood, (part,), tuple(blocks), tuple(components))
+
+    def updated(self, history: History, added: Batch) -> "SeveralFactors":
+        return SeveralFactors.of(self.likelihood, self.parts[0], self.blocks, history)
+
+    @property
+    def log_evidence(self) -> float:
+        """Of all the rows, averaged over the components."""
+        return float(np.exp(self.parts[0].log_weights) @ [each.log_evidence for each in self.components])
+
+    @property
+    def num_failed(self) -> int:
+        return (
+            0 if all(each.converged for each in self.components) else int(self.components[0].factor.pattern.counts[0])
+        )
+
+    def _gathered(self, name: str, places: np.ndarray) -> np.ndarray:
+        return np.stack([getattr(each, name)[places.T] for each in self.components], axis=1)
+
+    def means(self, codes: Int[Any, "rows factors"]) -> list[tuple[np.ndarray, np.ndarray]]:
+        mean = self._gathered("mean", self.components[0].factor.pattern.places_of(codes))
+        return [(np.zeros(mean.shape[:2]), mean)]
+
+    def at(self, codes: Int[Any, "rows factors"]) -> list[States]:
+        places = self.components[0].factor.pattern.places_of(codes)
+        covariance = np.moveaxis(np.concatenate([each.factor.covariances(places) for each in self.components]), -1, 0)
+        mean, mode, sensitivity = (self._gathered(name, places) for name in ("mean", "mode", "sensitivity"))
+        zeros = np.zeros((*mean.shape[:2], 1))
+        return [States(zeros[..., 0], zeros[..., 0] == 0, mean, mode, covariance, sensitivity, zeros, zeros, zeros + 1)]
+
+
+Posterior = OneFactor | SeveralFactors
