@@ -3,7 +3,7 @@
 import io
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -28,6 +28,11 @@ Trials = Annotated[str | None, _column("The binomial's trials.")]
 Event = Annotated[str | None, _column("1 if a time's event was seen, 0 if it is censored.")]
 Stderr = Annotated[str | None, _column("Each estimate's known standard error.")]
 Weight = Annotated[str | None, _column("How many times each row counts.")]
+Flexible = Annotated[bool, typer.Option("--flexible", help="Learn curves and features too.")]
+Varying = Annotated[
+    str | None, typer.Option(metavar="COL,COL", help="The slopes that differ between groups; '' for none.")
+]
+Layout = Annotated[list[str] | None, typer.Argument(metavar="[data.read.KEY=VALUE]...", help="The table's layout.")]
 Saved = Annotated[Path, typer.Argument(metavar="DIR|FILE", help="A run folder, a saved model or a prior file.")]
 Trial = Annotated[str | None, typer.Option(metavar="ID", help="Which trial, if the run has several.")]
 Folder = Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.")]
@@ -56,11 +61,14 @@ def run(
         raise typer.Exit(commands.run(loaded, folder, part))
 
 
-def _columns(
-    target: str | None, group: str | None, likelihood: str | None, *roles: str | None
-) -> dict[str, str | None]:
+def _columns(target: str | None, group: str | None, likelihood: str | None, *roles: str | None) -> dict[str, Any]:
     keys = "data.exposure", "data.trials", "data.event", "data.stderr", "data.weight"
     return {"data.target": target, "data.group": group, "likelihood": likelihood, **dict(zip(keys, roles, strict=True))}
+
+
+def _learning(varying: str | None, flexible: bool) -> dict[str, Any]:
+    slopes = None if varying in (None, "auto") else [name.strip() for name in str(varying).split(",") if name.strip()]
+    return {"learn.flexible": flexible or None, "learn.varying": slopes}
 
 
 @app.command()
@@ -69,11 +77,21 @@ def fit(
     target: Annotated[str, _column("The column to predict.")],
     out: Annotated[Path, typer.Option(help="The run folder.")],
     overrides: Overrides = None,
-    prior: Annotated[str | None, typer.Option(metavar="FILE", help="A file from learn-prior, or `wide`.")] = None,
+    prior: Annotated[
+        str | None, typer.Option(metavar="FILE", help="A file from learn-prior, or `wide`; with --by, `ml`.")
+    ] = None,
     certify: Annotated[
         bool, typer.Option("--certify", help="Train a classifier with a certificate of its error.")
     ] = False,
-    group: Annotated[str | None, _column("Names each row's subject, whose rows then count as one unit.")] = None,
+    group: Annotated[
+        str | None,
+        _column("Names each row's subject, whose rows then count as one unit. It pools the groups; see --by."),
+    ] = None,
+    by: Annotated[
+        list[str] | None, _column("Fit each of this column's groups. Repeat it for crossed factors; A/B nests B in A.")
+    ] = None,
+    varying: Varying = None,
+    flexible: Flexible = False,
     likelihood: Likelihood = None,
     exposure: Exposure = None,
     trials: Trials = None,
@@ -85,7 +103,14 @@ def fit(
     from jgprior.cli import tables
 
     options = _columns(target, group, likelihood, exposure, trials, event, stderr, weight)
-    options["prior.name" if prior == "wide" and not Path(prior).exists() else "prior.file"] = prior
+    options["prior.name" if prior in ("wide", "ml") and not Path(prior).exists() else "prior.file"] = prior
+    if (
+        not by
+        and (flexible or varying is not None)
+        and not any(each.startswith("data.by=") for each in overrides or ())
+    ):
+        raise InputError("--varying and --flexible are for a model of all groups. Name their column with --by COL.")
+    options |= {"data.by": by or None, **_learning(varying, flexible)}
     raise typer.Exit(tables.fit(table, out, options | {"task": "certify" if certify else "fit"}, overrides or []))
 
 
@@ -93,9 +118,7 @@ def fit(
 def predict(
     folder: Saved,
     table: Annotated[Path, typer.Argument(help="Columns are matched by name; extra ones are ignored.")],
-    overrides: Annotated[
-        list[str] | None, typer.Argument(metavar="[data.read.KEY=VALUE]...", help="The table's layout.")
-    ] = None,
+    overrides: Layout = None,
     trial: Trial = None,
     allow_code: Annotated[
         bool, typer.Option("--allow-code", help="Import the run's own model, if it has one.")
@@ -130,11 +153,35 @@ def summary(
     folder: Saved,
     mass: Annotated[float, typer.Option(help="Of the intervals.")] = defaults.MASS,
     trial: Trial = None,
+    of: Annotated[
+        str | None,
+        typer.Option(
+            metavar="WHAT",
+            help="For a model of all groups: population (the default), spread, correlations, groups or new-group. "
+            "For a prior: new-group (the default) or population.",
+        ),
+    ] = None,
 ) -> None:
     """Show a model's or a prior's coefficients in the columns' own units; as CSV when piped."""
     from jgprior.cli import models
 
-    models.summary(folder, mass, trial)
+    models.summary(folder, mass, trial, of)
+
+
+@app.command()
+def update(
+    folder: Annotated[Path, typer.Argument(metavar="DIR|FILE", help="From `fit --by`, or a saved grouped model.")],
+    table: Annotated[Path, typer.Argument(help="More rows, of old groups or new.")],
+    out: Annotated[Path, typer.Option(help="A new place, or the same one.")],
+    overrides: Layout = None,
+    trial: Trial = None,
+    weight: Weight = None,
+    again: Annotated[bool, typer.Option("--again", help="Add a table that the model has had already.")] = False,
+) -> None:
+    """Give a model of all groups more rows, without learning its population again."""
+    from jgprior.cli import updating
+
+    updating.update(folder, table, out, overrides or [], trial=trial, weight=weight, again=again)
 
 
 @app.command()
@@ -148,10 +195,8 @@ def learn_prior(
     out: Annotated[Path, typer.Option(help="The prior file. Its run folder is OUT.run.")],
     target: Annotated[str | None, _column("The column to predict.")] = None,
     group: Annotated[str | None, _column("The column that names each row's group.")] = None,
-    flexible: Annotated[bool, typer.Option("--flexible", help="Learn curves and features too.")] = False,
-    varying: Annotated[
-        str | None, typer.Option(metavar="COL,COL", help="The slopes that differ between groups; '' for none.")
-    ] = None,
+    flexible: Flexible = False,
+    varying: Varying = None,
     likelihood: Likelihood = None,
     exposure: Exposure = None,
     trials: Trials = None,
@@ -163,9 +208,7 @@ def learn_prior(
     from jgprior.cli import tables
 
     options = _columns(target, group, likelihood, exposure, trials, event, stderr, weight)
-    slopes = None if varying in (None, "auto") else [name.strip() for name in str(varying).split(",") if name.strip()]
-    learn = {"task": "learn", "learn.flexible": flexible or None, "learn.varying": slopes}
-    raise typer.Exit(tables.learn_prior(arguments, out, options | learn))
+    raise typer.Exit(tables.learn_prior(arguments, out, options | {"task": "learn", **_learning(varying, flexible)}))
 
 
 @app.command()

@@ -1,6 +1,9 @@
 """`predict` and `summary`, on a run folder, a saved model or a prior file."""
 
+import functools
 import sys
+import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +13,11 @@ import pandas as pd
 from jgprior.cli.request import Request
 from jgprior.data.cells import Layout
 from jgprior.data.tables import read_new_rows
-from jgprior.errors import InputError
+from jgprior.errors import FitNote, InputError
 from jgprior.estimators.results.carried import CarriedPrior
 from jgprior.estimators.results.fitted import Fitted
+from jgprior.estimators.results.mixed import MixedFit
 from jgprior.estimators.results.opening import opened
-from jgprior.estimators.results.terms import readable_parameters
 from jgprior.runner.config.schema import Run
 from jgprior.runner.execution import devices
 from jgprior.runner.execution.folder import RunFolder
@@ -22,21 +25,23 @@ from jgprior.runner.report.console import say, show_table
 from jgprior.runner.report.results import to_csv
 
 
+def _opened(path: Path, trial: str | None, allow_code: bool) -> Fitted | CarriedPrior:
+    devices.configure(Run())
+    if isinstance(saved := opened(path, trial=trial, allow_code=allow_code), CarriedPrior):
+        worth = f" It is worth about {saved.worth:.3g} rows, trials or units of exposure."
+        say(f"This is {saved.description}.{worth * bool(np.isfinite(saved.worth))}")
+        for problem in saved.convergence.problems() if saved.convergence else ():
+            say(f"Warning: {problem}", "yellow")
+        return saved
+    for warning in saved.warnings:
+        say(f"Warning: the fit of {path} was flagged: {warning}", "yellow")
+    return saved
+
+
 def open_fitted(path: Path, trial: str | None = None, allow_code: bool = False) -> Fitted:
     """For a prior file, the model of a new group of which nothing has been seen."""
-    devices.configure(Run())
-    if isinstance(found := opened(path, trial=trial, allow_code=allow_code), CarriedPrior):
-        prior = found
-        worth = f" It is worth about {prior.worth:.3g} rows, trials or units of exposure." * bool(
-            np.isfinite(prior.worth)
-        )
-        say(f"This is {prior.description}.{worth}")
-        for problem in prior.convergence.problems() if prior.convergence else ():
-            say(f"Warning: {problem}", "yellow")
-        return prior.without_rows()
-    for warning in found.warnings:
-        say(f"Warning: the fit of {path} was flagged: {warning}", "yellow")
-    return found
+    saved = _opened(path, trial, allow_code)
+    return saved.without_rows() if isinstance(saved, CarriedPrior) else saved
 
 
 def _write(frame: pd.DataFrame) -> None:
@@ -44,9 +49,9 @@ def _write(frame: pd.DataFrame) -> None:
     sys.stdout.buffer.write(to_csv(frame, index=False).encode())
 
 
-def _layout(path: Path, overrides: list[str]) -> Layout:
+def layout_of(path: Path, overrides: list[str], command: str) -> Layout:
     if wrong := [override for override in overrides if not override.startswith("data.read.")]:
-        raise InputError(f"predict takes only data.read.KEY=VALUE, not {wrong[0]!r}.")
+        raise InputError(f"{command} takes only data.read.KEY=VALUE, not {wrong[0]!r}.")
     options: dict[str, Any] = {"data.target": "unused"}
     if path.is_dir():  # the new file may be laid out differently, but its codes for a missing value mean the same
         trained = RunFolder(path).config.trials[0].settings.data.read
@@ -71,7 +76,8 @@ def predict(
 ) -> None:
     """One row for each row of the table, in the target's own labels and units."""
     fitted = open_fitted(path, trial, allow_code)
-    data, classes = read_new_rows(table, fitted.encoding, _layout(path, overrides)), fitted.encoding.classes
+    data = read_new_rows(table, fitted.encoding, layout_of(path, overrides, "predict"), fitted.label_columns)
+    classes = fitted.encoding.classes
     surprises, far = fitted.cautions(data)
     if classes or randomised:
         chances = fitted.randomised_probabilities(data, seed) if randomised else fitted.probabilities(data)
@@ -96,15 +102,43 @@ def predict(
     _write(frame)
 
 
-def summary(path: Path, mass: float, trial: str | None) -> None:
-    fitted = open_fitted(path, trial)
-    frame = fitted.summary(mass).reset_index()
-    if frame.sd.isna().any():
+def _of_prior(prior: CarriedPrior, mass: float, of: str) -> pd.DataFrame:
+    with warnings.catch_warnings(record=True, action="always", category=FitNote) as notes:
+        frame = prior.summary(mass, of=of.replace("-", " "))
+    pointer = " For the population's effects, add --of population." * (of == "new-group")
+    say(" ".join([frame.attrs["shows"] + pointer, *(str(note.message) for note in notes or ())]))
+    return frame.reset_index()
+
+
+def _summaries(saved: Fitted | CarriedPrior, mass: float) -> dict[str, Callable[[], pd.DataFrame]]:
+    """By what they are of. The first is the default."""
+    if isinstance(saved, CarriedPrior):
+        return {of: functools.partial(_of_prior, saved, mass, of) for of in ("new-group", "population")}
+    if not isinstance(saved, MixedFit):
+        return {"coefficients": lambda: saved.summary(mass).reset_index()}
+    return {
+        "population": lambda: _of_prior(saved.prior, mass, "population"),
+        "spread": lambda: saved.spread(mass),
+        "correlations": lambda: saved.correlations().reset_index(allow_duplicates=True),
+        "groups": lambda: saved.group_summary(mass),
+        "new-group": lambda: _of_prior(saved.prior, mass, "new-group"),
+    }
+
+
+def summary(path: Path, mass: float, trial: str | None, of: str | None = None) -> None:
+    saved = _opened(path, trial, allow_code=False)
+    summaries = _summaries(saved, mass)
+    if of is not None and of not in summaries:
+        raise InputError(f"{path} has no summary of {of!r}. Choose --of from: {', '.join(summaries)}.")
+    frame = summaries[of or next(iter(summaries))]()
+    if "coefficients" in summaries and frame.sd.isna().any():
         say("This fit kept only its mode, so there are no intervals. Fit it again to get them.")
-    for name, value in readable_parameters(fitted.encoding, fitted.likelihood, fitted.coefficients().mean).items():
+    if "groups" in summaries and of is None:
+        say("--of spread gives the variation between groups, and --of groups each group's own coefficients.")
+    for name, value in (saved.without_rows() if isinstance(saved, CarriedPrior) else saved).parameters.items():
         say(f"{name.capitalize()}: {value:.4g}")
     if not sys.stdout.isatty():
         _write(frame)
         return
-    cell = lambda value: value if isinstance(value, str) else "" if np.isnan(value) else f"{value:.4g}"
+    cell = lambda value: str(value) if not isinstance(value, float) else "" if np.isnan(value) else f"{value:.4g}"
     show_table(list(frame), [list(map(cell, row)) for row in frame.itertuples(index=False)])

@@ -61,6 +61,12 @@ def _spelled_out(request: Request, settings: schema.Settings, data: Any, cells: 
 def fit(table: Path, out: Path, options: Mapping[str, Any], overrides: list[str]) -> int:
     request = Request(table.stem or "table", [str(table)], options, overrides, (folder := RunFolder(out)).version)
     settings = request.config().trials[0].settings
+    if settings.data.group:
+        say(
+            f"--group pools: one model serves every {settings.data.group!r}, whose rows only stay together when some "
+            "are held out. For each group's own estimates and predictions, use --by.",
+            "cyan",
+        )
     from jgprior.estimators.inputs.setting import MAX_CELLS_IN_FLOAT64
     from jgprior.runner.recipes.sources import load_source
 

@@ -42,6 +42,8 @@ def _read_json(path: Path, fields: Mapping[str, Any], way_out: str) -> dict[str,
         if not isinstance(found, dict):
             raise ValueError("it is not a mapping")
         if found.get("format_version", 1) in _READABLE:
+            if not isinstance(found.get("revision", 0), int):
+                raise ValueError("it has no usable 'revision'")
             for name in (name for name, kind in fields.items() if not isinstance(found.get(name, ...), kind)):
                 raise ValueError(f"it has no usable {name!r}")
     except (ValueError, RecursionError) as error:
@@ -87,8 +89,9 @@ class Folder:
         with held:
             yield
 
-    def arrays_path(self, trial_id: str) -> Path:
-        return self.path / "trials" / f"{trial_id}.npz"
+    def arrays_path(self, trial_id: str, revision: int = 0) -> Path:
+        """Each update of a model is a new revision, which its record names."""
+        return self.path / "trials" / (f"{trial_id}.{revision:d}.npz" if revision else f"{trial_id}.npz")
 
     def prior_path(self, trial_id: str) -> Path:
         return self.path / "trials" / f"{trial_id}.prior.npz"
@@ -110,7 +113,7 @@ class Folder:
     def lost_file(self, record: Record) -> Path | None:
         """A file that this finished trial wrote, if it is now missing or cut short."""
         wrote = {
-            self.arrays_path(record["id"]): "model" in record["details"],
+            self.arrays_path(record["id"], record.get("revision", 0)): "model" in record["details"],
             self.prior_path(record["id"]): "tilt_weight" in record["metrics"],
         }
         return next((path for path, is_needed in wrote.items() if is_needed and not zipfile.is_zipfile(path)), None)
@@ -132,6 +135,14 @@ class Folder:
                 write_arrays(self.arrays_path(record["id"]), arrays)
             write_whole(self.path / "trials" / f"{record['id']}.json", to_json(record))
             self._append(to_json({key: value for key, value in record.items() if key != "details"}))
+
+    def revise(self, record: Record, arrays: Mapping[str, Any]) -> None:
+        """Replace a finished trial. Its old arrays stay until its record names the new, so a kill leaves either."""
+        revision = record.get("revision", 0) + 1
+        with self.lock():
+            write_arrays(self.arrays_path(record["id"], revision), arrays)
+            write_whole(self.path / "trials" / f"{record['id']}.json", to_json(record | {"revision": revision}))
+            self.arrays_path(record["id"], revision - 1).unlink(missing_ok=True)
 
     def _append(self, line: str) -> None:
         with (self.path / "metrics.jsonl").open("ab", buffering=0) as log:

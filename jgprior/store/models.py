@@ -10,7 +10,7 @@ import numpy as np
 
 from jgprior._files import read_arrays, write_arrays
 from jgprior.errors import InputError, suggest
-from jgprior.store.folder import Folder, to_json
+from jgprior.store.folder import Folder, Record, to_json
 
 FORMAT, FORMAT_VERSION = "jgprior model", 1
 GROUPED_VERSION = 2
@@ -29,7 +29,8 @@ def write_model(path: str | os.PathLike[str], stored: StoredModel) -> None:
     write_arrays(Path(path), {"header": np.frombuffer(header.encode(), np.uint8), **stored.arrays})
 
 
-def _from_folder(folder: Folder, trial: str | None) -> StoredModel:
+def finished_record(folder: Folder, trial: str | None) -> Record:
+    """Of the trial that is named, or else of the only one."""
     done = {record["id"]: record for record in folder.records() if record["status"] == "done"}
     if not done:
         raise InputError(f"{folder.path} has no finished trial. Run the command that made it again, to finish it.")
@@ -39,13 +40,18 @@ def _from_folder(folder: Folder, trial: str | None) -> StoredModel:
         )
     if trial is not None and trial not in done:
         raise InputError(f"There is no finished trial {trial!r}. {suggest(trial, done)}")
-    record = done[trial or next(iter(done))]
+    return done[trial or next(iter(done))]
+
+
+def _from_folder(folder: Folder, trial: str | None) -> StoredModel:
+    record = finished_record(folder, trial)
     if not record["details"].get("encoding"):
         raise InputError(f"{folder.path} fitted no model to a table. Read its θ with jgprior.load_run instead.")
     if lost := folder.lost_file(record):
         raise InputError(f"{lost} is missing or damaged. Run the command that made {folder.path} again, to refit it.")
     return StoredModel(
-        record["details"] | {"warnings": record["warnings"]}, read_arrays(folder.arrays_path(record["id"]))
+        record["details"] | {"warnings": record["warnings"]},
+        read_arrays(folder.arrays_path(record["id"], record.get("revision", 0))),
     )
 
 

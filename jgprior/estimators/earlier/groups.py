@@ -49,7 +49,8 @@ class Request:
     n: int = _defaults.Learn.task_rows
     network: Any = None
     """None for a linear prior, `"default"`, or the user's own."""
-    varying: Literal["auto"] | Sequence[str] = "auto"
+    varying: Any = "auto"
+    """`"auto"`, or the names of columns."""
     center_scale: float | None = None
     spread_scale: float | None = None
     vague: float = 0.0

@@ -17,6 +17,7 @@ from jgprior.estimators.earlier.tables import Learned, learn_by_plan, solve_by_p
 from jgprior.estimators.fits import advice
 from jgprior.estimators.fits.fitting import prepared
 from jgprior.estimators.mixed.design import Design, designed, empty_factors, with_weight
+from jgprior.estimators.mixed.residuals import on_residuals
 from jgprior.estimators.mixed.updating import updated
 from jgprior.estimators.records import Grouping
 from jgprior.estimators.results.carried import CarriedPrior
@@ -62,7 +63,7 @@ def _of_learned(design: Design, grouping: Grouping, progress: Progress | None) -
         rows=len(plan.data),
         weight=plan.data.total_weight,
         prior=f"a {'linear' if is_linear else 'flexible'} population learned from these rows",
-        advice=tuple(dict.fromkeys([*learned.advice, *prior.notes])),
+        advice=tuple(dict.fromkeys([*learned.advice, *prior.notes, *on_residuals(fit)])),
     )
     warnings = (*learned.warnings, *fit.problems())
     return fit.but(about=about, warnings=warnings, grouping=fit.grouping.but(log_evidence=log_evidence))

@@ -3,13 +3,17 @@
 import numpy as np
 from scipy.special import ndtri
 
+from jgprior.estimators.fits.advice import LEAST_ROWS
+from jgprior.estimators.results.mixed import MixedFit
 from jgprior.grouped import prediction
 from jgprior.grouped.history import Batch
+from jgprior.grouped.model import has_noise
 from jgprior.grouped.posterior import Posterior
 from jgprior.inference import predictive
 from jgprior.inference.linear import LinearRows
 
 _FARTHEST = 1e-9
+_MAX_CHECKED_ROWS = 4000
 
 
 def quantile_residuals(posterior: Posterior, rows: Batch) -> np.ndarray:
@@ -26,3 +30,26 @@ def quantile_residuals(posterior: Posterior, rows: Batch) -> np.ndarray:
     # The rows seed it, so that rows which arrive one by one do not all get the same draw.
     rng = np.random.default_rng(np.frombuffer((upper[:4] + rows.codes[:4, 0]).tobytes(), np.uint32))
     return ndtri(np.clip(lower + rng.random(len(lower)) * (upper - lower), _FARTHEST, 1 - _FARTHEST))
+
+
+def some_rows(fit: MixedFit) -> Batch:
+    rows = fit.history.rows
+    return rows.take(np.random.default_rng(0).permutation(len(rows.y))[:_MAX_CHECKED_ROWS])
+
+
+def on_residuals(fit: MixedFit) -> list[str]:
+    """Of the fit's own rows. Their residuals are a little too small, so these notes err on the quiet side."""
+    rows, likelihood = some_rows(fit), fit.likelihood
+    if (count := len(rows.y)) < LEAST_ROWS or likelihood.has_classes:
+        return []
+    z = quantile_residuals(fit.posterior, rows)
+    variance = np.mean(z**2)
+    if likelihood.is_discrete and not has_noise(likelihood) and variance > 1.1 + 4 * (2 / count) ** 0.5:
+        way = "the likelihood negative_binomial, or " * (likelihood.role == "exposure")
+        return [
+            f"The counts vary {variance:.1f} times as much as the likelihood allows, so the intervals are too narrow. "
+            f"Try {way}a further factor in `by` with a level for each row."
+        ]
+    is_heavy = np.mean(z**4) / variance**2 > 4 + 4 * (24 / count) ** 0.5
+    has_choice = likelihood.is_normal and has_noise(likelihood)
+    return ["The residuals have heavy tails. Try the likelihood student_t."] * bool(is_heavy and has_choice)

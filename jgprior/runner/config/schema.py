@@ -85,6 +85,8 @@ class Data(Code):
     """The table's column to predict."""
     group: str | None = None
     """The column that says which task a row belongs to. No group is split between training and testing."""
+    by: list[str] = []
+    """The columns that name each row's groups, for a model of all of them; `batch/cask` nests one in another."""
     types: dict[str, Literal["number", "category", "ignore"]] = {}
     """How to read a column, where the guess is wrong."""
     exposure: str | None = None
@@ -108,6 +110,11 @@ class Data(Code):
     """Rows set aside for a prior's reference."""
     train_on_pool: bool = False
     """Add the pool to the training rows: the baseline that reads the same labels as a prior built on it."""
+
+    @pydantic.field_validator("by", mode="before")
+    @classmethod
+    def _one_or_several(cls, given: Any) -> Any:
+        return [given] if isinstance(given, str) else given
 
     @property
     def roles(self) -> dict[str, str]:
@@ -133,9 +140,10 @@ class Model(Code):
 class Prior(Code):
     """The prior, which sits on a normal base."""
 
-    built_in = (*catalog.PRIORS, *TABLE_PRIORS)
+    built_in = (*catalog.PRIORS, *TABLE_PRIORS, "ml")
     name: str = "none"
-    """A built-in name or an import path. `none` is the base alone. `auto` and `wide` are the estimators' priors."""
+    """A built-in name or an import path. `none` is the base alone. `auto` and `wide` are the estimators' priors,
+    and `ml` is maximum likelihood under `data.by`."""
     strength: float = Field(default=1.0, ge=-1)
     """In the prior's own unit; for the priors that the theory sizes, 1 is the theory's value. With `jensen_gap` and
     `map` it may go down to −1, which gives a training objective for wrong labels."""
@@ -346,15 +354,16 @@ FAMILY_KEYS = ("family", "inner", "num_tasks", "validation", "learning_rate", "l
 
 
 class Learn(Section):
-    """For `task: learn` and `prior.base: learned`."""
+    """For `task: learn` and `prior.base: learned`. `data.by` takes `flexible`, `varying` and the two scales."""
 
     method: Literal["family", "auto", "descent"] = "family"
     """`family` trains the family below, for any model. For a table, `auto` is `estimators.learn_prior`, and
     `descent` is the same with `num_steps` as a cap."""
     flexible: bool = False
     """Learn a mean, features and noise with a small network too."""
-    varying: Literal["auto"] | list[str] = "auto"
-    """The columns whose slopes differ between groups. `auto` is every one that varies within a group."""
+    varying: Literal["auto"] | list[str] | dict[str, list[str]] = "auto"
+    """The columns whose slopes differ between groups; under `data.by`, they can be given by factor. `auto` is every one
+    that varies within a group, or none if there are several factors."""
     center_scale: PositiveFloat | None = None
     """Of the hyperprior on the groups' mean."""
     spread_scale: PositiveFloat | None = None
@@ -485,7 +494,9 @@ class Settings(Section):
 
     @property
     def uses_estimators(self) -> bool:
-        return self.task == "fit" and (self.inference.name == "auto" or self.prior.name in TABLE_PRIORS)
+        return self.task == "fit" and (
+            self.inference.name == "auto" or self.prior.name in TABLE_PRIORS or bool(self.data.by)
+        )
 
     @pydantic.model_validator(mode="before")
     @classmethod
@@ -510,9 +521,24 @@ class Settings(Section):
             raise ValueError(f"there is no method {name!r}. {suggest(str(name), METHODS)}")
         return METHODS[name].model_validate(given)
 
+    def _check_groups(self) -> None:
+        prior, where = self.prior, "on a model of all groups (--by, data.by)"
+        if self.task != "fit" or not self.data.is_table:
+            raise ValueError("data.by (--by) is for fitting a table's file. A certificate or a prior takes data.group.")
+        if prior.name not in ("none", "auto", "ml") or (prior.name == "ml" and prior.file):
+            raise ValueError("under data.by (--by), the prior is the default, ml, or a file from learn-prior.")
+        taken = "flexible", "varying", "center_scale", "spread_scale"
+        unused = [f"learn.{key}" for key in Learn.model_fields if key not in taken]
+        self._refuse_if_set([*unused, "data.group", *["inference"] * (self.inference.name != "auto")], where)
+        self._refuse_if_set([] if prior.file else ["lam", "prior.tilt_weight"], where)
+
     @pydantic.model_validator(mode="after")
     def _consistent(self) -> Self:
         prior, data = self.prior, self.data
+        if data.by:
+            self._check_groups()
+        elif prior.name == "ml":
+            raise ValueError("the prior ml is for a model of all groups. Name their column with --by (data.by).")
         reads = prior.reference if prior.name in catalog.PRIORS_WITH_REFERENCE else None
         if reads == "teacher" and self.select.by == "cross_validation" and (self.select.strength or self.select.lam):
             raise ValueError("the teacher is fitted to the validation rows too. Remove `select`, and use a grid.")
@@ -543,7 +569,7 @@ class Settings(Section):
             unused += {"certify": ["lam"], "learn": ["prior.file"]}.get(self.task, [])
             self._refuse_if_set(unused, f"on the task {self.task}")
         if self.uses_estimators:
-            if prior.name not in TABLE_PRIORS and not (prior.name == "none" and prior.file):
+            if prior.name not in TABLE_PRIORS and not (prior.name == "none" and prior.file) and not data.by:
                 raise ValueError("inference: auto needs the prior auto or wide, or a prior.file.")
             unused = ["model", "select", "temperature", "log_marginal", "metrics", "data.pool", "prior.strength"]
             self._refuse_if_set(

@@ -25,13 +25,11 @@ _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 
 def _task(trial: Trial) -> Any:
     settings = trial.settings
-    name = (
-        "table"
-        if settings.uses_estimators
-        else "learn_table"
-        if settings.task == "learn" and settings.learn.uses_estimators
-        else settings.task
-    )
+    name: str = settings.task
+    if settings.uses_estimators:
+        name = "mixed" if settings.data.by else "table"
+    elif settings.task == "learn" and settings.learn.uses_estimators:
+        name = "learn_table"
     return importlib.import_module(f"jgprior.runner.tasks.{name}")
 
 

@@ -92,6 +92,7 @@ def _load(described: str, encoding: Encoding | None, likelihood: str, judges: An
             encoding=encoding,
             roles=stored | data.roles if stored.keys() >= data.roles.keys() - {"weight"} else data.roles,
             judges=judges,
+            by=data.by,
         )
     if data.name not in catalog.SIMULATORS and not catalog.is_import_path(data.name):
         return _as_asked(catalog.call(named.load, data.args, name=data.name), likelihood)

@@ -8,7 +8,7 @@ from typing import Any
 
 from jgprior._files import write_whole
 from jgprior.runner.config import yaml_text
-from jgprior.runner.report import single, tables
+from jgprior.runner.report import mixed, single, tables
 from jgprior.runner.report.results import Run
 
 
@@ -58,10 +58,12 @@ def write_report(run: Run, *, exports: bool = False) -> Path:
         "config": yaml_text.dump(run.config.resolved()),
     }
     details = only["details"] if only else {}
-    if exports or not details.keys() & {"report", "prior_report"}:
+    if exports or not details.keys() & {"report", "prior_report", "mixed_report"}:
         page = _study_page(run, exports, **common)
     if only and "report" in details:
         page = single.fit_page(only, **common)
+    elif only and "mixed_report" in details:
+        page = mixed.mixed_page(only, **common)
     elif only and "prior_report" in details:
         page = single.prior_page(details["prior_report"], only["warnings"], details["about"]["advice"], **common)
     write_whole(run.folder.path / "report.html", page)

@@ -28,9 +28,10 @@ class Run:
         trial = self.results.index[trial] if isinstance(trial, int) else trial
         if trial not in self.results.index:
             raise InputError(f"There is no trial {trial!r}. {suggest(str(trial), self.results.index)}")
-        if not self.folder.arrays_path(str(trial)).is_file():
+        path = self.folder.arrays_path(str(trial), self.records.get(str(trial), {}).get("revision", 0))
+        if not path.is_file():
             raise InputError(f"Trial {trial} has no stored θ: it is {self.results.status[trial]}, or fits none.")
-        return read_arrays(self.folder.arrays_path(str(trial)))
+        return read_arrays(path)
 
     def thetas(self, trial: str | int = 0, *, like: Any = None) -> Any:
         """A trial's θ by its id or row number, with a leading axis of draws (one draw for MAP).

@@ -42,7 +42,7 @@ def _ends(row: Row | None) -> list[float]:
     return found if all(map(math.isfinite, found)) else []
 
 
-def _line(name: str, row: Row, other: Row | None, span: Sequence[float]) -> dict[str, Any]:
+def line(name: str, row: Row, other: Row | None, span: Sequence[float]) -> dict[str, Any]:
     low, high = min(span, default=0), max(span, default=0)
     place = lambda value: round(4 + 92 * min(max((value - low) / ((high - low) or 1), -0.04), 1.04), 1)
     between = lambda each, key="": f"{figure(each[key + 'lower'])} to {figure(each[key + 'upper'])}"
@@ -59,14 +59,14 @@ def _line(name: str, row: Row, other: Row | None, span: Sequence[float]) -> dict
     }
 
 
-def _coefficients(rows: Mapping[str, Row], prior: Mapping[str, Row]) -> dict[str, Any]:
+def coefficients(rows: Mapping[str, Row], prior: Mapping[str, Row]) -> dict[str, Any]:
     shown = list(rows.items())[:_MAX_TERMS]
-    lines = [_line(name, row, prior.get(name), [0, *_ends(row), *_ends(prior.get(name))]) for name, row in shown]
+    lines = [line(name, row, prior.get(name), [0, *_ends(row), *_ends(prior.get(name))]) for name, row in shown]
     ratio = next((key.replace("_", " ") for _, row in shown[:1] for key in row if key.endswith("_ratio")), None)
     return {"coefficients": lines, "hidden": len(rows) - len(shown), "ratio": ratio}
 
 
-def _likelihood(name: str) -> dict[str, str]:
+def likelihood_words(name: str) -> dict[str, str]:
     return dict(
         zip(
             ("likelihood", "scale"),
@@ -76,11 +76,14 @@ def _likelihood(name: str) -> dict[str, str]:
     )
 
 
+def inputs_of(encoding: Mapping[str, Any]) -> str:
+    names = list(dict.fromkeys(column["name"] for column in encoding["columns"]))
+    return ", ".join(names[:8]) + f" and {len(names) - 8} more columns" * (len(names) > 8) or "no inputs"
+
+
 def fit_page(record: Mapping[str, Any], **common: Any) -> str:
     details = record["details"]
     report, encoding = details["report"], details["encoding"]
-    names = list(dict.fromkeys(column["name"] for column in encoding["columns"]))
-    inputs = ", ".join(names[:8]) + f" and {len(names) - 8} more columns" * (len(names) > 8) or "no inputs"
     kind = (
         details["likelihood"]
         if details["likelihood"] != "auto"
@@ -89,8 +92,8 @@ def fit_page(record: Mapping[str, Any], **common: Any) -> str:
         else "normal"
     )
     values = {
-        **_likelihood(kind),
-        **_coefficients(report.get("coefficients", {}), report.get("prior_coefficients", {})),
+        **likelihood_words(kind),
+        **coefficients(report.get("coefficients", {}), report.get("prior_coefficients", {})),
     }
     if "loss" in report:
         gain, error = map(float, report["gain"])
@@ -107,7 +110,7 @@ def fit_page(record: Mapping[str, Any], **common: Any) -> str:
     return render(
         "fit.html",
         target=encoding["target"]["name"],
-        inputs=inputs,
+        inputs=inputs_of(encoding),
         about=details["about"],
         report=report,
         warnings=record["warnings"],
@@ -124,10 +127,10 @@ def prior_page(report: Mapping[str, Any], warnings: Sequence[str], advice: Seque
         ends, means = _ends(row), [float(each["mean"]) for each in groups.values()]
         # A group with few rows has an interval that would squeeze the others, so it may run off the edge.
         span = [*means, *(end + (end - ends[1]) / 2 for end in ends)]
-        lines = [_line(label, each, None, span) for label, each in groups.items()]
-        forests.append((term, [*lines, _line("a new group", row, None, span) | {"is_prior": True}]))
+        lines = [line(label, each, None, span) for label, each in groups.items()]
+        forests.append((term, [*lines, line("a new group", row, None, span) | {"is_prior": True}]))
     units = {"trials": "trials", "exposure": "units of exposure"}.get(report["role"], "rows")
-    values = _likelihood(report["likelihood"]) | _coefficients(report["coefficients"], {})
+    values = likelihood_words(report["likelihood"]) | coefficients(report["coefficients"], {})
     return render(
         "prior.html", report=report, warnings=warnings, advice=advice, forests=forests, units=units, **values, **common
     )

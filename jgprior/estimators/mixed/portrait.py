@@ -1,0 +1,140 @@
+"""A model of all groups as its report shows it, in plain JSON of a bounded size."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy.special import ndtri
+
+from jgprior._core.precision import in_float64
+from jgprior._defaults import MASS
+from jgprior.data.encoding import Column
+from jgprior.estimators.fits.advice import curved_column
+from jgprior.estimators.mixed.residuals import quantile_residuals, some_rows
+from jgprior.estimators.results.mixed import MixedFit
+from jgprior.estimators.results.terms import encoded
+from jgprior.grouped import prediction
+from jgprior.grouped.history import Batch
+from jgprior.inference import predictive
+from jgprior.inference.linear import LinearRows
+
+_MAX_TERMS, _MAX_RANKED = 4, 10_000
+_MAX_INPUTS, _MAX_LEVELS, _STEPS = 4, 8, 25
+_SHOWN_GROUPS, _SHOWN_ROWS = 5, 30
+_BINS = 12
+
+
+def _rankings(table: pd.DataFrame) -> list[dict[str, Any]]:
+    rankings = []
+    for factor, own in table.groupby("factor", sort=False):
+        for term in pd.unique(own.term)[:_MAX_TERMS]:
+            ranked = own[own.term == term].sort_values("mean", kind="stable")
+            shown = ranked.iloc[np.linspace(0, len(ranked) - 1, min(len(ranked), _MAX_RANKED)).round().astype(int)]
+            columns = {name: shown[name].to_numpy() for name in ("mean", "lower", "upper")}
+            rankings.append(
+                {"factor": factor, "term": term, "count": len(ranked), "groups": list(map(str, shown.group))} | columns
+            )
+    return rankings
+
+
+def _outcome_name(fit: MixedFit) -> str:
+    name, classes = fit.encoding.target.name, fit.encoding.classes
+    if classes:
+        return f"chance that {name} is {classes[-1]}"
+    by_role = {"trials": f"{name} a trial", "exposure": f"{name} a unit of exposure"}
+    return f"median {name}" if fit.likelihood.is_censored else by_role.get(fit.encoding.role or "", name)
+
+
+def _outcomes(fit: MixedFit, x: np.ndarray, codes: np.ndarray) -> np.ndarray:
+    """What `_outcome_name` says, for encoded rows."""
+    ask = lambda *question: prediction.ask(fit.posterior, LinearRows.of(x, *np.ones((2, len(x)))), codes, *question)
+    if fit.encoding.classes:
+        return ask(predictive.probabilities)[:, -1]
+    if fit.likelihood.is_censored:
+        return ask(predictive.quantile, np.full(len(x), 0.5))
+    return ask(predictive.mean_and_sd)[:, 0] * fit.encoding.target.scale + fit.encoding.target.mean
+
+
+def _shown_groups(fit: MixedFit) -> list[int]:
+    """Some of the larger ones, from the lowest to the highest at the average row."""
+    sizes = np.bincount(fit.history.rows.codes[:, 0])
+    larger = np.flatnonzero(sizes >= np.median(sizes))
+    codes = np.full((len(larger), len(fit.factors)), -1)
+    codes[:, 0] = larger
+    ranked = larger[np.argsort(_outcomes(fit, np.zeros((len(larger), fit.encoding.num_features)), codes))]
+    return list(dict.fromkeys(ranked[(np.linspace(0.05, 0.95, _SHOWN_GROUPS) * len(ranked)).astype(int)].tolist()))
+
+
+def _curve(fit: MixedFit, column: Column, groups: dict[int, Batch]) -> dict[str, Any]:
+    """A group's line covers its own rows' range, with its other inputs at its own average."""
+    is_own = fit.encoding.features_of([column.name])
+    levels = [column.levels[k] for k in sorted(np.argsort(column.shares)[-_MAX_LEVELS:])] if column.levels else []
+
+    def features(places: np.ndarray) -> np.ndarray:
+        values = pd.Categorical([levels[int(place)] for place in places]) if levels else places
+        return encoded(fit.encoding, column.name, values)
+
+    def line(places: np.ndarray, typical: np.ndarray, group: int) -> dict[str, Any]:
+        codes = np.full((len(places), len(fit.factors)), -1)
+        codes[:, 0] = group
+        return {
+            "x": places,
+            "y": _outcomes(fit, np.where(is_own, features(places), typical), codes) if len(places) else [],
+        }
+
+    everywhere = np.arange(len(levels)) if levels else np.linspace(column.low or 0, column.high or 0, _STEPS)
+    lines = []
+    for group, rows in groups.items():
+        if levels:
+            matches = np.isclose(rows.x[:, None, is_own], features(everywhere)[:, is_own], atol=1e-5).all(-1)
+            places, own = everywhere[matches.any(0)], np.where(matches.any(1), matches.argmax(1), np.nan)
+        else:
+            own = rows.x[:, is_own][:, 0] * column.scale + column.mean
+            places = np.unique(np.linspace(own.min(), own.max(), _STEPS))
+        is_drawn = np.isfinite(own) & (np.arange(len(own)) % (len(own) // _SHOWN_ROWS + 1) == 0)
+        is_drawn &= not (fit.encoding.classes or fit.likelihood.is_censored)
+        target = rows.y * fit.encoding.target.scale + fit.encoding.target.mean
+        seen = target / np.where(fit.likelihood.is_discrete & (rows.column > 0), rows.column, 1)
+        points = {"label": fit.factors[0].shown[group], "rows": [own[is_drawn], seen[is_drawn]]}
+        lines.append(line(places, rows.x.mean(0), group) | points)
+    return {"input": column.name, "levels": levels, "population": line(everywhere, 0 * is_own, -1), "groups": lines}
+
+
+def _curves(fit: MixedFit) -> list[dict[str, Any]]:
+    usable = [each for each in fit.encoding.by_name.values() if (len(each.levels) > 1 if each.levels else each.scale)]
+    main = sorted(usable, key=lambda column: -fit.about.doubts.get(column.name, 0))[:_MAX_INPUTS]
+    groups = {group: fit.history.of_groups(np.array([group])) for group in (_shown_groups(fit) if main else ())}
+    return [_curve(fit, column, groups) for column in main]
+
+
+def _checks(fit: MixedFit) -> dict[str, Any]:
+    rows = some_rows(fit)
+    z, fitted = quantile_residuals(fit.posterior, rows), _outcomes(fit, rows.x, rows.codes)
+    levels = (np.arange(count := min(len(z), 100)) + 0.5) / count
+    bins = np.array_split(np.argsort(fitted), max(min(_BINS, len(z) // 10), 1))
+    return {
+        "rows": len(z),
+        "quantiles": [ndtri(levels), np.quantile(z, levels, method="inverted_cdf")],
+        "bins": [[fitted[each].mean(), z[each].mean(), z[each].std()] for each in bins],
+        "inside": np.mean(np.abs(z) < ndtri((1 + MASS) / 2)),
+        "curved": curved_column(fit.encoding, rows.x, z),
+    }
+
+
+@in_float64()
+def portrait(fit: MixedFit) -> dict[str, Any]:
+    has_correlations = fit.overview.correlations is not None and 1 < len(fit.overview.correlations) <= 8
+    return {
+        "likelihood": fit.likelihood.name,
+        "factors": {factor.name: len(factor.labels) for factor in fit.factors},
+        "later_rows": sum(len(batch.y) for batch in fit.history.later) * bool(len(fit.history.first.y)),
+        "is_flexible": any(member.warp is not None for member in fit.prior.members),
+        "effects": fit.summary(MASS).to_dict("index"),
+        "spread": fit.spread(MASS).to_dict("records"),
+        "correlations": fit.correlations().to_dict("index") if has_correlations else {},
+        "parameters": fit.parameters,
+        "rankings": _rankings(fit.group_summary(MASS)),
+        "outcome": _outcome_name(fit),
+        "curves": _curves(fit),
+        "checks": _checks(fit),
+    }
