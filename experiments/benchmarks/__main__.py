@@ -17,6 +17,7 @@ NAMES = (
     "learning",
     "mixed_models",
     "groups",
+    "all_groups",
     "group_sizes",
     "few_groups",
     "fine_tuning",

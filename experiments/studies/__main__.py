@@ -20,6 +20,7 @@ NAMES = (
     "noisy_labels",
     "narrowing",
     "few_groups",
+    "all_groups",
     "counts_and_ratings",
     "certificate_coverage",
 )

@@ -23,7 +23,7 @@ def one_set(count: int, spread: str, seed: int) -> display.Row:
     estimates = rng.normal(effects[1:], studies.se)
     with warnings.catch_warnings(action="ignore"):  # a set counts whether or not it was flagged
         prior = learn_prior(studies, estimates, stderr="se", center_scale=2, spread_scale=1, random_state=seed)
-    interval = prior.summary(0.9).loc["intercept"]
+    interval = prior.summary(0.9, of="new group").loc["intercept"]
     is_covered = interval.lower < effects[0] < interval.upper
     return {"spread": spread, "groups": count, "covered": float(is_covered), "converged": float(prior.converged)}
 

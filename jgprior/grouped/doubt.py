@@ -26,6 +26,8 @@ Energy = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
 
 _MANY_GROUPS = 100
 """For each varying coefficient. The doubt then adds about a hundredth to a new group's variance."""
+_FEW_GROUPS = 15
+"""With fewer, even weights can hide how the doubt about the mean grows with the spread, and draws cost little."""
 _EVEN_WEIGHTS = 0.9
 _LEAST_PARTICLES = 32
 _SWEEPS = 8, 32
@@ -180,7 +182,7 @@ def doubt_about(solution: Solution, rng: np.random.Generator, num_draws: int | N
     wanted = MAX_LANES if not num_effects else 2560 // counts.min()
     count = 2 * (int(np.clip(min(wanted, _MILLISECONDS / (_CALLS * cost)), _LEAST_PARTICLES, MAX_LANES)) // 2)
     particles = Particles.at(target, even_draws(count, size, rng))
-    if effective_share(-particles.excess) > _EVEN_WEIGHTS:
+    if effective_share(-particles.excess) > _EVEN_WEIGHTS and not (num_effects and counts.min() < _FEW_GROUPS):
         return _gaussian(solution, num_draws, rng)
 
     def features(particles: Particles) -> np.ndarray:

@@ -14,7 +14,7 @@ from jgprior.priors.gaussians import Gaussians, lower_root
 
 _FEW_ROWS, MANY_ROWS = 32, 2048
 """The two sizes of block that are ever compiled."""
-_FEW_ATOMS, _ATOMS_AT_ONCE = 16, 128
+_FEW_ATOMS, _ATOMS_AT_ONCE = (16, 64), 128
 _NEWTON_STEPS = 10
 
 
@@ -68,7 +68,7 @@ class Predictive(NamedTuple):
         """`question(predictive, values)` over blocks of a fixed shape, so that it compiles once."""
         count, rows = self.column.shape
         size = _FEW_ROWS if rows < MANY_ROWS else MANY_ROWS
-        step = _ATOMS_AT_ONCE if 2 * count >= _ATOMS_AT_ONCE else _FEW_ATOMS
+        step = next((few for few in _FEW_ATOMS if count <= few), _ATOMS_AT_ONCE)
         atoms = np.arange(-(-count // step) * step) % count
 
         def block(start: int) -> Any:

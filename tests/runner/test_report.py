@@ -1,4 +1,4 @@
-"""The pages of one fit and of one prior, in a real browser."""
+"""The pages of one fit, of one prior and of all groups, in a real browser."""
 
 import os
 import re
@@ -54,3 +54,17 @@ def test_a_certified_classifier(cli, browser):
     x.assign(y=y).to_csv("t.csv", index=False)
     cli("fit", "t.csv", "--target=y", "--out=out", "--certify", "certify.method=hold_out")
     assert "for the fixed predictor" in read(browser, "out/report.html")
+
+
+@pytest.mark.parametrize(("name", "count"), [("weibull", 15), ("ordinal", 15), ("normal", 10_000)])
+def test_all_groups(cli, browser, name, count):
+    rng, family = np.random.default_rng(0), FAMILIES[name]
+    site = np.arange(count).repeat(3 if count > 100 else 20)
+    x, y, _ = family.table(rng, len(site), rng.normal(size=count)[site])
+    x.assign(outcome=y, site=site).to_csv("t.csv", index=False)
+    cli("fit", "t.csv", "--target=outcome", "--by=site", "--varying=", "--prior=ml", "--out=out", *family.flags)
+    text = read(browser, "out/report.html")
+    assert all(
+        part in text for part in (f"{count:,} groups of site", "city[Oslo]", "rank", "curves", "Residual checks")
+    )
+    assert Path("out/report.html").stat().st_size < 500_000
