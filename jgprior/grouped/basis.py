@@ -6,6 +6,7 @@ alike does not crush the large, opposite slopes of correlated ones, such as an a
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +17,9 @@ from jgprior.models.likelihoods import Likelihood
 
 _NEGLIGIBLE = 1e-11
 """A share of a column's variance that is taken for rounding."""
+_BACKFITS = 20
+_LEAST_START = 0.05
+"""Of an sd, beside the residuals' own. An sd of zero is stationary, so a search must not start there."""
 _ENTRIES_AT_ONCE = 2**20
 
 
@@ -75,6 +79,23 @@ class Moments(NamedTuple):
         error = np.append(slopes @ fit, -1)
         variance = max(error @ self.within @ error, 1e-12 * self.total[-1, -1])
         return np.r_[self.mean[-1], fit], math.sqrt(variance)
+
+
+def rough_spreads(residuals: np.ndarray, weights: np.ndarray, factors: Sequence[np.ndarray]) -> tuple[np.ndarray, float]:
+    """Each factor's sd and the noise's, by backfitting shrunken group means. It ignores how the factors' errors covary."""
+    effects = [np.zeros(codes.max() + 1) for codes in factors]
+    variances = np.full(len(factors), noise := np.average(residuals**2, weights=weights))
+    least = _LEAST_START**2 * noise
+    for _ in range(_BACKFITS):
+        used = 0.0
+        for index, codes in enumerate(factors):
+            residuals, counts = residuals + effects[index][codes], np.bincount(codes, weights)
+            shares = counts / (counts + noise / variances[index])
+            effects[index] = shares * np.bincount(codes, weights * residuals) / counts
+            variances[index] = max(effects[index] @ effects[index] / shares.sum(), least)
+            residuals, used = residuals - effects[index][codes], used + shares.sum()
+        noise = max(weights @ residuals**2 / max(weights.sum() - used, 1), least / 1e6)
+    return np.sqrt(variances), math.sqrt(noise)
 
 
 def _independent(correlation: np.ndarray) -> np.ndarray:

@@ -44,7 +44,10 @@ class Curvature(NamedTuple):
         if coordinates.blocks:  # the mean is known only as well as the smallest factor allows, but each sd by its own
             sds = np.linalg.norm(coordinates.triangles(vector[None])[0], axis=1)
             weights = [np.abs(survey.weights[factor]) for factor in coordinates.factor_of_effect]
-            by_effect = np.array([np.sum(each / (1 + each * sd**2)) for each, sd in zip(weights, sds, strict=True)])
+            precisions = [each / (1 + each * sd**2) for each, sd in zip(weights, sds, strict=True)]
+            # Fisher's information about an sd, which vanishes at zero, and so is given a floor.
+            by_effect = np.array([p @ np.maximum(2 * p * sd**2, 0.2) for p, sd in zip(precisions, sds, strict=True)])
+            diagonal[places.own] += objective.evidence.total_weight
         diagonal[places.diagonal.start :] += np.concatenate(coordinates.rough_curvature(vector, by_effect))
         diagonal[places.own] += objective.evidence.total_weight
         diagonal[places.levels] += objective.evidence.num_groups / 4

@@ -150,6 +150,14 @@ def _inverted(matrices: Float[Any, "lanes count size size"]) -> tuple[np.ndarray
     return inverses, log_determinants
 
 
+def _product(left: Any, right: Any) -> np.ndarray:
+    """Of sparse matrices, as a dense one. The cores share its rows."""
+    if left.nnz < _ENTRIES_AT_ONCE // 8:
+        return (left @ right).toarray()
+    cuts = np.linspace(0, left.shape[0], 9).astype(int)
+    return np.vstack(list(threads().map(lambda start, end: (left[start:end] @ right).toarray(), cuts[:-1], cuts[1:])))
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Factor:
     """Of each lane's H."""
@@ -171,7 +179,7 @@ class Factor:
 
         shape = len(by_row), pattern.num_bins, pattern.width, pattern.width
         tail = pattern.by_tail_pair(tails[:, :, ~pattern.in_head]).reshape(shape)
-        tail -= (pattern.matrix(across).T.tocsr() @ pattern.matrix(links, within_bins=True)).toarray().reshape(shape)
+        tail -= _product(pattern.matrix(across).T.tocsr(), pattern.matrix(links, within_bins=True)).reshape(shape)
         np.einsum("...ii->...i", tail)[:] += 1
         tail_inverse, tail_log_determinant = _inverted(tail)
         return cls(pattern, head_inverse, links, tail_inverse, head_log_determinant + tail_log_determinant)

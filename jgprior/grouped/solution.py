@@ -11,7 +11,7 @@ from jaxtyping import Bool, Float, Int
 
 from jgprior.errors import FitError, InputError
 from jgprior.grouped import optimum
-from jgprior.grouped.basis import Moments, class_contrasts
+from jgprior.grouped.basis import Moments, class_contrasts, rough_spreads
 from jgprior.grouped.chunks import Chunks
 from jgprior.grouped.convergence import Convergence
 from jgprior.grouped.coordinates import MAX_DIAGONAL, MAX_FULL, Coordinates
@@ -117,6 +117,11 @@ class Model:
             own[0] = math.log(max(noise, is_noise_open * unit / 4) or unit)
         num_intercepts = contrasts.shape[1]
         sds = unit * np.where(ranks(coordinates.factor_of_effect) < num_intercepts, *_START_SDS)
+        if others and likelihood.is_normal and has_noise(likelihood):  # a step of theirs is costly, so start near the end
+            residuals = table.y - table.x @ (whitening[1:] @ mean) - whitening[0] @ mean
+            factors = [table.groups, *(other.codes for other in others)]
+            sds[ranks(coordinates.factor_of_effect) == 0], noise = rough_spreads(residuals, table.weights, factors)
+            own[0] = math.log(noise)
         density = hyperprior and functools.partial(
             Density.of, hyperprior, num_intercepts=num_intercepts, is_noise_open=is_noise_open
         )

@@ -120,7 +120,7 @@ def test_intervals_include_the_doubt_about_the_population():
     shrinkage, average = errors**2 / (errors**2 + spread**2), lambda values: np.average(values, 0, weights)
     centres = shrinkage * mean + (1 - shrinkage) * y
     sds = np.sqrt(average(shrinkage * spread**2 + (centres - average(centres)) ** 2))
-    np.testing.assert_allclose(model.group_summary()["mean"], average(centres), atol=0.3)
+    np.testing.assert_allclose(model.group_summary()["mean"], average(centres), atol=0.25)
     np.testing.assert_allclose(model.group_summary().sd, sds, rtol=0.04)
     assert model.summary().sd.item() == pytest.approx(average((mean - average(mean)) ** 2).item() ** 0.5, rel=0.04)
 

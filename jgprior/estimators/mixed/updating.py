@@ -95,7 +95,7 @@ def updated(fit: MixedFit, data: Dataset) -> MixedFit:
     surprises, far = Fitted.cautions(fit, data)
     wild = oddities.in_training(data, fit.encoding, not fit.likelihood.has_classes, fit.encoding)
     alike = on_look_alikes(factors, codes) if not fit.about.rows else []
-    warnings = dict.fromkeys([*fit.warnings, *new.problems(), *far, *wild, *alike])
-    notes = (*surprises, *_on_drift(new), *_on_enough(new))
+    warnings = dict.fromkeys([*fit.warnings, *new.problems(), *wild, *alike])
+    notes = (*surprises, *far, *_on_drift(new), *_on_enough(new))
     about = fit.about.but(rows=(fit.about.rows or 0) + len(data), weight=(fit.about.weight or 0) + data.total_weight)
     return new.but(about=about.but(advice=notes), warnings=tuple(warnings))
