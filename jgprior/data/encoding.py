@@ -51,6 +51,8 @@ class Column:
     num_rare: int = 0
     """The levels that were left out."""
     format: Format = dataclasses.field(default_factory=Format)
+    is_raw: bool = False
+    """A number stays in its own units, and a category's indicators are not centred."""
 
     @classmethod
     def fit(cls, name: str, values: Any, declared: bool, weights: Any = None) -> "Column":
@@ -89,11 +91,14 @@ class Column:
     def fill(self, values: Any, out: np.ndarray) -> None:
         """Missing and unseen values encode as zeros: the average row."""
         missing = pd.isna(values)
-        if self.levels is None:
+        if self.levels is None and self.is_raw:
+            out[:, 0] = np.where(missing, self.mean, values)
+        elif self.levels is None:
             out[:, 0] = np.where(missing, 0, np.asarray(values, float) - self.mean) / (self.scale or np.inf)
         else:  # by look-up, with a last row of zeros
             table = np.vstack([np.eye(len(self.levels)) - np.array(self.shares), np.zeros(len(self.levels))])
-            out[:, : len(self.levels)] = table[self.codes(values)]
+            raw = np.vstack([np.eye(len(self.levels)), self.shares])
+            out[:, : len(self.levels)] = (raw if self.is_raw else table)[self.codes(values)]
         if self.missing_share > 0:
             out[:, -1] = missing - self.missing_share
 
@@ -112,8 +117,13 @@ class Encoding:
     units: tuple[str, ...] = ()
 
     @classmethod
-    def fit(cls, data: Dataset, *, inputs: pd.DataFrame | None = None, scale_target: bool = True) -> "Encoding":
-        """`inputs` replaces the data's own features, for when unlabelled rows are at hand too."""
+    def fit(
+        cls, data: Dataset, *, inputs: pd.DataFrame | None = None, scale_target: bool = True, is_raw: bool = False
+    ) -> "Encoding":
+        """`inputs` replaces the data's own features, for when unlabelled rows are at hand too.
+
+        With `is_raw`, the columns and the target keep their own units, and the columns their order.
+        """
         if not isinstance(data, Dataset) or not data.is_table:
             raise InputError(
                 "Encoding.fit takes a table from jg.data.read_table or jg.data.load. For a DataFrame or an array, use "
@@ -127,6 +137,9 @@ class Encoding:
         features, weights = (data.arrays, data.weights) if inputs is None else (columns_of(inputs), None)
         # In order of name, so that the order of a file's columns changes nothing.
         columns = tuple(column(name, features[name], data.declared, weights) for name in sorted(features))
+        if is_raw:
+            by_name, scale_target = {each.name: dataclasses.replace(each, is_raw=True) for each in columns}, False
+            columns = tuple(map(by_name.__getitem__, features))
         target = column(str(data.target.name), as_array(data.target), True)
         if target.levels is None:
             centre, scale = (target.mean, target.scale or 1.0) if scale_target else (0.0, 1.0)
@@ -150,6 +163,10 @@ class Encoding:
     @property
     def num_features(self) -> int:
         return len(self.feature_names)
+
+    @property
+    def is_raw(self) -> bool:
+        return any(column.is_raw for column in self.columns)
 
     @property
     def classes(self) -> tuple[str, ...] | None:
@@ -194,6 +211,21 @@ class Encoding:
                 column.fill(arrays[column.name][rows], matrix[rows, span])
         return matrix
 
+    @functools.cached_property
+    def average(self) -> np.ndarray:
+        """The features of the average row, which are zeros unless they are raw."""
+        average = np.zeros(self.num_features)
+        for column, span in self.spans():
+            average[span][: len(column.shares) or 1] = np.multiply(column.shares or column.mean, column.is_raw)
+        return average
+
+    def standardised(self, x: np.ndarray) -> np.ndarray:
+        """Features as they would be if they were not raw."""
+        scales = np.ones(self.num_features)
+        for column, span in self.spans():
+            scales[span][:1] = (column.scale or np.inf) if column.is_raw else 1
+        return (x - self.average) / scales
+
     def labels(self, target: pd.Series, dtype: Any = np.float64) -> np.ndarray:
         if self.classes is None:
             return ((target.to_numpy(float) - self.target.mean) / self.target.scale).astype(dtype)
@@ -235,7 +267,8 @@ class Encoding:
         return found
 
     def to_json(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
+        without_default = lambda pairs: {key: value for key, value in pairs if key != "is_raw" or value}
+        return dataclasses.asdict(self, dict_factory=without_default)
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Encoding":

@@ -94,10 +94,15 @@ class Factor:
             codes[unknown] = np.where(near < 0, [self._padded.get(label, -1) for label in plain], near)
         return codes
 
-    def codes(self, labels: pd.DataFrame) -> np.ndarray:
-        """−1 where the group is unseen, or its label is missing."""
+    def codes(self, labels: pd.DataFrame, *, apart: bool = False) -> np.ndarray:
+        """−1 where the group is unseen, or its label is missing. With `apart`, each such has its own negative code."""
         places, keys = _keys(labels, self.columns)
-        return np.append(self._codes_of(keys), -1)[places]
+        codes = np.append(self._codes_of(keys), -1)[places]
+        return (
+            np.where(codes < 0, -1 - np.where(places < 0, len(keys) + np.arange(len(places)), places), codes)
+            if apart
+            else codes
+        )
 
     def with_groups_of(self, labels: pd.DataFrame, place: Any) -> tuple["Factor", np.ndarray]:
         """This factor with any new groups, in the order of their labels; and each row's code. `place` names a row."""

@@ -98,7 +98,11 @@ def far_values(data: Dataset, encoding: Encoding) -> Iterator[str]:
                 yield (
                     f"Column {name!r} has {far.sum()} value(s) far outside the training rows' {low:g} to {high:g}, "
                     f"such as {values[far.argmax()]:g} in {data.place(far.argmax())}. "
-                    + ("Do not trust those predictions." if column.scale else "It was constant there, so is not used.")
+                    + (
+                        "Do not trust those predictions."
+                        if column.scale or column.is_raw
+                        else "It was constant there, so is not used."
+                    )
                 )
 
 

@@ -6,6 +6,7 @@ from jgprior import _defaults
 from jgprior.estimators.earlier.groups import Request, network_of
 from jgprior.estimators.earlier.sites import learn_from_sites
 from jgprior.estimators.earlier.tables import learn_from_table
+from jgprior.estimators.inputs.curves import CurveRequest
 from jgprior.estimators.inputs.frames import announce, labelled, seed_of, training_data
 from jgprior.estimators.results.carried import CarriedPrior
 from jgprior.estimators.results.opening import fitted_of
@@ -30,6 +31,9 @@ def learn_prior(
     sample_weight: Any = None,
     vague: float = 0.0,
     varying: Any = "auto",
+    curve: Any = None,
+    start: Any = None,
+    covariates: Any = None,
     tilt_weight: float | str | None = None,
     num_steps: int | None = None,
     num_draws: int | None = None,
@@ -52,6 +56,11 @@ def learn_prior(
         vague: The weight of a wide component, which lets a fit leave a prior that its rows conflict with.
         varying: The columns whose slopes differ between groups, or [] for none. The intercept always does.
             `"auto"` is every column that varies within a group.
+        curve: A mean of your own in JAX, `curve(p, x)`, on the link scale. `p` maps the names in `start` to numbers,
+            and `x` maps columns to one group's values, in their own units. `varying` then names parameters, and the
+            others are shared.
+        start: A first value for each of the curve's parameters.
+        covariates: For some parameters, the columns that describe a group and move that parameter's mean.
         tilt_weight: Of the Jensen gap, which by default has none. With `"search"`, held-out groups choose among 0,
             0.3 and 1.
         num_steps: The most steps of the optimizer, and of a flexible prior's descent.
@@ -77,14 +86,15 @@ def learn_prior(
         num_draws=num_draws,
         levels=tuple(labelled(levels)),
         seed=seed_of(random_state),
+        curve=CurveRequest.of(curve, start, covariates),
     )
     roles = {"exposure": exposure, "trials": trials, "event": event, "stderr": stderr}
     if y is None and isinstance(X, list | tuple):
-        others = {"groups": groups, "sample_weight": sample_weight, "progress": progress}
+        others = {"groups": groups, "sample_weight": sample_weight, "progress": progress, "curve": curve}
         prior, warnings = learn_from_sites(list(map(fitted_of, X)), request, roles | others)
         announce(warnings, [])
         return prior
     data, naming = training_data(X, y, likelihood, roles, groups=groups, weights=sample_weight, levels=levels)
     learned = learn_from_table(data, request, progress=progress)
-    announce(learned.warnings, [*data.notes, *learned.advice])
+    announce(learned.warnings, [*learned.plan.data.notes, *learned.advice])
     return learned.prior.with_record(input_names=naming.input_names, classes=naming.classes)

@@ -19,9 +19,9 @@ def load(path: PathLike, *, like: Any = None, trial: str | None = None, allow_co
     An estimator keeps its prior, likelihood, `levels` and `lam`, so that it can be fitted again.
 
     Args:
-        like: A network like the one that a flexible prior was learned with, if that was your own.
+        like: The curve that it was learned with; or a network like a flexible prior's, if that was your own.
         trial: Which one, if the folder has several.
-        allow_code: Import the folder's own model, if it has one. Nothing else ever runs code.
+        allow_code: Import the folder's own model, or the curve that it names. Nothing else ever runs code.
     """
     fitted, prior_file = opened_with_prior(path, like=like, trial=trial, allow_code=allow_code)
     if isinstance(fitted, CarriedPrior):
@@ -30,7 +30,7 @@ def load(path: PathLike, *, like: Any = None, trial: str | None = None, allow_co
         return _grouped_like(fitted)._adopt(fitted)
     carried = None
     with contextlib.suppress(InputError):  # the prior may need a network of the user's own that the model does not
-        carried = CarriedPrior.load(prior_file, like) if prior_file else None
+        carried = CarriedPrior.load(prior_file, like, allow_code=allow_code) if prior_file else None
     estimator, about = (Regressor if fitted.encoding.classes is None else Classifier)(**_keywords(fitted)), fitted.about
     estimator.set_params(
         prior=carried or ("wide" if about.prior_kind == "wide" else None),
@@ -58,6 +58,9 @@ def _grouped_like(fit: MixedFit) -> GroupedClassifier | GroupedRegressor:
         list(asked.varying) if isinstance(asked.varying, tuple) else asked.varying,
         fit.prior if asked.prior == "held" else asked.prior,
         asked.flexible,
+        curve=fit.curve.function if fit.curve and asked.start else None,
+        start=asked.start,
+        covariates=asked.covariates,
         center_scale=asked.center_scale,
         spread_scale=asked.spread_scale,
         **_keywords(fit),

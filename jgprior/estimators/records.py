@@ -72,6 +72,21 @@ class Certified(Record):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
+class CurveRecord(Record):
+    """The fields of a `Curve`, but for its function."""
+
+    names: tuple[str, ...]
+    columns: tuple[Any, ...]
+    links: tuple[Any, ...]
+    centre: tuple[float, ...]
+    basis: tuple[Sequence[float], ...]
+    values: tuple[float, ...]
+    """At some made-up rows."""
+    source: str | None = None
+    """An import path, which is followed only with consent."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Naming(Record):
     """What Python needs to take arrays, and to give labels back as they came."""
 
@@ -107,8 +122,9 @@ class About(Naming):
     """The least probability of any class, under a certificate of the log-loss."""
     certificate: Certified | None = None
     from_frame: bool = True
+    curve: CurveRecord | None = None
 
-    nested: ClassVar[Mapping[str, Any]] = {"certificate": Certified.from_json}
+    nested: ClassVar[Mapping[str, Any]] = {"certificate": Certified.from_json, "curve": CurveRecord.from_json}
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
@@ -133,6 +149,8 @@ class Grouping(Record):
     prior: Literal["ml", "held"] | None = None
     varying: Any = "auto"
     flexible: bool = False
+    start: Mapping[str, float] | None = None
+    covariates: Mapping[str, Sequence[str]] | None = None
     center_scale: float | None = None
     spread_scale: float | None = None
     blocks: tuple[int, ...] = ()
@@ -193,6 +211,7 @@ class Provenance(Naming):
     spread: float | None = None
     """The median sd of the intercept between groups."""
     overview: Overview | None = None
+    curve: CurveRecord | None = None
     worth: float | None = None
     information: tuple[Sequence[float], ...] | None = None
     """One row's Fisher information about the coefficients, if they are few. The worth follows from it."""
@@ -211,4 +230,8 @@ class Provenance(Naming):
     checksums: tuple[str, ...] | None = None
     """Where a file of version 1 kept them."""
 
-    nested: ClassVar[Mapping[str, Any]] = {"convergence": _convergence, "overview": Overview.from_json}
+    nested: ClassVar[Mapping[str, Any]] = {
+        "convergence": _convergence,
+        "overview": Overview.from_json,
+        "curve": CurveRecord.from_json,
+    }

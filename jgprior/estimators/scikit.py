@@ -84,7 +84,7 @@ class _Estimator(BaseEstimator):
             names = tuple(known.by_name) if len(known.by_name) == 1 else ()
         data, naming = training_data(X, y, name, roles, known=known, names=self._array_names(X, names), **keywords)
         if is_file:
-            prior = CarriedPrior.load(prior, encoding=known or fit_encoding(data, name))
+            prior = CarriedPrior.load(prior, getattr(self, "curve", None), known or fit_encoding(data, name))
         if carried and naming.classes is not None:
             naming = naming.but(classes={**(carried.record.classes or {}), **naming.classes})
         return data, About(from_frame=to_pandas(X) is not None).named_as(naming), name, prior

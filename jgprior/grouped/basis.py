@@ -81,7 +81,9 @@ class Moments(NamedTuple):
         return np.r_[self.mean[-1], fit], math.sqrt(variance)
 
 
-def rough_spreads(residuals: np.ndarray, weights: np.ndarray, factors: Sequence[np.ndarray]) -> tuple[np.ndarray, float]:
+def rough_spreads(
+    residuals: np.ndarray, weights: np.ndarray, factors: Sequence[np.ndarray]
+) -> tuple[np.ndarray, float]:
     """Each factor's sd and the noise's, by backfitting shrunken group means. It ignores how the factors' errors covary."""
     effects = [np.zeros(codes.max() + 1) for codes in factors]
     variances = np.full(len(factors), noise := np.average(residuals**2, weights=weights))

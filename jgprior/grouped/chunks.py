@@ -16,13 +16,14 @@ from jaxtyping import Float
 
 from jgprior._core.compiling import SHORT_AXES, quick_jit
 from jgprior.errors import InputError
-from jgprior.grouped import evidence, packing
+from jgprior.grouped import curved, evidence, packing
 from jgprior.grouped.laplace import Nodes, random_signs
 from jgprior.grouped.model import Outputs, Population, Posteriors
 from jgprior.grouped.packing import Shape, Stack
 from jgprior.grouped.rows import TILE, Rows, Table
 from jgprior.grouped.survey import Result, Survey
 from jgprior.grouped.workers import devices, threads
+from jgprior.models.curves import Curve
 from jgprior.models.likelihoods import Likelihood
 
 MAX_NODES = 1024
@@ -54,7 +55,9 @@ class _Flat(NamedTuple):
         return jax.tree.unflatten(self.structure, leaves)
 
 
-def _evaluate(flat: _Flat, likelihood: Likelihood, rows: Rows, nodes: Nodes | None, inputs: Any, count: Any) -> Any:
+def _evaluate(
+    flat: _Flat, likelihood: Likelihood, curve: Curve | None, rows: Rows, nodes: Nodes | None, inputs: Any, count: Any
+) -> Any:
     """For the first `count` chunks of a stack. Each group's input is its population, its signs and its start.
 
     Its output is its ln evidence, the gradient, and the next warm start. The posteriors come apart from those.
@@ -70,9 +73,15 @@ def _evaluate(flat: _Flat, likelihood: Likelihood, rows: Rows, nodes: Nodes | No
             groups = evidence.posteriors(likelihood, Outputs.of(populations, rows), rows, start, mirrored)
             return groups.log_evidence.sum(), groups
 
-        gradient, groups = jax.grad(total, has_aux=True)(flat.unpack(inputs))
+        if curve is not None and mirrored is not None:
+            gradient, groups = curved.posteriors(
+                likelihood, curve, flat.unpack, inputs[:, :size], rows, start, mirrored
+            )
+        else:
+            slopes, groups = jax.grad(total, has_aux=True)(flat.unpack(inputs))
+            gradient = flat.pack(slopes)
         modes = jnp.where(jnp.reshape(groups.converged, (-1, 1)), groups.mode[:, 0], 0)
-        return jnp.hstack([groups.log_evidence[:, None], flat.pack(gradient), modes]), groups
+        return jnp.hstack([groups.log_evidence[:, None], gradient, modes]), groups
 
     def fill(index: Any, outputs: Any) -> Any:
         chunk = jax.tree.map(lambda leaf: jax.lax.dynamic_index_in_dim(leaf, index, keepdims=False), (rows, inputs))
@@ -111,12 +120,25 @@ def check_memory(likelihood: Likelihood, sizes: np.ndarray, num_inputs: int, ran
         )
 
 
+def _layout_of_curves(sizes: np.ndarray, num_columns: int) -> tuple[Shape, np.ndarray]:
+    """Each group is one tile."""
+    tile = curved.tile_for(int(sizes.max()))
+    if (needed := 8 * len(sizes) * tile * (num_columns + 3)) > MAX_BYTES / 2:
+        raise InputError(
+            f"A curve's groups are padded to one size, and {len(sizes):,} of {tile:,} rows would take {needed / 1e9:.1f} "
+            f"GB; the limit is {MAX_BYTES / 2e9:g} GB. Use fewer rows of the largest groups."
+        )
+    count = max(curved.ROWS_A_CHUNK // tile, 1)
+    return Shape(packing.CHUNKS, count, count, tile), np.ones_like(sizes)
+
+
 class Chunks:
     """A table, ready to be evaluated under populations shaped as `like`, which has one lane.
 
     Args:
         table: Without its column of ones, unless `intercept` is false.
         shape: That of another table, whose compiled program this one is to use.
+        curve: The mean, if that is not linear. The table then has the curve's columns, and no `intercept`.
     """
 
     def __init__(
@@ -128,19 +150,23 @@ class Chunks:
         max_lanes: int = 1,
         intercept: bool = True,
         shape: Shape | None = None,
+        curve: Curve | None = None,
     ) -> None:
-        self.likelihood, self._flat = likelihood, _Flat.of(like)
+        self.likelihood, self.curve, self._flat = likelihood, curve, _Flat.of(like)
         self.num_groups, self.total_weight = len(table.sizes), float(table.weights.sum())
-        self.counts, self.has_quadrature = (self.num_groups,), not likelihood.is_normal
+        self.counts, self.has_quadrature = (self.num_groups,), curve is not None or not likelihood.is_normal
         self.num_inputs, self.num_effects = like.mean.shape[1], evidence.count_effects(likelihood, like)
         self._has_tie = like.levels is not None and like.levels.tie is not None
         self._num_loadings = like.root.size // self.num_inputs
-        check_memory(likelihood, table.sizes, self.num_inputs, like.root.shape[-1], table.x.itemsize)
-        self.shape, num_tiles = _layout(likelihood, table.sizes, self.num_inputs, shape)
+        if curve is None:
+            check_memory(likelihood, table.sizes, self.num_inputs, like.root.shape[-1], table.x.itemsize)
+            self.shape, num_tiles = _layout(likelihood, table.sizes, self.num_inputs, shape)
+        else:
+            self.shape, num_tiles = _layout_of_curves(table.sizes, table.x.shape[1])
         self._chunks_a_lane = max(num_tiles.sum() / self.shape.tiles, self.num_groups / self.shape.groups)
         self._num_copies = int(np.clip(_CHUNKS_OF_COPIES // self._chunks_a_lane, 1, max_lanes))
         cuts = self.shape.cuts(np.tile(num_tiles, self._num_copies))
-        stacks = packing.stacks(table, cuts, self.shape, compress=likelihood.is_normal, intercept=intercept)
+        stacks = packing.stacks(table, cuts, self.shape, compress=not self.has_quadrature, intercept=intercept)
         available = devices()
         self._stacks = [
             stack._replace(rows=jax.device_put(stack.rows, available[index % len(available)]))
@@ -156,7 +182,9 @@ class Chunks:
     def milliseconds(self, num_nodes: int) -> float:
         """About what a lane costs on a CPU core. It is a formula, so that no result depends on a clock."""
         by_row = 0.1 + self.num_inputs * self._num_loadings / 400
-        if not self.likelihood.is_normal:
+        if self.curve is not None:
+            by_row += 2 + self.num_inputs**3 / 20 + num_nodes * (1 + self.num_inputs) / 25
+        elif self.has_quadrature:
             passes = 0.4 + self.num_effects**2 / 250 + (num_nodes > 1) * num_nodes / 22
             by_row += passes * (1 + len(self.likelihood.parameters()))
         by_group = 0.2 + self.num_effects**3 / (600 if self._has_tie else 1700)
@@ -167,7 +195,7 @@ class Chunks:
         self, packed: np.ndarray, lanes_of: Callable[[Stack], np.ndarray], num_copies: int, num_nodes: int
     ) -> Iterator[tuple[Stack, np.ndarray, Posteriors]]:
         """For each stack of the first copies: it, its groups' ln evidence and gradient, and their posteriors."""
-        nodes = None if self.likelihood.is_normal else _nodes(num_nodes, self.num_effects)
+        nodes = _nodes(num_nodes, self.num_effects) if self.has_quadrature else None
 
         def call(index: int) -> tuple[Stack, np.ndarray, Posteriors]:
             whole = self._stacks[index]
@@ -177,7 +205,9 @@ class Chunks:
             members[stack.chunk, stack.slot] = np.arange(count)
             signs = self._signs[stack.group[members]]
             inputs = np.concatenate([packed[lanes_of(stack)[members]], signs, self._modes[index]], axis=-1)
-            outputs, posteriors = _compiled(self._flat, self.likelihood, stack.rows, nodes, inputs, stack.chunk[-1] + 1)
+            outputs, posteriors = _compiled(
+                self._flat, self.likelihood, self.curve, stack.rows, nodes, inputs, stack.chunk[-1] + 1
+            )
             outputs = np.asarray(outputs)[stack.chunk, stack.slot]
             self._modes[index, stack.chunk, stack.slot] = outputs[:, -self.num_effects :]
             return stack, outputs[:, : -self.num_effects], posteriors
@@ -199,10 +229,10 @@ class Chunks:
             owners[stack.chunk, stack.slot] = np.arange(len(stack.group))
             owners = np.take_along_axis(owners, np.asarray(stack.rows.group), axis=1)
             is_real = (owners >= 0) & np.asarray(stack.rows.weights).any(-1)
-            by_group = posteriors._replace(bends=None)
+            by_group = posteriors._replace(bends=None, design=None)
             by_group = jax.tree.map(lambda leaf, at=(stack.chunk, stack.slot): np.asarray(leaf)[at], by_group)
+            x = np.asarray(stack.rows.x if posteriors.design is None else posteriors.design)[is_real]
             posteriors = by_group._replace(bends=np.asarray(posteriors.bends)[is_real])
-            x = np.asarray(stack.rows.x)[is_real]
             yield Result(stack.group, x, owners[is_real], self._flat.unpack(outputs[:, 1:]), posteriors)
 
     def survey(self, population: Population, num_nodes: int = 1) -> Survey:
@@ -212,7 +242,7 @@ class Chunks:
     @property
     def first_rule(self) -> int:
         """The nodes to begin with. In one or two dimensions, quadrature costs too little to try Laplace first."""
-        return 16 if self.num_effects <= 2 and self.has_quadrature else 1
+        return 16 if self.num_effects <= 2 and self.has_quadrature and self.curve is None else 1
 
     def totals(
         self, populations: Population, num_nodes: int, is_counted: Any = None

@@ -125,7 +125,12 @@ def _affordable(solution: Solution, rng: np.random.Generator) -> tuple[Target, f
     if candidates[-1][1] <= allowed or not evidence.has_quadrature:
         return _target(solution, candidates[-1][0]), candidates[-1][1]
     # Sites need another program to be compiled, which pays only if much is saved.
-    if candidates[0][1] > 2 * allowed and evidence.num_groups * solution.population.mean.size**2 < _MAX_SITE_ENTRIES:
+    has_sites = solution.objective.chunks.curve is None
+    if (
+        has_sites
+        and candidates[0][1] > 2 * allowed
+        and evidence.num_groups * solution.population.mean.size**2 < _MAX_SITE_ENTRIES
+    ):
         candidates.insert(0, _by_sites(solution))
     z = even_draws(_CHECKED_DRAWS, size, rng)
     truth = Particles.at(_target(solution, candidates[-1][0]), z).excess

@@ -23,7 +23,7 @@ from jgprior.models.likelihoods import Likelihood
 
 _MAX_STEPS = 100
 _TRUSTED_DECREMENT = 1e-3
-_LEAST_PIVOT = 0.05
+LEAST_PIVOT = 0.05
 """H is at least I where the loss is convex. Elsewhere a flat direction must not make the evidence infinite."""
 _NODES_AT_ONCE = 8
 
@@ -120,7 +120,7 @@ class Modes(NamedTuple):
 @jax.custom_jvp
 def _modes(energy: Energy, start: Any) -> Modes:
     def model(effects: Any) -> Any:
-        return energy(effects), energy.gradient(effects), Elimination.of(energy.hessian(effects), _LEAST_PIVOT)
+        return energy(effects), energy.gradient(effects), Elimination.of(energy.hessian(effects), LEAST_PIVOT)
 
     zeros = jnp.zeros(len(start), start.dtype)
     first = NewtonState.at(start, Elimination(jnp.zeros((*start.shape, start.shape[-1]), start.dtype), zeros, zeros))

@@ -85,6 +85,8 @@ class Posteriors(NamedTuple):
     converged: Bool[Any, "groups"]
     bends: Float[Any, "tiles tile outputs outputs"] | None = None
     """The second derivatives of each row's weighted loss in its outputs, at the mode."""
+    design: Float[Any, "tiles tile coefficients"] | None = None
+    """Under a curve, the outputs' slopes in the coefficients there. A linear model's are its inputs."""
 
     @classmethod
     def of_one_level(cls, log_evidence: Any, mode: Any, root: Any) -> "Posteriors":

@@ -17,6 +17,7 @@ from jgprior.grouped.doubt import Doubt
 from jgprior.grouped.model import NoiseLevels, Population, has_noise
 from jgprior.grouped.solution import Solution
 from jgprior.inference.linear import coefficient_places, count_own, own_parameters
+from jgprior.models.curves import Curve
 from jgprior.models.likelihoods import Likelihood
 from jgprior.priors.features import Member
 from jgprior.priors.gaussians import Gaussians
@@ -37,6 +38,7 @@ class Part(NamedTuple):
     """Of the flattened mean."""
     member: Member | None = None
     """A flexible prior's, whose network adds inputs."""
+    curve: Curve | None = None
 
     def population(self, component: int) -> Population:
         """With one lane."""
@@ -100,7 +102,7 @@ def _one_population(likelihood: Likelihood, gaussians: Gaussians) -> Population:
     return Population(mean, _principal_root(covariance, len(places)).reshape(*mean.shape, -1), own, levels)
 
 
-def parts_of_prior(likelihood: Likelihood, members: Sequence[Member]) -> tuple[Part, ...]:
+def parts_of_prior(likelihood: Likelihood, members: Sequence[Member], curve: Curve | None = None) -> tuple[Part, ...]:
     """Its doubt about the mean is in its spread, so the groups share nothing more."""
     parts = []
     for member in members:
@@ -113,12 +115,15 @@ def parts_of_prior(likelihood: Likelihood, members: Sequence[Member]) -> tuple[P
         grids = np.split(np.arange(len(gaussians.means)), np.flatnonzero(starts_anew) + 1)
         log_weights = np.array([np.logaddexp.reduce(gaussians.log_weights[grid]) for grid in grids])
         populations = _stacked([_one_population(likelihood, gaussians.take(grid)) for grid in grids])
+        if curve is not None:  # its groups have one level of noise
+            populations = populations._replace(levels=None)
         parts.append(
             Part(
                 log_weights,
                 populations,
                 np.zeros((len(grids), len(places), 0)),
                 None if member.warp is None else member,
+                curve,
             )
         )
     return tuple(parts)

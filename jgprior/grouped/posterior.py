@@ -21,11 +21,13 @@ from jgprior.grouped.rows import Table
 from jgprior.grouped.states import States, states_of
 from jgprior.models.likelihoods import Likelihood
 
+_LEAST_DRAWS = 10
+
 
 def _check_memory(parts: Sequence[Part], num_groups: int) -> None:
     ranks = [part.populations.root.shape[-1] for part in parts]
     by_group = sum(
-        len(part.doubts) * (rank * (rank + part.doubts.shape[-1] + 2) + 23)
+        len(part.doubts) * (rank * (rank + part.doubts.shape[-1] + 2) + (23 if part.curve is None else 256))
         for part, rank in zip(parts, ranks, strict=True)
     )
     if (needed := 2 * 8 * num_groups * by_group) > MAX_BYTES:
@@ -90,6 +92,16 @@ class OneFactor:
     def num_failed(self) -> int:
         return int(np.sum(~np.hstack([each.converged for each in self.states]).all(1)))
 
+    @property
+    def num_rough(self) -> int:
+        """The groups of a curve whose weighted draws are worth too few."""
+        if self.parts[0].curve is None:
+            return 0
+        states = self.states[0]
+        shares = np.exp(self.parts[0].log_weights + states.log_evidence - states.log_evidence.max(1, keepdims=True))
+        weights = np.exp(states.draw_log_weights) * (shares / shares.sum(1, keepdims=True))[..., None]
+        return int(np.sum(~(np.sum(weights**2, axis=(1, 2)) < 1 / _LEAST_DRAWS)))
+
     def means(self, codes: Int[Any, "rows 1"]) -> list[tuple[np.ndarray, np.ndarray]]:
         """For each part, just the `log_evidence` and the `mean` of `at`."""
         return [(each.log_evidence[codes[:, 0]], each.mean[codes[:, 0]]) for each in self.states]
@@ -118,6 +130,7 @@ class SeveralFactors:
     parts: tuple[Part, ...]
     blocks: tuple[int, ...]
     components: tuple[_Linked, ...]
+    num_rough = 0
 
     @classmethod
     def of(cls, likelihood: Likelihood, part: Part, blocks: Sequence[int], history: History) -> "SeveralFactors":
@@ -159,7 +172,20 @@ class SeveralFactors:
         covariance = np.moveaxis(np.concatenate([each.factor.covariances(places) for each in self.components]), -1, 0)
         mean, mode, sensitivity = (self._gathered(name, places) for name in ("mean", "mode", "sensitivity"))
         zeros = np.zeros((*mean.shape[:2], 1))
-        return [States(zeros[..., 0], zeros[..., 0] == 0, mean, mode, covariance, sensitivity, zeros, zeros, zeros + 1)]
+        return [
+            States(
+                zeros[..., 0],
+                zeros[..., 0] == 0,
+                mean,
+                mode,
+                covariance,
+                sensitivity,
+                zeros,
+                zeros,
+                zeros + 1,
+                zeros[..., :0],
+            )
+        ]
 
 
 Posterior = OneFactor | SeveralFactors

@@ -15,8 +15,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, Int
 
+from jgprior.grouped import curve_draws, curved
 from jgprior.grouped.parts import Part
 from jgprior.grouped.posterior import Posterior
+from jgprior.grouped.rows import Table
 from jgprior.grouped.states import States
 from jgprior.inference import predictive
 from jgprior.inference.linear import LinearRows, count_own
@@ -157,17 +159,33 @@ def _entries_a_row(posterior: Posterior) -> int:
     )
 
 
-def ask(
-    posterior: Posterior,
-    rows: LinearRows,
-    codes: Int[Any, "rows factors"],
-    question: Callable[[Predictive, Any], Any],
-    values: np.ndarray | None = None,
-    doubt: Any = 0.0,
-) -> np.ndarray:
-    """A question to each row's predictive distribution. `doubt` is a variance to add to its outputs."""
-    likelihood, parts, doubt = posterior.likelihood, posterior.parts, np.broadcast_to(doubt, len(codes))
-    answers, places = [], []
+def _under_curve(posterior: Posterior, rows: LinearRows, codes: np.ndarray) -> Iterator[tuple[np.ndarray, Predictive]]:
+    """Blocks of whole groups: their rows' places, and their atoms. Each negative code is another unseen group."""
+    (part,), likelihood, populations = posterior.parts, posterior.likelihood, posterior.parts[0].populations
+    assert part.curve is not None
+    (own_normals, doubt_normals), (distinct, groups) = curve_draws.normals(part), np.unique(codes, return_inverse=True)
+    table = Table(rows.x, *np.ones((3, len(codes))), groups)
+    for chosen, places, tiles in curved.in_blocks(table, own_normals[..., 0].size):
+        (states,), coefficients = posterior.at(np.maximum(distinct[chosen, None], -1)), []
+        for index, (root, doubt) in enumerate(zip(populations.root, part.doubts, strict=True)):
+            u = curve_draws.effects(states.mode[:, index], states.covariance[:, index], own_normals[index])
+            moved = doubt_normals[index] @ (doubt + root @ states.sensitivity[:, index]).mT
+            coefficients.append(populations.mean[index] + u @ root.T + moved)
+        outputs = curved.evaluated(likelihood, part.curve, np.hstack(coefficients), likelihood.parameters(), tiles)[0]
+        is_real = tiles.weights > 0
+        log_weights = (states.draw_log_weights + (part.log_weights + states.log_evidence)[..., None]).reshape(
+            len(chosen), -1
+        )
+        own = {name: np.repeat(value, own_normals.shape[1], axis=0) for name, value in populations.own.items()}
+        by_row = log_weights[np.nonzero(is_real)[0]].T, outputs.swapaxes(1, 2)[is_real].T
+        yield places, curve_draws.mixture(likelihood, *by_row, own, rows.column[places])
+
+
+def _when_linear(
+    posterior: Posterior, rows: LinearRows, codes: np.ndarray, question: Any, doubt: np.ndarray
+) -> Iterator[tuple[np.ndarray, Predictive]]:
+    """Blocks of rows: their places, and their atoms."""
+    likelihood, parts = posterior.likelihood, posterior.parts
     for block in _blocks(len(codes), _entries_a_row(posterior)):
         by_part = [
             _moments(likelihood, part, states, rows.take(block), doubt[block])
@@ -180,10 +198,25 @@ def ask(
                     moments.take(some).atoms(likelihood, part.populations.own, seen.take(some), rule)
                     for part, (moments, seen) in zip(parts, by_part, strict=True)
                 ]
-                places.append(block.start + some)
-                mixture = mixtures[0] if len(mixtures) == 1 else Predictive.joined(mixtures)
-                answers.append(mixture.ask(question, None if values is None else values[places[-1]]))
-    return np.concatenate(answers)[np.argsort(np.concatenate(places), kind="stable")]
+                yield block.start + some, mixtures[0] if len(mixtures) == 1 else Predictive.joined(mixtures)
+
+
+def ask(
+    posterior: Posterior,
+    rows: LinearRows,
+    codes: Int[Any, "rows factors"],
+    question: Callable[[Predictive, Any], Any],
+    values: np.ndarray | None = None,
+    doubt: Any = 0.0,
+) -> np.ndarray:
+    """A question to each row's predictive distribution. `doubt` is a variance to add to its outputs."""
+    if posterior.parts[0].curve is None:
+        blocks = _when_linear(posterior, rows, codes, question, np.broadcast_to(doubt, len(codes)))
+    else:
+        blocks = _under_curve(posterior, rows, codes[:, 0])
+    answered = [(places, atoms.ask(question, None if values is None else values[places])) for places, atoms in blocks]
+    places, answers = map(np.concatenate, zip(*answered, strict=True))
+    return answers[np.argsort(places, kind="stable")]
 
 
 def mean_outputs(posterior: Posterior, rows: LinearRows, codes: Int[Any, "rows factors"]) -> Float[Any, "rows"]:
@@ -224,7 +257,7 @@ def _over_learned_inputs(part: Part, directions: np.ndarray) -> tuple[np.ndarray
 def coefficients(
     posterior: Posterior,
     codes: Int[Any, "groups factors"],
-    directions: Float[Any, "terms inputs outputs"],
+    directions: Float[Any, "groups terms inputs outputs"],
     columns: slice,
     mass: float,
     is_shift: np.ndarray,
@@ -233,19 +266,20 @@ def coefficients(
 
     A term that `is_shift` is given without the doubt about the population's own value.
     """
-    answers, num_terms = [], len(directions)
+    answers, num_terms = [], directions.shape[1]
     for block in _blocks(len(codes) * num_terms, _entries_a_row(posterior)):
         groups, terms = np.divmod(np.arange(len(codes) * num_terms)[block], num_terms)
         mixtures, modes = [], []
         for part, states in zip(posterior.parts, posterior.at(codes[groups]), strict=True):
-            own, added = _over_learned_inputs(part, directions)
-            own, count = own.reshape(num_terms, -1), len(part.doubts)
+            own, added = _over_learned_inputs(part, directions[groups, terms])
+            own, count = own.reshape(len(terms), -1), len(part.doubts)
             root = part.populations.root.reshape(count, own.shape[1], -1)
-            loadings = np.zeros((count, num_terms, root.shape[-1]))
+            loadings = np.zeros((count, len(terms), root.shape[-1]))
             loadings[..., columns] = own @ root[..., columns]
             base = part.populations.mean.reshape(count, -1) @ own.T + added
-            by_term = base, loadings, own @ part.doubts * ~is_shift[:, None]
-            base, loadings, doubts = (leaf[:, terms, None] for leaf in by_term)
+            base, loadings, doubts = (
+                leaf[:, :, None] for leaf in (base, loadings, own @ part.doubts * ~is_shift[terms, None])
+            )
             moments = Moments.of(part, states, base, loadings, doubts)
             no_noise = LinearRows.of(np.zeros((len(terms), 0)), terms, np.full(len(terms), 1e-9))
             mixtures.append(moments.atoms(KnownError(), {}, no_noise, normal_rule(1, 1)))

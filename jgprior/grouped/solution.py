@@ -23,6 +23,7 @@ from jgprior.grouped.objective import Objective
 from jgprior.grouped.rows import Table, ranks
 from jgprior.grouped.survey import Survey
 from jgprior.inference.linear import count_own
+from jgprior.models.curves import Curve
 from jgprior.models.likelihoods import Likelihood
 
 _START_SDS = 0.5, 0.2
@@ -80,6 +81,7 @@ class Model:
     intercept: bool = True
     """The table's x lacks its column of ones."""
     others: Sequence[OtherFactor] = ()
+    curve: Curve | None = None
 
     @classmethod
     def of(
@@ -117,7 +119,9 @@ class Model:
             own[0] = math.log(max(noise, is_noise_open * unit / 4) or unit)
         num_intercepts = contrasts.shape[1]
         sds = unit * np.where(ranks(coordinates.factor_of_effect) < num_intercepts, *_START_SDS)
-        if others and likelihood.is_normal and has_noise(likelihood):  # a step of theirs is costly, so start near the end
+        if (
+            others and likelihood.is_normal and has_noise(likelihood)
+        ):  # a step of theirs is costly, so start near the end
             residuals = table.y - table.x @ (whitening[1:] @ mean) - whitening[0] @ mean
             factors = [table.groups, *(other.codes for other in others)]
             sds[ranks(coordinates.factor_of_effect) == 0], noise = rough_spreads(residuals, table.weights, factors)
@@ -130,7 +134,7 @@ class Model:
     def evidence(self, table: Table, like: Population) -> Chunks | Crossed:
         likelihood = self.coordinates.likelihood
         if not self.others:
-            return Chunks(likelihood, table, like, max_lanes=MAX_LANES, intercept=self.intercept)
+            return Chunks(likelihood, table, like, max_lanes=MAX_LANES, intercept=self.intercept, curve=self.curve)
         codes = np.column_stack([table.groups, *(other.codes for other in self.others)])
         return Crossed(likelihood, table, codes, self.coordinates.blocks)
 

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Float
 
+from jgprior.grouped import curve_draws
 from jgprior.grouped.chunks import Chunks
 from jgprior.grouped.model import Population, has_noise
 from jgprior.grouped.parts import Part
@@ -38,13 +39,17 @@ class States(NamedTuple):
     """What is added to ln σ."""
     stretch: Float[Any, "n components levels"]
     """The factor on the covariance at each level."""
+    draw_log_weights: Float[Any, "n components draws"]
+    """Under a curve; see `curve_draws`."""
 
     @staticmethod
     def joined(states: "list[States]", axis: int) -> "States":
         return States._make(np.concatenate(leaves, axis) for leaves in zip(*states, strict=True))
 
 
-def _of_result(likelihood: Likelihood, population: Population, doubt: np.ndarray, result: Result) -> States:
+def _of_result(
+    likelihood: Likelihood, population: Population, doubt: np.ndarray, result: Result, is_exact: bool
+) -> States:
     """`population` has no axis of lanes."""
     groups, levels, root = result.posteriors, population.levels, population.root.reshape(len(doubt), -1)
     count, rank, weights = len(result.groups), root.shape[1], np.exp(groups.log_weights)
@@ -55,7 +60,7 @@ def _of_result(likelihood: Likelihood, population: Population, doubt: np.ndarray
     traces = np.einsum("glii->gl", by_level)
     level_log_weights, level, stretch = groups.log_weights, groups.level, traces / np.sum(weights * traces, 1)[:, None]
     mean, prior_precision = mode, np.ones(count)
-    if not likelihood.is_normal:
+    if not is_exact:
         mean = result.gradient.mean.reshape(count, -1) @ root
         if levels is not None:  # the level is the last effect
             nodes, log_shares = normal_rule(_LEVEL_NODES, 1)
@@ -72,7 +77,7 @@ def _of_result(likelihood: Likelihood, population: Population, doubt: np.ndarray
         values, vectors = np.linalg.eigh(cross @ root)
         sensitivity = -(vectors / (prior_precision[:, None] + np.abs(values))[:, None]) @ vectors.mT @ cross @ doubt
     effects = mean, mode[:, :rank], covariance[:, :rank, :rank], sensitivity
-    leaves = groups.log_evidence, groups.converged, *effects, level_log_weights, level, stretch
+    leaves = groups.log_evidence, groups.converged, *effects, level_log_weights, level, stretch, np.zeros((count, 0))
     return States._make(leaf[:, None] for leaf in leaves)
 
 
@@ -99,11 +104,20 @@ def states_of(likelihood: Likelihood, part: Part, table: Table) -> States:
     if part.member is not None:
         table, populations = _with_learned_inputs(likelihood, part, table)
         part = Part(part.log_weights, populations, np.zeros((len(part.log_weights), populations.mean[0].size, 0)))
-    chunks, by_component = Chunks(likelihood, table, part.population(0)), []
+    chunks = Chunks(likelihood, table, part.population(0), intercept=part.curve is None, curve=part.curve)
+    by_component = []
     for component, doubt in enumerate(part.doubts):
         chunks.forget_modes()
         lane = part.population(component)
         population = jax.tree.map(lambda leaf: leaf[0], lane)
         results = chunks.results(lane, chunks.first_rule)
-        by_component.append(States.joined([_of_result(likelihood, population, doubt, each) for each in results], 0))
+        states = States.joined(
+            [_of_result(likelihood, population, doubt, each, not chunks.has_quadrature) for each in results], 0
+        )
+        if part.curve is not None:
+            log_weights = curve_draws.log_weights(
+                likelihood, part, component, table, states.mode[:, 0], states.covariance[:, 0]
+            )
+            states = states._replace(draw_log_weights=log_weights[:, None])
+        by_component.append(states)
     return States.joined(by_component, 1)

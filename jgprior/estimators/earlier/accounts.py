@@ -10,6 +10,7 @@ from jgprior.estimators.records import Provenance
 from jgprior.estimators.results.carried import CarriedPrior
 from jgprior.estimators.results.fitted import Fitted
 from jgprior.estimators.results.overview import overview_of
+from jgprior.estimators.results.stored_curves import record_of
 from jgprior.grouped.doubt import Doubt
 from jgprior.grouped.solution import Solution
 from jgprior.priors.features import Member
@@ -41,15 +42,21 @@ def accounted(
     how = "integrating over their mean and spread" if is_integrated else "descent to the optimum of their evidence"
     how = "maximum likelihood" if solution.objective.density is None else how
     convergence = solution.convergence.with_later_steps(has_mixed=doubt.converged, overflowed=overflowed)
+    kind = "curve's" if blank.curve else "flexible" if is_flexible else "linear"
+    source = request.curve.source if request.curve else None
     record = Provenance(
-        description=f"a {'flexible' if is_flexible else 'linear'} prior learned from {origin}, by {how}",
+        description=f"a {kind} prior learned from {origin}, by {how}",
         jgprior=jgprior.__version__,
         likelihood=blank.likelihood_name,
         method="integration" if is_integrated else "descent",
         convergence=convergence,
         spread=float(np.median(doubt.intercept_sds) * blank.encoding.target.scale),
         overview=overview_of(blank, solution, doubt),
+        curve=record_of(blank.curve, blank.encoding, blank.likelihood, source) if blank.curve else None,
         notes=(),
     )
-    prior = CarriedPrior(None, blank.encoding, record=record).with_members(members)
-    return prior, [*convergence.problems(), *_conflicts(doubt, blank.encoding.target.scale)]
+    prior = CarriedPrior(None, blank.encoding, record=record, curve=blank.curve).with_members(members)
+    conflicts = list(_conflicts(doubt, blank.encoding.target.scale))
+    if blank.curve and conflicts:
+        conflicts = ["The data conflict with the hyperprior on the curve's parameters. Check the fit with prior='ml'."]
+    return prior, [*convergence.problems(), *conflicts]

@@ -14,7 +14,9 @@ from jgprior.data import oddities
 from jgprior.data.cells import tidy
 from jgprior.data.dataset import Dataset
 from jgprior.errors import InputError, suggest
+from jgprior.estimators.earlier.curves import under_curve
 from jgprior.estimators.fits.fitting import prepared
+from jgprior.estimators.inputs.curves import CurveRequest
 from jgprior.estimators.results.fitted import Fitted
 from jgprior.grouped.chunks import check_memory
 from jgprior.grouped.coordinates import rank_of
@@ -23,6 +25,7 @@ from jgprior.inference.linear import count_own
 
 MAX_PARAMETERS = 1000
 _MAX_STUDIES_OF_COUNTS = 50
+_CURVE_CENTER_SCALE = 5.0
 
 
 class Kind(enum.Enum):
@@ -59,6 +62,7 @@ class Request:
     num_draws: int | None = None
     levels: Sequence[str] = ()
     seed: int = 0
+    curve: CurveRequest | None = None
 
     def __post_init__(self) -> None:
         counts: Any = {"n": self.n, "num_steps": self.num_steps, "num_draws": self.num_draws}
@@ -70,6 +74,11 @@ class Request:
         if isinstance(self.tilt_weight, str) and self.tilt_weight != "search":
             raise InputError(f"`tilt_weight` must be a number or 'search', but got {self.tilt_weight!r}.")
         check_range("tilt_weight", self.tilt_weights)
+        if self.curve and (self.network is not None or self.tilt_weight or self.has_scales):
+            raise InputError(
+                "A curve is the whole of the mean, and sets the hyperprior's scales itself. Leave out flexible, "
+                "tilt_weight, center_scale and spread_scale."
+            )
 
     @property
     def has_scales(self) -> bool:
@@ -81,6 +90,8 @@ class Request:
 
     def hyperprior(self, blank: Fitted, intercept: float) -> Hyperprior:
         """For the encoded rows. A scale that is given is in the target's units, and is that of a plain normal."""
+        if self.curve:
+            return Hyperprior(center_scale=_CURVE_CENTER_SCALE)
         hyperprior, target = Hyperprior.default(blank.likelihood, intercept), blank.encoding.target
         if self.center_scale is not None:
             scale, centre = self.center_scale / target.scale, -target.mean / target.scale
@@ -117,6 +128,13 @@ class Plan(NamedTuple):
     """A number for each row's group."""
     varying: tuple[str, ...]
     warnings: list[str]
+    labels: Sequence[str] | None = None
+    """Of each code, unless the data's groups are the labels."""
+
+    def group_of(self, row: int) -> str:
+        if self.data.groups is None:
+            return "a study"
+        return f"the group {str(self.data.groups[row] if self.labels is None else self.labels[self.codes[row]])!r}"
 
     @property
     def origin(self) -> str:
@@ -175,7 +193,9 @@ def _leaders(codes: np.ndarray) -> np.ndarray:
 
 
 def varying_columns(data: Dataset, blank: Fitted, codes: np.ndarray, request: Request) -> tuple[str, ...]:
-    """Those that the request names, or else all that vary within a group."""
+    """Those that the request names, or else all that vary within a group. Under a curve they are its parameters."""
+    if request.curve:
+        return request.curve.varying(request.varying)
     if (named := request.named_slopes(blank)) is not None:
         return named
     leaders = _leaders(codes)
@@ -186,6 +206,10 @@ def planned(data: Dataset, request: Request, *, has_checked_groups: bool = False
     """With `has_checked_groups`, the data's groups are codes already."""
     data, blank, _ = prepared(data, request.likelihood, None, request.levels)
     kind = _kind_of(data, request.has_scales)
+    if request.curve:
+        if kind is Kind.POOL:
+            raise InputError("A curve's prior is learned from groups. Name their column, with `groups` or --group.")
+        data, blank = under_curve(data, blank, request.curve)
     codes = np.asarray(data.groups) if has_checked_groups else _codes(data, kind, request)
     num_groups, (outputs, own) = codes.max() + 1, count_own(blank.likelihood)
     if (size := outputs * (1 + blank.encoding.num_features) + own) > MAX_PARAMETERS:

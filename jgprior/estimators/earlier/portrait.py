@@ -26,7 +26,7 @@ def old_groups(plan: Plan) -> dict[str, Fitted]:
     labels = np.arange(1, len(data) + 1) if plan.kind is Kind.STUDIES else data.groups
     found = {}
     with in_float64():
-        for label in [] if labels is None else pd.unique(labels)[:_MAX_GROUPS]:
+        for label in [] if labels is None or blank.curve else pd.unique(labels)[:_MAX_GROUPS]:
             rows = linear_rows(data.take(labels == label), blank.encoding)
             weak = centred_prior(blank.likelihood, rows, 1.0, defaults.INTERCEPT_SCALE)
             found[str(label)] = dataclasses.replace(

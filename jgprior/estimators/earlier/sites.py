@@ -151,7 +151,7 @@ def learn_from_sites(
     sites: Sequence[Fitted], request: Request, for_rows: Mapping[str, object]
 ) -> tuple[CarriedPrior, list[str]]:
     """`for_rows` are the caller's other arguments by name, which only rows could use."""
-    blank = common_model(sites)
+    blank, request = common_model(sites), dataclasses.replace(request, curve=None)
     encoding, likelihood = blank.encoding, blank.likelihood
     stacked = Site._make(map(np.stack, zip(*(translated(site, encoding) for site in sites), strict=True)))
     if (varying := request.named_slopes(blank)) is None:

@@ -9,10 +9,12 @@ import numpy as np
 from jgprior._core.precision import in_float64
 from jgprior._core.types import Progress
 from jgprior.data.dataset import Dataset
+from jgprior.estimators.earlier import curves
 from jgprior.estimators.earlier.accounts import accounted
 from jgprior.estimators.earlier.groups import Kind, Plan, Request, planned
 from jgprior.estimators.fits import advice
 from jgprior.estimators.inputs.checksums import checksums
+from jgprior.estimators.inputs.curves import check_covariates
 from jgprior.estimators.inputs.setting import linear_rows
 from jgprior.estimators.results.carried import CarriedPrior
 from jgprior.grouped.doubt import Doubt, about_the_mean, doubt_about
@@ -73,7 +75,7 @@ def _on_doubt(plan: Plan, solution: Solution, doubt: Doubt) -> list[str]:
 
 
 def _encoded(plan: Plan, request: Request) -> tuple[Table, Hyperprior]:
-    rows = linear_rows(plan.data, plan.blank.encoding, None)
+    rows = linear_rows(plan.data, plan.blank.encoding, np.float64 if request.curve else None)
     intercept = float(np.average(plan.blank.likelihood.link(rows.y, rows.column), weights=rows.weights))
     return Table(rows.x, rows.y, rows.column, rows.weights, plan.codes), request.hyperprior(plan.blank, intercept)
 
@@ -94,6 +96,10 @@ def _on_target(plan: Plan, request: Request) -> list[str]:
 @in_float64()
 def learn_by_plan(plan: Plan, request: Request, *, compare: bool = False, progress: Progress | None = None) -> Learned:
     """With `compare`, held-out groups also score no pooling and complete pooling."""
+    if request.curve:
+        solved = solve_by_plan(plan, request, (), is_ml=False, progress=progress)
+        unused = advice.on_unused({"n": request.n != Request.n}, "no groups are held out under a curve")
+        return solved._replace(warnings=solved.warnings + unused)
     blank, encoding, likelihood = plan.blank, plan.blank.encoding, plan.blank.likelihood
     table, hyperprior = _encoded(plan, request)
     options = Options(
@@ -113,18 +119,18 @@ def learn_by_plan(plan: Plan, request: Request, *, compare: bool = False, progre
 
     overflowed = learned.flexible is not None and learned.flexible.overflowed
     prior, warnings = accounted(blank, learned.members, solution, doubt, request, plan.origin, overflowed)
-    curves = _curves(plan, table, learned) if request.network is None else []
+    bends = _curves(plan, table, learned) if request.network is None else []
     is_binary = getattr(likelihood, "log_odds", False)
     prior = _with_facts(prior, plan, table, solution, request).with_record(
         scores=learned.scores.by_name(float(np.log(encoding.target.scale))),
         held_out_error=float(np.mean(learned.forecast.losses > np.log(2))) if is_binary else None,
-        notes=(*curves, *_remarks(plan, learned)),
+        notes=(*bends, *_remarks(plan, learned)),
     )
     prior = dataclasses.replace(prior, tilt_weight=learned.tilt_weight)
     is_worse = learned.scores.chosen > (learned.scores.no_pooling or 0) + 0.01
     if compare and plan.codes.max() + 1 >= _MANY_GROUPS and is_worse:
         warnings.append("On held-out groups the prior does worse than no pooling. The groups may be unrelated.")
-    return Learned(prior, plan.warnings + warnings, [*_on_target(plan, request), *curves], plan, table, solution, doubt)
+    return Learned(prior, plan.warnings + warnings, [*_on_target(plan, request), *bends], plan, table, solution, doubt)
 
 
 def learn_from_table(
@@ -139,12 +145,22 @@ def learn_from_table(
 def solve_by_plan(
     plan: Plan, request: Request, others: Sequence[OtherFactor], *, is_ml: bool, progress: Progress | None = None
 ) -> Learned:
-    """A linear prior with no groups held out: by maximum likelihood, or with other factors beside the plan's."""
+    """A prior with no groups held out: by maximum likelihood, with other factors beside the plan's, or of a curve."""
     (table, hyperprior), blank, meter = _encoded(plan, request), plan.blank, Meter(progress)
-    varying, rng = blank.encoding.features_of(plan.varying), np.random.default_rng(request.seed)
-    model = Model.of(blank.likelihood, table, varying, None if is_ml else hyperprior, False, others=others)
+    rng, max_steps = np.random.default_rng(request.seed), request.num_steps or MAX_STEPS
     meter.stage(70)
-    solution = solve(model, table, None, request.num_steps or MAX_STEPS, meter.tick)
+    if blank.curve is not None:
+        check_covariates(blank.curve, blank.encoding, table.x, table.groups, plan.group_of)
+        curves.check_start(blank, plan.data, table, plan.group_of)
+        solution, curve = curves.solved(
+            blank, table, plan.varying, None if is_ml else hyperprior, max_steps, meter.tick
+        )
+        blank = blank.but(curve=curve)
+        plan = plan._replace(blank=blank)
+    else:
+        varying = blank.encoding.features_of(plan.varying)
+        model = Model.of(blank.likelihood, table, varying, None if is_ml else hyperprior, False, others=others)
+        solution = solve(model, table, None, max_steps, meter.tick)
     meter.stage(99)
     doubt = about_the_mean(solution, rng) if is_ml else doubt_about(solution, rng, request.num_draws)
     members = [Member(prior_for_a_new_group(solution, doubt))]

@@ -26,12 +26,10 @@ def losses_of_new_groups(prior: CarriedPrior, old: Dataset, new: Dataset, reques
         if len(places := np.flatnonzero(groups == group)) > request.n:
             parts = places[: request.n], places[request.n :][:_MAX_SCORED_ROWS]
             seen, scored = (dataclasses.replace(new.take(part), groups=None) for part in parts)
-            rows = linear_rows(seen, blank.encoding)
-            alone = update(blank.likelihood, [shared_scale_prior(blank.likelihood, rows)], rows).members
-            fits = {
-                "test_loss": fit_table(seen, prior=prior).fitted,
-                "test_no_pooling_loss": dataclasses.replace(blank, members=alone),
-                "test_complete_pooling_loss": pooled,
-            }
+            fits = {"test_loss": fit_table(seen, prior=prior).fitted}
+            if prior.curve is None:  # these baselines are linear, which would flatter a curve
+                rows = linear_rows(seen, blank.encoding)
+                alone = update(blank.likelihood, [shared_scale_prior(blank.likelihood, rows)], rows).members
+                fits |= {"test_no_pooling_loss": blank.but(members=alone), "test_complete_pooling_loss": pooled}
             losses.append({name: np.average(fit.losses(scored), weights=scored.weights) for name, fit in fits.items()})
     return pd.DataFrame(losses).mean().to_dict()

@@ -121,6 +121,7 @@ def _average_model(part: Part) -> np.ndarray:
         thetas=None,
         members=update(likelihood, [prior], training, check=False).members,
         described=LINEAR,
+        curve=None,
     )
     return found.predictive(part.rows).ask(predictive.losses, part.rows.y)
 

@@ -18,6 +18,7 @@ from jgprior.data.encoding import Encoding
 from jgprior.errors import InputError
 from jgprior.estimators.fits import defaults, incomplete
 from jgprior.estimators.fits.conflict import conflicts
+from jgprior.estimators.fits.curves import fit_under_curve
 from jgprior.estimators.inputs.setting import (
     check_rows,
     check_weights,
@@ -113,7 +114,7 @@ def _discount(
 def _endless(fitted: Fitted, rows: LinearRows) -> list[str]:
     """For censored times: a posterior whose tail, which no row speaks to, rules the mean."""
     events, longest = rows.weights @ rows.column, rows.y.max(initial=0)
-    typical = LinearRows.of(np.zeros((1, rows.x.shape[1])), np.ones(1), np.ones(1))
+    typical = LinearRows.of(fitted.encoding.average[None], np.ones(1), np.ones(1))
     if not len(rows.y) or fitted.predictive(typical).ask(predictive.mean_and_sd)[0, 0] < _LONG_BEYOND * longest:
         return []
     return [
@@ -166,7 +167,7 @@ def described(
 ) -> Fitted:
     """With an account of the fit, and the warnings that any table may deserve. `known` is a carried prior's."""
     about = found.about.but(rows=len(data), weight=data.total_weight, prior=prior, method=method, notes=data.notes)
-    if with_doubts and found.members:
+    if with_doubts and found.members and found.curve is None:
         about = about.but(doubts=doubts(found.encoding, found.likelihood, found.coefficients()))
     is_numeric = data.target.dtype.kind == "f"
     odd = list(oddities.in_training(data, found.encoding, is_numeric, known)) if len(data) else []
@@ -186,7 +187,7 @@ def check_against_prior(
             f"In the prior's data, {column.name!r} {new}, so the prior is vague about that and these rows decide it."
         )
     members, has_vague = adapted.without_vague_component().members, bool(prior.record.vague)
-    if members:
+    if members and prior.curve is None:
         found = (
             update(likelihood, members, rows, check=False) if found is None or has_vague or prior.tilt_weight else found
         )
@@ -217,7 +218,7 @@ def fit_table(
     """`prior` is None for the default, `wide`, or a carried one, whose λ holds unless `lam` is given."""
     original = prior.with_vague_component(vague) if isinstance(prior, CarriedPrior) else None
     data, blank, carried = prepared(data, likelihood, original, levels)
-    rows, family = linear_rows(data, blank.encoding, None), blank.likelihood
+    rows, family = linear_rows(data, blank.encoding, np.float64 if blank.curve else None), blank.likelihood
     folds = functools.cache(
         lambda: fold_weights(data, rows.y.astype(int) if family.has_classes else rows.y, _defaults.NUM_FOLDS, seed)
     )
@@ -228,7 +229,7 @@ def fit_table(
     is_ridge = prior is None and family.has_classes and family.is_convex and lam > 0
     kind: PriorKind = "carried" if original else "wide" if prior else "default"
     words = original.description if original else PRIOR_WORDS[kind]
-    missing = incomplete.gaps(data, blank) if carried and carried.members else {}
+    missing = incomplete.gaps(data, blank) if carried and carried.members and not carried.curve else {}
     # With few rows for each coefficient, a joint mode takes the noise for far less than it is.
     is_rough = not (carried or family.is_normal) and "log_scale" in family.parameters() and total < 4 * size
     metrics: dict[str, float] = {}
@@ -237,7 +238,11 @@ def fit_table(
         found: Any = None
         discount = _discount(carried, data, rows, missing, lam) if carried and missing else None
         counted = discount.applied if discount else lambda rows: rows
-        if (
+        if carried and carried.curve:
+            if method is not None or tilt:
+                raise InputError("A curve's prior has a sampler of its own. Leave out any method, inference and tilt.")
+            fitted, how, without_fold = fit_under_curve(carried, data, rows, lam, seed), "sampling", None
+        elif (
             method is not None
             or is_rough
             or (not carried.members if carried else size > (MAX_FOR_PATH if is_ridge else MAX_FOR_GRID))
@@ -277,7 +282,7 @@ def fit_table(
         warnings.append(
             f"With only {total:g} rows, the prior decides most of this fit. A prior from earlier data would help."
         )
-    about = About(lam=lam, tilt_weight=tilt, prior_kind=kind, levels=tuple(levels) or None)
+    about = About(lam=lam, tilt_weight=tilt, prior_kind=kind, levels=tuple(levels) or None, curve=fitted.about.curve)
     fitted = dataclasses.replace(fitted, about=about, warnings=(*fitted.warnings, *warnings))
     fitted = described(fitted, data, words, how, known=original.encoding if original else None)
     notes = [f"{incomplete.described(missing)} Those rows count for less."] * bool(missing)

@@ -108,8 +108,10 @@ def designed(data: Dataset, factors: Sequence[Factor], varying: Any, request: Re
             f"A flexible model takes one factor, but `by` has {len(factors)}. Keep the main one and use the others as "
             "inputs, or fit a linear model."
         )
+    if len(factors) > 1 and request.curve:
+        raise InputError(f"A curve takes one factor, but `by` has {len(factors)}. Use the others as its covariates.")
     first, *others = (dataclasses.replace(request, varying=each) for each in _asked_by_factor(varying, factors))
     plan = planned(dataclasses.replace(data, groups=codes[:, 0], factors=None), first, has_checked_groups=True)
     slopes = [varying_columns(plan.data, plan.blank, own, each) for own, each in zip(codes.T[1:], others, strict=True)]
-    plan = plan._replace(warnings=[*on_look_alikes(factors, codes), *plan.warnings])
+    plan = plan._replace(warnings=[*on_look_alikes(factors, codes), *plan.warnings], labels=factors[0].shown)
     return Design(plan, first, factors, codes, (plan.varying, *slopes))

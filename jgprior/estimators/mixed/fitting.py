@@ -22,6 +22,7 @@ from jgprior.estimators.mixed.updating import updated
 from jgprior.estimators.records import Grouping
 from jgprior.estimators.results.carried import CarriedPrior
 from jgprior.estimators.results.mixed import MixedFit
+from jgprior.estimators.results.stored_curves import curve_of
 from jgprior.grouped.cells import population_effects
 from jgprior.grouped.history import Batch, History
 from jgprior.grouped.parts import part_of_fit
@@ -46,7 +47,8 @@ def _learned(design: Design, is_ml: bool, progress: Progress | None) -> Learned:
 
 
 def _of_learned(design: Design, grouping: Grouping, progress: Progress | None) -> MixedFit:
-    learned, plan = _learned(design, grouping.prior == "ml", progress), design.plan
+    learned = _learned(design, grouping.prior == "ml", progress)
+    plan = learned.plan
     prior, solution, blank = learned.prior, learned.solution, plan.blank
     is_linear = all(member.warp is None for member in prior.members)
     fit = MixedFit.of(
@@ -59,10 +61,12 @@ def _of_learned(design: Design, grouping: Grouping, progress: Progress | None) -
     )
     log_unit = float(np.log(blank.encoding.target.scale))
     log_evidence = prior.log_evidence if is_linear else fit.posterior.log_evidence - plan.data.total_weight * log_unit
+    kind = "curve's" if blank.curve else "linear" if is_linear else "flexible"
     about = prior.without_rows().about.but(
         rows=len(plan.data),
         weight=plan.data.total_weight,
-        prior=f"a {'linear' if is_linear else 'flexible'} population learned from these rows",
+        prior=f"a {kind} population learned from these rows",
+        notes=plan.data.notes,
         advice=tuple(dict.fromkeys([*learned.advice, *prior.notes, *on_residuals(fit)])),
     )
     warnings = (*learned.warnings, *fit.problems())
@@ -73,6 +77,7 @@ def _on_unused_with(prior: CarriedPrior, grouping: Grouping, levels: Sequence[st
     given = {
         "varying": grouping.varying != "auto",
         "flexible": grouping.flexible,
+        "start": grouping.start,
         "center_scale": grouping.center_scale,
         "spread_scale": grouping.spread_scale,
         "levels": levels and tuple(levels) != prior.template.encoding.classes,
@@ -81,6 +86,12 @@ def _on_unused_with(prior: CarriedPrior, grouping: Grouping, levels: Sequence[st
     if prior.converged is False:
         warnings.append("This prior did not converge when it was learned. Learn it again, and heed its warnings.")
     return warnings
+
+
+def check_is_its_curve(prior: CarriedPrior, function: Any) -> None:
+    if prior.record.curve is None:
+        raise InputError("This prior was not learned with a curve. Leave out `curve`, or learn the prior with it.")
+    curve_of(prior.record.curve, prior.template.encoding, prior.template.likelihood, "the prior", function, False)
 
 
 def check_held(data: Dataset, factors: Sequence[Factor], likelihood: str, prior: CarriedPrior) -> CarriedPrior:
@@ -107,7 +118,7 @@ def _of_held(
     no_rows = Batch._make([np.zeros((0, blank.encoding.num_features)), *np.zeros((3, 0)), np.zeros((0, 1), int)])
     warnings = _on_unused_with(prior, grouping, request.levels)
     warnings += list(oddities.shifts(data, prior.template.encoding)) if len(data) else []
-    about = blank.about.but(rows=0, weight=0.0, prior=prior.description, prior_kind="carried")
+    about = blank.about.but(rows=0, weight=0.0, prior=prior.description, prior_kind="carried", notes=data.notes)
     blank = dataclasses.replace(blank, about=about, warnings=tuple(warnings))
     fit = MixedFit.of(
         blank, factors=tuple(factors), history=History(no_rows), prior=adapted, part=None, grouping=grouping
@@ -137,6 +148,8 @@ def fit_groups(
         prior="held" if isinstance(prior, CarriedPrior) else "ml" if prior else None,
         varying=varying,
         flexible=request.network is not None,
+        start=request.curve.start if request.curve else None,
+        covariates=(request.curve.covariates or None) if request.curve else None,
         center_scale=request.center_scale,
         spread_scale=request.spread_scale,
     )
@@ -150,5 +163,5 @@ def fit_groups(
         unused = advice.on_unused(scales, "maximum likelihood has no hyperprior")
         unused += advice.on_unused({"vague": request.vague}, advice.NO_PRIOR)
         fit = fit.but(warnings=(*fit.warnings, *unused))
-    about = fit.about.but(method=_METHODS[grouping.prior], notes=data.notes, levels=tuple(request.levels) or None)
+    about = fit.about.but(method=_METHODS[grouping.prior], levels=tuple(request.levels) or None)
     return fit.but(about=about)

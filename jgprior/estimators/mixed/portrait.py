@@ -61,7 +61,7 @@ def _shown_groups(fit: MixedFit) -> list[int]:
     larger = np.flatnonzero(sizes >= np.median(sizes))
     codes = np.full((len(larger), len(fit.factors)), -1)
     codes[:, 0] = larger
-    ranked = larger[np.argsort(_outcomes(fit, np.zeros((len(larger), fit.encoding.num_features)), codes))]
+    ranked = larger[np.argsort(_outcomes(fit, np.tile(fit.encoding.average, (len(larger), 1)), codes))]
     return list(dict.fromkeys(ranked[(np.linspace(0.05, 0.95, _SHOWN_GROUPS) * len(ranked)).astype(int)].tolist()))
 
 
@@ -89,7 +89,7 @@ def _curve(fit: MixedFit, column: Column, groups: dict[int, Batch]) -> dict[str,
             matches = np.isclose(rows.x[:, None, is_own], features(everywhere)[:, is_own], atol=1e-5).all(-1)
             places, own = everywhere[matches.any(0)], np.where(matches.any(1), matches.argmax(1), np.nan)
         else:
-            own = rows.x[:, is_own][:, 0] * column.scale + column.mean
+            own = fit.encoding.standardised(rows.x)[:, is_own][:, 0] * column.scale + column.mean
             places = np.unique(np.linspace(own.min(), own.max(), _STEPS))
         is_drawn = np.isfinite(own) & (np.arange(len(own)) % (len(own) // _SHOWN_ROWS + 1) == 0)
         is_drawn &= not (fit.encoding.classes or fit.likelihood.is_censored)
@@ -97,11 +97,18 @@ def _curve(fit: MixedFit, column: Column, groups: dict[int, Batch]) -> dict[str,
         seen = target / np.where(fit.likelihood.is_discrete & (rows.column > 0), rows.column, 1)
         points = {"label": fit.factors[0].shown[group], "rows": [own[is_drawn], seen[is_drawn]]}
         lines.append(line(places, rows.x.mean(0), group) | points)
-    return {"input": column.name, "levels": levels, "population": line(everywhere, 0 * is_own, -1), "groups": lines}
+    return {
+        "input": column.name,
+        "levels": levels,
+        "population": line(everywhere, fit.encoding.average, -1),
+        "groups": lines,
+    }
 
 
 def _curves(fit: MixedFit) -> list[dict[str, Any]]:
     usable = [each for each in fit.encoding.by_name.values() if (len(each.levels) > 1 if each.levels else each.scale)]
+    if fit.curve is not None:  # a covariate cannot change along one group's line
+        usable = [each for each in usable if each.name in [name for name, *_ in fit.curve.columns]]
     main = sorted(usable, key=lambda column: -fit.about.doubts.get(column.name, 0))[:_MAX_INPUTS]
     groups = {group: fit.history.of_groups(np.array([group])) for group in (_shown_groups(fit) if main else ())}
     return [_curve(fit, column, groups) for column in main]
@@ -117,7 +124,7 @@ def _checks(fit: MixedFit) -> dict[str, Any]:
         "quantiles": [ndtri(levels), np.quantile(z, levels, method="inverted_cdf")],
         "bins": [[fitted[each].mean(), z[each].mean(), z[each].std()] for each in bins],
         "inside": np.mean(np.abs(z) < ndtri((1 + MASS) / 2)),
-        "curved": curved_column(fit.encoding, rows.x, z),
+        "curved": curved_column(fit.encoding, fit.encoding.standardised(rows.x), z),
     }
 
 
@@ -129,6 +136,7 @@ def portrait(fit: MixedFit) -> dict[str, Any]:
         "factors": {factor.name: len(factor.labels) for factor in fit.factors},
         "later_rows": sum(len(batch.y) for batch in fit.history.later) * bool(len(fit.history.first.y)),
         "is_flexible": any(member.warp is not None for member in fit.prior.members),
+        "has_curve": fit.curve is not None,
         "effects": fit.summary(MASS).to_dict("index"),
         "spread": fit.spread(MASS).to_dict("records"),
         "correlations": fit.correlations().to_dict("index") if has_correlations else {},

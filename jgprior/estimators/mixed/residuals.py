@@ -33,8 +33,12 @@ def quantile_residuals(posterior: Posterior, rows: Batch) -> np.ndarray:
 
 
 def some_rows(fit: MixedFit) -> Batch:
-    rows = fit.history.rows
-    return rows.take(np.random.default_rng(0).permutation(len(rows.y))[:_MAX_CHECKED_ROWS])
+    """A curve is given whole groups, in their order."""
+    rows, rng = fit.history.rows, np.random.default_rng(0)
+    if fit.curve is None:
+        return rows.take(rng.permutation(len(rows.y))[:_MAX_CHECKED_ROWS])
+    ranks = rng.permutation(len(fit.factors[0].labels))[rows.codes[:, 0]]
+    return rows.take(ranks <= np.sort(ranks)[:_MAX_CHECKED_ROWS].max(initial=0))
 
 
 def on_residuals(fit: MixedFit) -> list[str]:

@@ -9,6 +9,7 @@ import numpy as np
 from jgprior._core.precision import in_float64
 from jgprior.data import oddities
 from jgprior.data.dataset import Dataset
+from jgprior.estimators.inputs.curves import check_covariates
 from jgprior.estimators.inputs.setting import check_rows, linear_rows
 from jgprior.estimators.mixed.design import on_look_alikes, with_groups_of, with_weight
 from jgprior.estimators.mixed.residuals import quantile_residuals
@@ -28,8 +29,11 @@ _AGAIN = "Fit all the rows again, to learn the population anew."
 def _drift(fit: MixedFit, batch: Batch) -> Drift:
     batch = batch.take(slice(None, None, len(batch.y) // _MAX_CHECKED_ROWS + 1))
     known = np.array([len(factor.labels) for factor in fit.factors])
-    z = quantile_residuals(fit.posterior, batch._replace(codes=np.where(batch.codes < known, batch.codes, -1)))
-    scores = np.column_stack([z, (np.minimum(z**2, 16) - 1) / 2**0.5, z[:, None] * np.clip(batch.x, -2, 2)])
+    unseen = -1 if fit.curve is None else -1 - batch.codes
+    z = quantile_residuals(fit.posterior, batch._replace(codes=np.where(batch.codes < known, batch.codes, unseen)))
+    scores = np.column_stack(
+        [z, (np.minimum(z**2, 16) - 1) / 2**0.5, z[:, None] * np.clip(fit.encoding.standardised(batch.x), -2, 2)]
+    )
     groups = batch.table.groups
     means = np.zeros((groups.max() + 1, scores.shape[1]))
     np.add.at(means, groups, scores / np.bincount(groups)[groups, None])
@@ -85,6 +89,11 @@ def updated(fit: MixedFit, data: Dataset) -> MixedFit:
     factors, codes = with_groups_of(fit.factors, data)
     batch = Batch(*linear_rows(data, fit.encoding)[:4], codes)
     history = fit.history.extended(batch)
+    surprises, far = Fitted.cautions(fit, data)
+    if fit.curve is not None:
+        touched = history.of_groups(np.unique(codes[:, 0]))
+        label = lambda row: f"the group {factors[0].shown[touched.codes[row, 0]]!r}"
+        check_covariates(fit.curve, fit.encoding, touched.x, touched.codes[:, 0], label)
     posterior = fit.posterior.updated(history, batch)
 
     log_unit = np.log(fit.encoding.target.scale)
@@ -92,7 +101,6 @@ def updated(fit: MixedFit, data: Dataset) -> MixedFit:
     grouping = fit.grouping.but(log_evidence=float(fit.grouping.log_evidence + gained), drift=_drift(fit, batch))
     new = fit.but(factors=factors, history=history, posterior=posterior, grouping=grouping)
 
-    surprises, far = Fitted.cautions(fit, data)
     wild = oddities.in_training(data, fit.encoding, not fit.likelihood.has_classes, fit.encoding)
     alike = on_look_alikes(factors, codes) if not fit.about.rows else []
     warnings = dict.fromkeys([*fit.warnings, *new.problems(), *wild, *alike])

@@ -23,10 +23,12 @@ from jgprior.estimators.inputs.frames import announce
 from jgprior.estimators.records import About, Overview, Provenance
 from jgprior.estimators.results.fitted import LINEAR, Fitted
 from jgprior.estimators.results.overview import as_frame, overview_without_doubt
+from jgprior.estimators.results.stored_curves import WITHOUT_CODE, curve_of
 from jgprior.estimators.results.terms import doubts
 from jgprior.estimators.results.worth import worth
 from jgprior.grouped.convergence import Convergence
 from jgprior.inference.linear import coefficient_places, linear_like
+from jgprior.models.curves import Curve
 from jgprior.priors import files
 from jgprior.priors.features import FlexiblePrior, Member
 from jgprior.priors.gaussians import Gaussians
@@ -111,6 +113,7 @@ class CarriedPrior:
     """The w of a tilt exp(−w·n·J) under a new group's own rows."""
     record: Provenance
     checksums: tuple[str, ...]
+    curve: Curve | None
 
     def __init__(
         self,
@@ -122,11 +125,18 @@ class CarriedPrior:
         checksums: tuple[str, ...] = (),
         *,
         record: Provenance | None = None,
+        curve: Curve | None = None,
     ) -> None:
         """A `source` replaces the `record`."""
         record = record or Provenance() if source is None else Provenance.from_json(source)
         vars(self).update(
-            base=base, encoding=encoding, lam=lam, tilt_weight=tilt_weight, record=record, checksums=checksums
+            base=base,
+            encoding=encoding,
+            lam=lam,
+            tilt_weight=tilt_weight,
+            record=record,
+            checksums=checksums,
+            curve=curve,
         )
 
     def __deepcopy__(self, memo: Any) -> "CarriedPrior":
@@ -195,7 +205,7 @@ class CarriedPrior:
         if described["name"] == "auto" and described["args"] and self.likelihood_name == "auto":
             classes = len(self.encoding.classes or ())
             described = described | {"name": "softmax" if classes > 2 else "logistic" if classes else "linear"}
-        return Fitted(self.encoding, self.likelihood_name, described=described)
+        return Fitted(self.encoding, self.likelihood_name, described=described, curve=self.curve)
 
     @functools.cached_property
     def members(self) -> tuple[Member, ...]:
@@ -260,7 +270,7 @@ class CarriedPrior:
         return dataclasses.replace(self, encoding=dataclasses.replace(encoding, extra=extra))
 
     def _with_novelties(self, data: Dataset) -> "CarriedPrior":
-        if self.encoding is None or not self.members:
+        if self.encoding is None or not self.members or self.encoding.is_raw:
             return self
         found = (_novelties(column, data.arrays[name], data.weights) for name, column in self.encoding.by_name.items())
         if not (added := tuple(column for column in found if column)):
@@ -279,7 +289,8 @@ class CarriedPrior:
                 thetas = jax.device_get(named_parameters(self.base.sample(jax.random.key(0), 1000)))
             return dataclasses.replace(self.template, thetas=thetas)
         found = dataclasses.replace(self.template, members=self.members)
-        about = About(doubts=doubts(found.encoding, found.likelihood, found.coefficients())).named_as(self.record)
+        by_column = doubts(found.encoding, found.likelihood, found.coefficients()) if self.curve is None else {}
+        about = About(doubts=by_column, curve=self.record.curve).named_as(self.record)
         return dataclasses.replace(found, about=about)
 
     @property
@@ -331,6 +342,7 @@ class CarriedPrior:
             checksums=self.checksums,
             lam=float(self.lam),
             tilt_weight=float(self.tilt_weight),
+            **({"format_version": files.RAW_VERSION} if self.curve or (self.encoding and self.encoding.is_raw) else {}),
         )
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -356,9 +368,14 @@ class CarriedPrior:
 
     @classmethod
     def load(
-        cls, path: files.PathLike | files.Archive, like: Any = None, encoding: Encoding | None = None
+        cls,
+        path: files.PathLike | files.Archive,
+        like: Any = None,
+        encoding: Encoding | None = None,
+        *,
+        allow_code: bool = False,
     ) -> "CarriedPrior":
-        """`encoding` serves a file that has none."""
+        """`encoding` serves a file that has none. `like` is your own network or curve, if it was learned with one."""
         found = cls.unloaded(path)
         if priors.describe(path)["tilts"]:
             raise InputError(
@@ -366,6 +383,10 @@ class CarriedPrior:
                 "prior.reference=pool; prior.strength=0 with that leaves the base alone."
             )
         found = dataclasses.replace(found, encoding=found.encoding or encoding)
+        if found.record.curve is not None and found.encoding is not None:
+            curve = curve_of(found.record.curve, found.encoding, found.template.likelihood, path, like, allow_code)
+            found, like = dataclasses.replace(found, curve=curve), None
+        like = None if like is WITHOUT_CODE else like
         with in_float64():
             if like is None and found.encoding is not None and priors.describe(path)["base"]["kind"] != "flexible":
                 model = found.template.model

@@ -23,20 +23,24 @@ from jgprior.data import oddities
 from jgprior.data.dataset import Dataset
 from jgprior.data.encoding import Encoding
 from jgprior.errors import InputError
+from jgprior.estimators.inputs.curves import check_known
 from jgprior.estimators.inputs.frames import seed_of
 from jgprior.estimators.inputs.setting import build_model, likelihood_of
 from jgprior.estimators.records import About
+from jgprior.estimators.results.stored_curves import WITHOUT_CODE, curve_of
 from jgprior.estimators.results.terms import Terms, readable_parameters
+from jgprior.grouped import curve_draws
 from jgprior.inference import predictive
 from jgprior.inference.linear import LinearRows, Site, linear_like
 from jgprior.inference.predictive import Atoms, Predictive
 from jgprior.inference.updating import linearised, seen_by
 from jgprior.models.base import Conditional
+from jgprior.models.curves import Curve
 from jgprior.models.likelihoods import Likelihood
 from jgprior.priors import members as packing
 from jgprior.priors.features import Member
 from jgprior.priors.gaussians import Gaussians
-from jgprior.store.models import StoredModel
+from jgprior.store.models import RAW_VERSION, StoredModel
 
 LINEAR: dict[str, Any] = {"name": "auto", "args": {}}
 _ATOMS = 512
@@ -75,6 +79,8 @@ class Fitted:
     """The posterior that a certificate covers."""
     about: About = dataclasses.field(default_factory=About)
     warnings: tuple[str, ...] = ()
+    curve: Curve | None = None
+    """With one, θ is laid out as a linear model's, but holds the curve's coefficients."""
 
     @functools.cached_property
     def model(self) -> Any:
@@ -84,7 +90,11 @@ class Fitted:
         )
         num_classes = len(encoding.classes) if encoding.classes else None
         with in_float64():
-            return build_model(self.described, encoding.num_features, num_classes, likelihood)
+            return build_model(self.described, self._num_weights, num_classes, likelihood)
+
+    @property
+    def _num_weights(self) -> int:
+        return self.encoding.num_features if self.curve is None else len(self.curve.centre) - 1
 
     def with_results(self, **results: Any) -> "Fitted":
         """The same model, fitted otherwise. Building a model costs as much as predicting a fold, so it is shared."""
@@ -117,6 +127,7 @@ class Fitted:
     def atoms(self, *, whole: bool = False, count: int = _ATOMS) -> list[tuple[Member | None, Atoms]]:
         if self.thetas is not None:
             return [(None, Atoms.of_draws(self.likelihood, self._flat_thetas))]
+        whole = whole or self.curve is not None
         shares = np.array([np.exp(member.gaussians.log_weights / 2).sum() for member in self.members])
         counts = count * shares / shares.sum() / (2 if self.likelihood.is_normal and not whole else 1)
         return [
@@ -130,6 +141,9 @@ class Fitted:
 
     def predictive(self, rows: LinearRows, doubt: Any = 0.0, atoms: Any = None) -> Predictive:
         likelihood = self.likelihood
+        if self.curve is not None:
+            ((_, draws),) = atoms or self._atoms
+            return curve_draws.of_one_group(likelihood, self.curve, draws.log_weights, draws.thetas, rows)
         if not self.is_linear:
             named = self.thetas or {}
             outputs = np.asarray(_network_outputs(self.model, from_named(named, self._like, 1), rows.x))
@@ -256,6 +270,8 @@ class Fitted:
                     f"In {data.place(row)}, the {data.role} {data.column.name!r} is {data.column.iloc[row]:g}. A "
                     "prediction needs one that is above 0."
                 )
+        if self.curve is not None:
+            check_known(data, self.encoding)
         return self.encoding.surprises(data.features), list(oddities.far_values(data, self.encoding))
 
     def coefficients(self) -> Gaussians:
@@ -263,7 +279,7 @@ class Fitted:
             raise InputError(f"Only a linear model has coefficients, and this one is {self.described['name']}.")
         if self.members:
             return linearised(self.likelihood, self.members)
-        flat, like = self._flat_thetas, linear_like(self.likelihood, self.encoding.num_features)
+        flat, like = self._flat_thetas, linear_like(self.likelihood, self._num_weights)
         # Modes have no spread to report, and stand out by repeating each other.
         spread = (flat - flat.mean(0)).T / len(flat) ** 0.5 if self.has_draws else np.full((flat.shape[1], 1), np.nan)
         return Gaussians(np.zeros(1), flat.mean(0)[None], spread[None], like)
@@ -274,6 +290,8 @@ class Fitted:
 
     @property
     def terms(self) -> Terms:
+        if self.curve is not None:
+            return Terms.of_curve(self.curve, self.encoding, self.likelihood)
         return Terms.of(self.encoding, self.likelihood)
 
     @property
@@ -320,7 +338,7 @@ class Fitted:
             "by_thetas": self.thetas is not None,
             "about": self.about.to_json(),
             "warnings": self.warnings,
-        }
+        } | ({"format_version": RAW_VERSION} if self.encoding.is_raw or self.curve is not None else {})
         parts = {
             "member": arrays,
             "carried": prior_file or {},
@@ -343,7 +361,7 @@ class Fitted:
             found = cls(
                 Encoding.from_json(header["encoding"]),
                 header.get("likelihood", "auto"),
-                packing.unpack(header.get("members", ()), under("member/"), like),
+                packing.unpack(header.get("members", ()), under("member/"), None if like is WITHOUT_CODE else like),
                 under("theta/") if header.get("by_thetas", True) else None,
                 header["model"],
                 Site(**under("site/")) if under("site/") else None,
@@ -351,6 +369,11 @@ class Fitted:
                 About.from_json(header.get("about", {})),
                 tuple(header["warnings"]),
             )
+            if found.about.curve is not None:
+                likelihood = likelihood_of(found.likelihood_name, found.encoding)
+                found = found.but(
+                    curve=curve_of(found.about.curve, found.encoding, likelihood, place, like, allow_code)
+                )
             if found.thetas is not None and not (found.is_linear and found.described["name"] == "auto"):
                 with in_float64():
                     from_named(found.thetas, found._like, 1)  # checks the shapes

@@ -19,6 +19,7 @@ from jgprior.estimators.records import Grouping, Overview
 from jgprior.estimators.results.carried import CarriedPrior
 from jgprior.estimators.results.fitted import Fitted
 from jgprior.estimators.results.overview import as_frame
+from jgprior.estimators.results.terms import LinearTerms
 from jgprior.grouped import prediction
 from jgprior.grouped.history import Batch, History
 from jgprior.grouped.model import NoiseLevels, Population
@@ -48,9 +49,15 @@ class MixedFit(Fitted):
     @in_float64()
     def posterior(self) -> Posterior:
         """It follows from the rows and the populations, so a file need not hold it."""
+        if self.curve is not None and self.curve.function is None:
+            raise InputError("The groups' own parameters need the curve. Add --allow-code, or --curve FILE:FUNCTION.")
         if self.part is not None and len(self.factors) > 1:
             return SeveralFactors.of(self.likelihood, self.part, self.grouping.blocks, self.history)
-        parts = parts_of_prior(self.likelihood, self.prior.members) if self.part is None else [self.part]
+        parts = (
+            parts_of_prior(self.likelihood, self.prior.members, self.curve)
+            if self.part is None
+            else [self.part._replace(curve=self.curve)]
+        )
         return OneFactor.of(self.likelihood, parts, self.history, is_learned=self.part is not None)
 
     def but(self, **changes: Any) -> "MixedFit":
@@ -68,7 +75,13 @@ class MixedFit(Fitted):
             )
         count = self.posterior.num_failed
         problem = f"In {count:,} group(s), the search for the group's own coefficients did not converge."
-        return [f"{problem} Look for wild values, and check the likelihood."] * bool(count)
+        problems = [f"{problem} Look for wild values, and check the likelihood."] * bool(count)
+        if count := self.posterior.num_rough:
+            problems.append(
+                f"In {count:,} group(s), the posterior is far from a Gaussian, so their predictions are rough. Fit "
+                "those with Regressor or Classifier under `prior_`, which sample it."
+            )
+        return problems
 
     @property
     def converged(self) -> bool:
@@ -82,7 +95,7 @@ class MixedFit(Fitted):
         """In blocks: their places, their rows, their groups' codes, and the doubt that unknown inputs add."""
         if not len(data):
             raise InputError("There are no rows to predict for.")
-        codes = np.column_stack([factor.codes(data.factors) for factor in self.factors])
+        codes = np.column_stack([factor.codes(data.factors, apart=self.curve is not None) for factor in self.factors])
         for start in range(0, len(data), size := _CELLS_AT_ONCE // (self.encoding.num_features + 1)):
             part = data.take(rows := slice(start, start + size))
             x, column = self.encoding.inputs(part.features), self.encoding.extras(part)
@@ -100,7 +113,7 @@ class MixedFit(Fitted):
 
     @in_float64()
     def mean(self, data: Dataset) -> np.ndarray:
-        if not self.likelihood.is_location:
+        if not self.likelihood.is_location or self.curve is not None:
             return super().mean(data)
         means = [prediction.mean_outputs(self.posterior, linear, codes) for _, linear, codes, _ in self._encoded(data)]
         return np.concatenate(means) * self.encoding.target.scale + self.encoding.target.mean
@@ -134,15 +147,26 @@ class MixedFit(Fitted):
             raise InputError(f"With {len(names)} varying terms, their correlations are not kept. Let fewer vary.")
         return pd.DataFrame(np.reshape(self.overview.correlations, (len(names),) * 2), names, names.rename(None), float)
 
+    def _own_terms(self, linear: LinearTerms, chosen: np.ndarray, num_groups: int) -> tuple[np.ndarray, np.ndarray]:
+        """Their directions and constants, with a leading axis of groups or of 1. A curve's follow their covariates."""
+        weights = np.eye(len(chosen))[None]
+        if self.curve is not None and self.curve.links:
+            rows, weights = self.history.rows, weights.repeat(num_groups, axis=0)
+            for slope, (parameter, feature) in enumerate(self.curve.links, len(self.curve.names)):
+                weights[rows.codes[:, 0], parameter, slope] = rows.x[:, feature]
+        return weights[:, chosen] @ linear.directions, weights[:, chosen] @ linear.constants
+
     def _own_coefficients(self, index: int, mass: float) -> pd.DataFrame:
         factor, linear, blocks = self.factors[index], self.terms.linear(), self.grouping.blocks
         chosen = np.isin(linear.names, self.overview.spreads[index].names or linear.names)
-        directions = linear.directions[chosen][:, coefficient_places(self.likelihood, linear.directions.shape[1])]
+        directions, constants = self._own_terms(linear, chosen, len(factor.labels))
+        directions = directions[..., coefficient_places(self.likelihood, directions.shape[-1])]
+        directions = np.broadcast_to(directions, (len(factor.labels), *directions.shape[1:]))
         codes = np.full((len(factor.labels), len(self.factors)), -1)
         codes[:, index] = np.arange(len(codes))
         columns, is_shift = slice(sum(blocks[:index]), sum(blocks[: index + 1]) or None), linear.is_shift[chosen]
         own = prediction.coefficients(self.posterior, codes, directions, columns, mass, is_shift)
-        constants = linear.constants[chosen] - is_shift * (linear.directions[chosen] @ self.coefficients().mean)
+        constants = constants - is_shift * (linear.directions[chosen] @ self.coefficients().mean)
         # By maximum likelihood they are centred on the modes, as in lme4.
         constants = constants + (own.mode - own.mean) * (self.grouping.prior == "ml")
         labels = np.array(factor.shown, object) if factor.is_text else labels_of(factor.shown, {})
@@ -165,7 +189,7 @@ class MixedFit(Fitted):
     def stored(self, prior_file: Mapping[str, Any] | None = None) -> StoredModel:
         header, arrays = super().stored(self.prior.packed())
         header |= {
-            "format_version": GROUPED_VERSION,
+            "format_version": header.get("format_version", GROUPED_VERSION),
             "grouping": self.grouping.to_json(),
             "factors": [factor.to_json() for factor in self.factors],
         }
@@ -178,7 +202,7 @@ class MixedFit(Fitted):
     @classmethod
     def from_stored(cls, stored: StoredModel, place: object, *, allow_code: bool, like: Any = None) -> "MixedFit":
         plain = Fitted.from_stored(stored, place, allow_code=allow_code, like=like)
-        prior = CarriedPrior.load(Archive(under(stored.arrays, "carried/"), f"in {place}"), like)
+        prior = CarriedPrior.load(Archive(under(stored.arrays, "carried/"), f"in {place}"), like, allow_code=allow_code)
         try:
             first, later = (Batch(**under(stored.arrays, prefix)).by_group() for prefix in ("first/", "later/"))
             fit = cls.of(

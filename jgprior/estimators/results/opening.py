@@ -17,7 +17,7 @@ def opened_with_prior(
 ) -> tuple[Fitted | CarriedPrior, Archive | None]:
     """As `opened`, and the file of any carried prior that a model holds."""
     if (stored := read_model(path, trial)) is None:
-        return CarriedPrior.load(path, like), None
+        return CarriedPrior.load(path, like, allow_code=allow_code), None
     arrays = under(stored.arrays, "carried/")
     fitted = (MixedFit if "grouping" in stored.header else Fitted).from_stored(
         stored, path, allow_code=allow_code, like=like

@@ -8,8 +8,10 @@ import pandas as pd
 
 from jgprior._core.checks import check_range
 from jgprior.data.encoding import Column, Encoding
+from jgprior.estimators.inputs.curves import term_names
 from jgprior.inference.linear import coefficient_places, count_own, own_parameters
-from jgprior.models.likelihoods import Likelihood
+from jgprior.models.curves import Curve
+from jgprior.models.likelihoods import Likelihood, Normal
 from jgprior.priors.gaussians import Gaussians
 
 
@@ -85,6 +87,13 @@ class Terms(NamedTuple):
             gaps, constants = np.zeros(flat.shape), np.zeros(len(names))
             gaps[: own + 1, 1 : own + 1] = np.tri(own + 1, own, -1)
         return cls(names, flat, constants, gaps, likelihood)
+
+    @classmethod
+    def of_curve(cls, curve: Curve, encoding: Encoding, likelihood: Likelihood) -> "Terms":
+        """Its parameters, and the slopes of their covariates. They are in no link's units, so they have no ratios."""
+        size = len(curve.centre) + count_own(likelihood)[1]
+        directions = curve.basis @ np.eye(size)[coefficient_places(likelihood, size).ravel()]
+        return cls(term_names(curve, encoding), directions, curve.centre, 0 * directions, Normal())
 
     def values(self, thetas: np.ndarray) -> pd.DataFrame:
         used = self.gaps.any(0)

@@ -17,7 +17,7 @@ def worth(before_any_rows: Fitted, information: np.ndarray | None) -> float:
     """NaN if it takes an `information` that is not known."""
     prior, likelihood = before_any_rows.coefficients(), before_any_rows.likelihood
     places, (outputs, own) = coefficient_places(likelihood, prior.means.shape[1]).ravel(), count_own(likelihood)
-    is_single = len(places) == 1 and not likelihood.is_ordered
+    is_single = len(places) == 1 and not likelihood.is_ordered and before_any_rows.curve is None
     has_errors = before_any_rows.encoding.role == "stderr"
     if information is None and (has_errors or not is_single):
         return np.nan

@@ -1,0 +1,106 @@
+"""A table's groups under a user's curve: the checks at its start, and the search for its population."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from jgprior.data.dataset import Dataset
+from jgprior.data.encoding import Encoding
+from jgprior.errors import FitError, InputError
+from jgprior.estimators.inputs.curves import CurveRequest, check_known
+from jgprior.estimators.results.fitted import Fitted
+from jgprior.grouped import curved
+from jgprior.grouped.curve_start import models_of
+from jgprior.grouped.hyperprior import Hyperprior
+from jgprior.grouped.rows import Table
+from jgprior.grouped.solution import Solution, solve
+from jgprior.models.curves import Curve
+
+_NUDGE = 1e-3
+
+
+def under_curve(data: Dataset, blank: Fitted, asked: CurveRequest) -> tuple[Dataset, Fitted]:
+    """The columns that are used, and a model that takes them in their own units."""
+    if blank.likelihood.output_shape:
+        raise InputError("A curve gives one value for each row, so it takes two classes, or ordered ones, but no more.")
+    read = asked.columns_read(data)
+    used = [name for name in data.arrays if name in (*read, *asked.covariate_columns(data))]
+    unused = [repr(name) for name in data.arrays if name not in used]
+    notes = [f"The curve does not read the column(s) {', '.join(unused[:20])}, so they are ignored."] * bool(unused)
+    check_known(data := dataclasses.replace(data, features=data.features[used], notes=(*data.notes, *notes)))
+    encoding = dataclasses.replace(Encoding.fit(data, is_raw=True), target=blank.encoding.target)
+    return data, Fitted(encoding, blank.likelihood_name, curve=asked.curve(encoding, read))
+
+
+def _values(blank: Fitted, table: Table, coefficients: np.ndarray) -> np.ndarray:
+    """As [rows, draws]."""
+    assert blank.curve is not None
+    values = np.zeros((len(table.y), len(coefficients)))
+    for groups, places, tiles in curved.in_blocks(table, curved.DRAWS_A_TILE):
+        for_each = np.broadcast_to(coefficients, (len(groups), *coefficients.shape))
+        outputs = curved.evaluated(blank.likelihood, blank.curve, for_each, blank.likelihood.parameters(), tiles)[0]
+        values[places] = outputs.swapaxes(1, 2)[tiles.weights > 0]
+    return values
+
+
+def check_start(blank: Fitted, data: Dataset, table: Table, label: Callable[[int], str]) -> None:
+    """`label` names the group of a row."""
+    curve = blank.curve
+    assert curve is not None
+    size, start = len(curve.names), dict(zip(curve.names, curve.centre.tolist(), strict=False))
+    moves = np.diag(np.abs(curve.centre) + 0.1)[:size]
+    elsewhere = 0.3 * moves.sum(0)  # where a parameter that the start's zeros hide does show
+    values = _values(blank, table, np.vstack([0 * elsewhere, elsewhere, _NUDGE * moves, elsewhere + moves / 2]))
+    if (is_undefined := ~np.isfinite(values[:, 0])).any():
+        row = int(is_undefined.argmax())
+        mends = [name for name, moved in zip(curve.names, values[row, 2:], strict=False) if np.isfinite(moved)]
+        cells = ", ".join(f"{name} = {data.arrays[name][row]}" for name, *_ in curve.columns[:6])
+        way = f"Start {' or '.join(map(repr, mends))} elsewhere." if mends else "Check the start, and those values."
+        raise InputError(
+            f"At the start {start}, the curve is NaN or infinite in {label(row)}, {data.place(row)} ({cells}). {way}"
+        )
+    for place, name in enumerate(curve.names):
+        if all((values[:, 2 + at * size + place] == values[:, at]).all() for at in (0, 1)):
+            raise InputError(
+                f"The curve ignores the parameter {name!r}: near the start, moving it changes no row. Use it, start "
+                "elsewhere, or take it out of `start`."
+            )
+    if not curve.columns:
+        return
+    # The engine pads a group by repeating its last row.
+    shown = table.take(table.groups == np.argmin(table.sizes))
+    padded = shown.x[np.minimum(np.arange(len(shown.x) + 3), len(shown.x) - 1)]
+    at_start = lambda x: curve.at_centre(x)[: len(shown.x)]
+    if not np.allclose(at_start(shown.x), at_start(padded), rtol=1e-5, atol=1e-8):
+        raise InputError(
+            "The curve's values change when a group's last row is repeated, as they would with a mean or a count of the "
+            "rows. Work that out beforehand, as a column."
+        )
+
+
+def solved(
+    blank: Fitted,
+    table: Table,
+    varying: tuple[str, ...],
+    hyperprior: Hyperprior | None,
+    max_steps: int,
+    tick: Callable[[], Any],
+) -> tuple[Solution, Curve]:
+    """And the curve on the scale of the solution's coefficients."""
+    assert blank.curve is not None
+    attempts: list[tuple[Solution, Curve]] = []
+    for model in models_of(blank.likelihood, blank.curve, table, np.isin(blank.curve.names, varying), hyperprior):
+        assert model.curve is not None
+        try:
+            attempts.append((solve(model, table, None, max_steps, tick), model.curve))
+        except FitError:
+            continue
+        if attempts[-1][0].convergence.converged:
+            break
+    if not attempts:
+        raise FitError(
+            "The evidence is NaN or infinite near the curve's start. Start nearer, and look for wild values."
+        )
+    return max(attempts, key=lambda attempt: attempt[0].log_evidence)

@@ -1,0 +1,185 @@
+"""What a user says about a curve, checked against a table."""
+
+import dataclasses
+import math
+import numbers
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import pandas as pd
+
+from jgprior.data.cells import tidy
+from jgprior.data.dataset import Dataset
+from jgprior.data.encoding import Encoding
+from jgprior.errors import InputError, suggest
+from jgprior.models.curves import Curve
+
+MAX_PARAMETERS = 12
+_PROBED_ROWS = 7
+
+
+class _Watched(dict[str, Any]):
+    """It notes which keys are read, and names the one that it lacks."""
+
+    def __init__(self, values: Mapping[str, Any], complaint: str) -> None:
+        super().__init__(values)
+        self.read, self._complaint = set[str](), complaint
+
+    def __getitem__(self, key: str) -> Any:
+        if key not in self:
+            raise InputError(f"{self._complaint.format(repr(key))} {suggest(str(key), self)}")
+        self.read.add(key)
+        return super().__getitem__(key)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401 - so that it is noted
+
+
+def _as_list(given: Any) -> list[str]:
+    return [tidy(str(name)) for name in ([given] if isinstance(given, str) else given)]
+
+
+@dataclasses.dataclass(frozen=True)
+class CurveRequest:
+    function: Callable[..., Any]
+    start: Mapping[str, float]
+    covariates: Mapping[str, Sequence[str]]
+    source: str | None
+    """An import path of the function, if it has one."""
+
+    @classmethod
+    def of(cls, function: Any, start: Any, covariates: Any, source: str | None = None) -> "CurveRequest | None":
+        if function is None:
+            if start or covariates:
+                raise InputError("`start` and `covariates` are for a curve's parameters. Give the `curve` too.")
+            return None
+        if not callable(function):
+            raise InputError(f"`curve` must be a function of the parameters and the columns, but got {function!r:.60}.")
+        if not isinstance(start, Mapping) or not 0 < len(start) <= MAX_PARAMETERS:
+            raise InputError(
+                f"A curve needs a `start`: a value by name for each of its 1 to {MAX_PARAMETERS} parameters."
+            )
+        for name, value in start.items():
+            if not (
+                isinstance(name, str)
+                and np.ndim(value) == 0
+                and isinstance(np.asarray(value).item(), numbers.Real)
+                and math.isfinite(value)
+            ):
+                raise InputError(f"The start of {name!r} must be one finite number, but got {value!r:.60}.")
+        if not isinstance(covariates := covariates or {}, Mapping):
+            raise InputError('`covariates` must list columns by parameter, as in {"log_clearance": ["weight"]}.')
+        for name in covariates.keys() - start.keys():
+            raise InputError(f"`covariates` names {name!r}, which is not in `start`. {suggest(str(name), start)}")
+        module, name = getattr(function, "__module__", "__main__"), getattr(function, "__qualname__", "<")
+        source = source or (None if module == "__main__" or "<" in name else f"{module}:{name}")
+        starts = {name: float(value) for name, value in start.items()}
+        return cls(function, starts, {name: _as_list(columns) for name, columns in covariates.items()}, source)
+
+    def varying(self, asked: Any) -> tuple[str, ...]:
+        names = list(self.start) if isinstance(asked, str) and asked == "auto" else _as_list(asked)
+        for name in set(names) - self.start.keys():
+            raise InputError(
+                f"`varying` names {name!r}, which is not a parameter in `start`. {suggest(name, self.start)}"
+            )
+        return tuple(name for name in self.start if name in names)
+
+    def columns_read(self, data: Dataset) -> list[str]:
+        """By tracing the function once, which also checks its shape and that it reads every parameter."""
+        kinds = {name: int if isinstance(values, pd.Categorical) else float for name, values in data.arrays.items()}
+        watched = []
+
+        def call(parameters: Any, columns: Any) -> Any:
+            watched.append(_Watched(parameters, "The curve asks for the parameter {}, which is not in `start`."))
+            watched.append(_Watched(columns, "The curve asks for the column {}, which the table does not have."))
+            return self.function(*watched)
+
+        try:
+            values = jax.eval_shape(
+                call, dict(self.start), {name: np.zeros(_PROBED_ROWS, kind) for name, kind in kinds.items()}
+            )
+        except jax.errors.JAXTypeError as error:
+            raise InputError(
+                f"The curve must be written in JAX: use jax.numpy, and jnp.where in place of `if`. {str(error).splitlines()[0]}"
+            ) from error
+        if getattr(values, "shape", None) != (_PROBED_ROWS,):
+            raise InputError(
+                f"The curve must return one value for each row. For a group of {_PROBED_ROWS} rows it returned "
+                f"{f'the shape {values.shape}' if hasattr(values, 'shape') else f'a {type(values).__name__}'}."
+            )
+        # A function that takes all the values at once reads none by name.
+        for name in sorted(self.start.keys() - watched[0].read if watched[0].read else ()):
+            raise InputError(f"The curve ignores the parameter {name!r}. Use it, or take it out of `start`.")
+        return [name for name in kinds if name in watched[1].read or not watched[1].read]
+
+    def covariate_columns(self, data: Dataset) -> list[str]:
+        names = list(dict.fromkeys(name for columns in self.covariates.values() for name in columns))
+        for name in set(names) - data.arrays.keys():
+            raise InputError(
+                f"`covariates` names the column {name!r}, which the table does not have. {suggest(name, data.arrays)}"
+            )
+        return names
+
+    def curve(self, encoding: Encoding, read: Sequence[str]) -> Curve:
+        """At the start, where a covariate has no effect. Its coefficients are per sd of a covariate, from its mean."""
+        spans, names = {column.name: (column, span.start) for column, span in encoding.spans()}, tuple(self.start)
+        slopes = []
+        for parameter, columns in self.covariates.items():
+            for column, first in map(spans.__getitem__, dict.fromkeys(columns)):
+                if not (len(column.levels) > 1 if column.levels else column.scale):
+                    raise InputError(f"The covariate {column.name!r} is the same in every group. Leave it out.")
+                by_level = [
+                    (first + place, share, 1.0)
+                    for place, share in enumerate(column.shares)
+                    if (column.levels or ())[place] != column.first
+                ]
+                slopes += [(names.index(parameter), *each) for each in by_level or [(first, column.mean, column.scale)]]
+        basis = np.eye(len(names) + len(slopes))
+        for place, (parameter_place, _, mean, scale) in enumerate(slopes, len(names)):
+            basis[[parameter_place, place], place] = -mean / scale, 1 / scale
+        return Curve(
+            self.function,
+            names,
+            tuple((name, spans[name][1], len(spans[name][0].levels or ())) for name in read),
+            tuple((parameter_place, feature) for parameter_place, feature, *_ in slopes),
+            np.pad([*self.start.values()], (0, len(slopes))),
+            basis,
+            np.array([encoding.target.mean, encoding.target.scale]),
+        )
+
+
+def term_names(curve: Curve, encoding: Encoding) -> list[str]:
+    """The parameters, and then a slope such as "log_clearance:weight" for each covariate."""
+    features = [
+        f"{each.name}[{level}]" if level else each.name for each in encoding.columns for level in each.levels or [None]
+    ]
+    return [*curve.names, *(f"{curve.names[parameter]}:{features[feature]}" for parameter, feature in curve.links)]
+
+
+def check_known(data: Dataset, encoding: Encoding | None = None) -> None:
+    """A curve cannot take a missing value, or an unseen category, as the average."""
+    for name, values in data.arrays.items():
+        column = encoding.by_name.get(name) if encoding else None
+        is_unknown = column.codes(values) < 0 if column and column.levels is not None else pd.isna(values)
+        if is_unknown.any():
+            raise InputError(
+                f"The curve needs the column {name!r}, which is missing or an unseen category in "
+                f"{data.place(is_unknown.argmax())}. Fill it in, or drop that row."
+            )
+
+
+def check_covariates(
+    curve: Curve, encoding: Encoding, x: np.ndarray, groups: np.ndarray, label: Callable[[int], str]
+) -> None:
+    """`label` names the group of a row."""
+    leaders = np.zeros(groups.max(initial=0) + 1, int)
+    leaders[groups] = np.arange(len(groups))
+    owners = [column.name for column in encoding.columns for _ in column.feature_names]
+    for _, feature in curve.links:
+        if (differs := x[:, feature] != x[leaders[groups], feature]).any():
+            raise InputError(
+                f"The covariate {owners[feature]!r} varies within {label(differs.argmax())}, but a covariate describes a "
+                "whole group. Use one value for each group, or let the curve read the column itself."
+            )

@@ -1,0 +1,133 @@
+"""Where the search for a curve's population starts, and on what scale.
+
+Levenberg–Marquardt first fits one curve to all the rows, since a poor start would otherwise be taken for a wide spread.
+A coefficient's unit is then the change in it that moves a typical row's output by 1, as a standardised slope's does.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Bool
+
+from jgprior.errors import FitError
+from jgprior.grouped.chunks import Chunks
+from jgprior.grouped.coordinates import Coordinates
+from jgprior.grouped.hyperprior import Density, Hyperprior
+from jgprior.grouped.model import Population, has_noise
+from jgprior.grouped.rows import Table
+from jgprior.grouped.solution import Model
+from jgprior.inference.linear import count_own, own_parameters
+from jgprior.models.curves import Curve
+from jgprior.models.likelihoods import Likelihood
+
+_MAX_STEPS = 200
+_MAX_ROWS = 5000
+_START_SD = 0.25
+_NUM_RESTARTS = 8
+_BETTER = 1.0
+"""Nats, by which another pooled fit must beat the start's own. Mirror images of a curve tie, and the start decides."""
+
+
+class Pooled(NamedTuple):
+    """One curve for all the rows, under the likelihood's own parameters at zero."""
+
+    coefficients: np.ndarray
+    loss: float
+    gradient: np.ndarray
+    information: np.ndarray
+    squares: np.ndarray
+    """The mean square of each column of the Jacobian."""
+    noise: float
+
+
+def _pooled_at(chunks: Chunks, coefficients: np.ndarray, rank: int) -> Pooled:
+    likelihood, size = chunks.likelihood, len(coefficients)
+    own = own_parameters(likelihood, np.zeros((1, count_own(likelihood)[1])))
+    loss, gradient, information, squares, noise, count = (
+        0.0,
+        np.zeros(size),
+        np.zeros((size, size)),
+        np.zeros(size),
+        0.0,
+        0,
+    )
+    for result in chunks.results(Population(coefficients[None], np.zeros((1, size, rank)), own)):
+        design, bends = result.x.reshape(-1, size), np.abs(result.posteriors.bends).ravel()
+        loss, gradient = loss - result.posteriors.log_evidence.sum(), gradient - result.gradient.mean.sum(0)
+        information, squares = information + design.T * bends @ design, squares + np.sum(design**2, axis=0)
+        noise, count = noise + np.sum(result.gradient.own.get("log_scale", 0)), count + np.count_nonzero(bends)
+    is_finite = np.isfinite([loss, gradient.sum(), information.sum()]).all()
+    noise = np.sqrt(max(1 + noise / chunks.total_weight, 1e-12))  # for normal noise, the slope in ln σ is Σ z² − n
+    return Pooled(coefficients, loss if is_finite else np.inf, gradient, information, squares / max(count, 1), noise)
+
+
+@np.errstate(all="ignore")
+def _pooled(chunks: Chunks, start: np.ndarray, rank: int) -> Pooled:
+    best, damping = _pooled_at(chunks, start, rank), 1.0
+    scales = np.zeros(len(start))
+    for _ in range(_MAX_STEPS if np.isfinite(best.loss) else 0):
+        scales = np.maximum(
+            scales, np.diag(best.information) + 1e-300
+        )  # as in MINPACK, so that a flat region cannot speed a step
+        step = -np.linalg.solve(best.information + damping * np.diag(scales), best.gradient)
+        tried = _pooled_at(chunks, best.coefficients + step, rank)
+        gain = best.loss - tried.loss
+        best, damping = (tried, max(damping / 3, 1e-10)) if gain > 0 else (best, damping * 4)
+        if damping > 1e8 or (0 <= gain < 1e-4 * min(best.noise**2, 1) and damping < 1e-2):
+            break
+    return best
+
+
+def _model(
+    likelihood: Likelihood,
+    curve: Curve,
+    pooled: Pooled,
+    varying: np.ndarray,
+    num_groups: int,
+    hyperprior: Hyperprior | None,
+) -> Model:
+    size, units = len(curve.centre), np.where(pooled.squares > 1e-200, pooled.squares, 1) ** -0.5
+    scaled = dataclasses.replace(
+        curve, centre=curve.centre + curve.basis @ pooled.coefficients, basis=curve.basis * units
+    )
+    own, is_noisy = np.zeros(count_own(likelihood)[1]), likelihood.is_location and has_noise(likelihood)
+    own[: int(is_noisy)] = np.log(pooled.noise)
+    coordinates = Coordinates(likelihood, np.eye(size), np.eye(size)[:, np.flatnonzero(varying)], num_groups)
+    density = hyperprior and functools.partial(Density.of, hyperprior, num_intercepts=size)
+    sds = np.full(varying.sum(), _START_SD * (min(pooled.noise, 1) if is_noisy else 1))
+    return Model(coordinates, np.zeros(size), own, sds, density, intercept=False, curve=scaled)
+
+
+def models_of(
+    likelihood: Likelihood, curve: Curve, table: Table, varying: Bool[Any, "parameters"], hyperprior: Hyperprior | None
+) -> Iterator[Model]:
+    """From the best pooled fit; and then, in case that does not converge, from the curve's own start."""
+    sizes, size, rank = table.sizes, len(curve.centre), max(int(varying.sum()), 1)
+    some = table.take(table.groups % (len(table.y) // _MAX_ROWS + 1) == 0) if len(sizes) > 100 else table
+    like = Population(
+        np.zeros((1, size)),
+        np.zeros((1, size, rank)),
+        own_parameters(likelihood, np.zeros((1, count_own(likelihood)[1]))),
+    )
+    chunks = Chunks(likelihood, some, like, intercept=False, curve=curve)
+    at_start, best = _pooled_at(chunks, np.zeros(size), rank), _pooled(chunks, np.zeros(size), rank)
+    if not np.isfinite(best.loss):
+        raise FitError(
+            "The rows' loss is NaN or infinite at the curve's start. Start nearer, and check the likelihood."
+        )
+    # Each restart moves every parameter by up to a factor of two. They run only if the fit explains little or is flat.
+    spreads = np.sqrt(np.diag(best.information)) + 1e-300
+    is_flat = (
+        np.linalg.eigvalsh(best.information / np.outer(spreads, spreads))[0] < 1e-4
+        or (best.squares < 1e-6 * at_start.squares).any()
+    )
+    for factors in 2 ** np.random.default_rng(0).uniform(
+        -1, 1, (_NUM_RESTARTS * bool(is_flat or best.noise > 0.7), size)
+    ):
+        other = _pooled(chunks, np.linalg.solve(curve.basis, curve.centre * (factors - 1)), rank)
+        best = other if other.loss < best.loss - _BETTER * min(best.noise**2, 1) else best
+    for pooled in (best, at_start):
+        yield _model(likelihood, curve, pooled, varying, len(sizes), hyperprior)

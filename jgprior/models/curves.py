@@ -1,0 +1,74 @@
+"""A user's curve as the mean of a model: from one group's parameters and columns to its rows' outputs.
+
+    terms = centre + basis·coefficients,        parameter = its term + Σ covariate·slope
+
+The engine sees only the coefficients, which are on a scale of about 1. The curve sees only its own units.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+
+def forward_only(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Every derivative in its first argument, a short vector, is taken in forward mode.
+
+    So a function with a `while_loop`, such as an ODE solver, has reverse derivatives too, of any order.
+    """
+    wrapped = jax.custom_jvp(function)
+
+    @wrapped.defjvp
+    def _(primals: Any, tangents: Any) -> Any:
+        jacobian = forward_only(jax.jacfwd(function))(*primals)
+        return wrapped(*primals), jnp.sum(jacobian * tangents[0], axis=-1)
+
+    return wrapped
+
+
+class Curve(eqx.Module):
+    function: Callable[..., Any] | None = eqx.field(static=True)
+    """None where a file was opened without its code."""
+    names: tuple[str, ...] = eqx.field(static=True)
+    """Of the parameters. The slopes of any covariates follow them among the terms."""
+    columns: tuple[tuple[str, int, int], ...] = eqx.field(static=True)
+    """Each one that the function reads: its name, its first feature, and its number of levels, or 0 for a number."""
+    links: tuple[tuple[int, int], ...] = eqx.field(static=True)
+    """For each slope, its parameter and its feature."""
+    centre: Float[Any, "terms"]
+    basis: Float[Any, "terms terms"]
+    target: Float[Any, "2"]
+    """The mean and the scale by which the outputs are standardised."""
+
+    def inputs(self, x: Float[Any, "rows features"]) -> dict[str, Any]:
+        """A category is given as its place among the levels."""
+        return {
+            name: jnp.argmax(x[:, first : first + count], axis=1) if count else x[:, first]
+            for name, first, count in self.columns
+        }
+
+    def parameters(self, coefficients: Any, x: Float[Any, "rows features"]) -> Float[Array, "parameters"]:
+        terms = self.centre + jnp.sum(self.basis * coefficients, axis=-1)
+        parameters = list(terms[: len(self.names)])
+        for slope, (parameter, feature) in enumerate(self.links, len(self.names)):
+            parameters[parameter] += terms[slope] * x[0, feature]
+        return jnp.stack(parameters) if self.links else terms
+
+    def at_centre(self, x: Float[Any, "rows features"]) -> Float[Array, "rows"]:
+        """Of one group with no padding."""
+        return jax.jit(lambda x: self(0 * self.centre, x, jnp.ones(len(x), bool)))(x)
+
+    def __call__(
+        self, coefficients: Any, x: Float[Any, "rows features"], is_real: Bool[Any, "rows"]
+    ) -> Float[Array, "rows"]:
+        """Rows that are not real give 0, with no derivative, whatever the function makes of them."""
+
+        def values(parameters: Any, x: Any, is_real: Any) -> Any:
+            assert self.function is not None
+            named = dict(zip(self.names, parameters, strict=True))
+            return jnp.where(is_real, self.function(named, self.inputs(x)), 0.0)
+
+        return (forward_only(values)(self.parameters(coefficients, x), x, is_real) - self.target[0]) / self.target[1]
