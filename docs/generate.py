@@ -18,7 +18,7 @@ from jgprior.certificates.statements import Statement
 from jgprior.grouped.fitting import Fit
 from jgprior.inference import annealing, chains, ensemble, laplace, marginal, nuts, prediction, selection, vi
 from jgprior.inference.map import MAPFit
-from jgprior.learning.learner import LearnedPrior
+from jgprior.learning.learned import LearnedPrior
 from jgprior.learning.transfer import FineTuned
 from jgprior.regularizers import running
 from jgprior.runner.config import schema

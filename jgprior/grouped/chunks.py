@@ -195,7 +195,7 @@ class Chunks:
         self, packed: np.ndarray, lanes_of: Callable[[Stack], np.ndarray], num_copies: int, num_nodes: int
     ) -> Iterator[tuple[Stack, np.ndarray, Posteriors]]:
         """For each stack of the first copies: it, its groups' ln evidence and gradient, and their posteriors."""
-        nodes = _nodes(num_nodes, self.num_effects) if self.has_quadrature else None
+        nodes = compiled_nodes(num_nodes, self.num_effects) if self.has_quadrature else None
 
         def call(index: int) -> tuple[Stack, np.ndarray, Posteriors]:
             whole = self._stacks[index]
@@ -260,5 +260,6 @@ class Chunks:
 
 
 @functools.lru_cache(maxsize=16)
-def _nodes(num_nodes: int, num_effects: int) -> Nodes:
+def compiled_nodes(num_nodes: int, num_effects: int) -> Nodes:
+    """At one capacity, so that a finer rule compiles nothing."""
     return jax.device_put(Nodes.of(num_nodes, num_effects, max(MAX_NODES, 4 * num_effects)))

@@ -28,7 +28,7 @@ class Draws(NamedTuple):
 def _losses(likelihood: Likelihood, curve: Curve, thetas: Any, x: Any, y: Any, column: Any, weights: Any) -> Any:
     def loss(theta: Any) -> Any:
         own = own_parameters(likelihood, theta[1 : 1 + count_own(likelihood)[1]])
-        outputs = curve(theta[coefficient_places(likelihood, len(theta)).ravel()], x, weights > 0)
+        outputs = curve(theta[coefficient_places(likelihood, len(theta)).ravel()], x)
         return jnp.sum(weights * likelihood.loss(own, outputs, y, column))
 
     return jax.vmap(jax.value_and_grad(loss))(thetas)
@@ -52,5 +52,5 @@ def update(likelihood: Likelihood, curve: Curve, prior: Gaussians, rows: LinearR
     particles = Particles.at(target, even_draws(_PARTICLES, prior.means.shape[1], rng), labels)
     if np.isinf(particles.excess).all():
         raise FitError("The curve is NaN or infinite on these rows, for every draw of the prior. Look for wild values.")
-    sample = temper(target, particles, rng, _DRAWS, _PATIENCE, lambda each: thetas(each.z, each.labels))
+    sample = temper(target, particles, rng, _DRAWS, _PATIENCE)
     return Draws(thetas(sample.z, sample.labels), sample.has_settled)

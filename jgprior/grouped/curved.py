@@ -13,9 +13,10 @@ import numpy as np
 from jaxtyping import Float
 
 from jgprior._core.compiling import SHORT_AXES, quick_jit
+from jgprior._core.trees import choose
 from jgprior.grouped.laplace import LEAST_PIVOT, Nodes
 from jgprior.grouped.model import Population, Posteriors
-from jgprior.grouped.nonlinear import integrals
+from jgprior.grouped.nonlinear import RELATIVE_STEP, Integrals, integrals
 from jgprior.grouped.rows import Rows, Table, tiled
 from jgprior.models.curves import Curve
 from jgprior.models.likelihoods import Likelihood
@@ -57,17 +58,25 @@ def posteriors(
 
     def energy(parameters: Any, u: Any, tile: Any) -> Any:
         coefficients, own = parts(parameters, u)
-        return total_loss(curve(coefficients, tile.x, tile.weights > 0), own, tile) + jnp.sum(u**2) / 2
+        return total_loss(curve(coefficients, tile.x), own, tile) + jnp.sum(u**2) / 2
 
     def at_mode(parameters: Any, u: Any, tile: Any) -> tuple[Any, Any]:
         coefficients, own = parts(parameters, u)
-        twice = lambda coefficients: (curve(coefficients, tile.x, tile.weights > 0),) * 2
-        design, outputs = jax.jacfwd(twice, has_aux=True)(coefficients)
+        size = len(coefficients)
+        points = coefficients + RELATIVE_STEP * np.vstack([np.zeros(size), np.eye(size)]) * (
+            jnp.abs(coefficients) + 0.1
+        )
+        values = jax.vmap(curve, (0, None))(points, tile.x)
+        outputs, design = values[0], (values[1:] - values[0]).T / jnp.diag(points[1:] - coefficients)
         slopes = lambda outputs: jax.grad(total_loss)(outputs, own, tile)
-        return design, jax.jvp(slopes, (outputs,), (jnp.ones_like(outputs),))[1]
+        bends, is_real = jax.jvp(slopes, (outputs,), (jnp.ones_like(outputs),))[1], tile.weights > 0
+        return jnp.where(is_real[:, None], design, 0), jnp.where(is_real, bends, 0)
 
     tiles = rows._replace(x=_padded(rows.x, rows.weights > 0))
     groups = integrals(energy, packed, tiles, start, nodes, LEAST_PIVOT)
+    # The curve may be undefined on the rows that stand in for an empty group.
+    blank = Integrals(0.0, 0.0, 0.0, np.eye(start.shape[1]), True)
+    groups = jax.vmap(lambda own, count: choose(count > 0, own, blank))(groups, rows.weights.sum(1))
     design, bends = jax.vmap(at_mode)(packed, groups.mode, tiles)
     gaussians = Posteriors.of_one_level(groups.log_evidence, groups.mode, groups.root)
     return groups.gradient, gaussians._replace(converged=groups.converged, bends=bends[..., None, None], design=design)
@@ -75,8 +84,8 @@ def posteriors(
 
 def _of_tiles(likelihood: Likelihood, curve: Curve, coefficients: Any, own: dict[str, Any], tiles: Any) -> Any:
     def of_draw(coefficients: Any, x: Any, y: Any, column: Any, weights: Any) -> Any:
-        outputs = curve(coefficients, x, weights > 0)
-        return outputs, jnp.sum(weights * likelihood.loss(own, outputs, y, column))
+        outputs = curve(coefficients, x)
+        return outputs, jnp.sum(weights * likelihood.loss(own, outputs, y, column), where=weights > 0)
 
     x = _padded(tiles[0], tiles[-1] > 0)
     return jax.vmap(jax.vmap(of_draw, (0, None, None, None, None)))(coefficients, x, *tiles[1:])

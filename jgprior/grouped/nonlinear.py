@@ -7,6 +7,9 @@
 M = R·(Φ(Rᵀ⟨∇E·zᵀ⟩) − I/2)·Rᵀ. With T = tr(M·H), and dû = −H⁻¹·d∇E,
 
     gradient = −⟨∂E/∂ψ⟩ + ∂T/∂ψ − δᵀ·∂∇E/∂ψ,        δ = H⁻¹·(∂T/∂u − ⟨∇E⟩).
+
+Only E's first derivatives are compiled, and the others are central differences of those. That compiles in a third of the
+time, and serves code with no higher derivatives, such as an ODE solver. It needs float64.
 """
 
 from collections.abc import Callable
@@ -26,6 +29,8 @@ Energy = Callable[[Any, Any, Any], Any]
 
 _MAX_STEPS = 200
 _TOLERANCE, _TRUSTED_DECREMENT = 1e-13, 1e-3
+RELATIVE_STEP = 1e-5
+_STEP_IN_SDS = 0.02
 
 
 class Integrals(NamedTuple):
@@ -41,56 +46,63 @@ def _product(left: Any, right: Any) -> Any:
     return jnp.sum(left[..., None] * right[..., None, :, :], axis=-2)
 
 
+def _modes(energy: Energy, parameters: Any, rows: Any, start: Any, least_pivot: float) -> NewtonState:
+    num_groups, size = start.shape
+    directions = np.vstack([np.zeros(size), np.eye(size), -np.eye(size)])[:, None]
+    at_points = jax.vmap(jax.vmap(jax.value_and_grad(energy, 1)), (None, 0, None))
+
+    def model(u: Any) -> Any:
+        steps = RELATIVE_STEP * (jnp.abs(u) + 0.1)
+        values, slopes = at_points(parameters, u + directions * steps, rows)
+        hessian = (slopes[1 : size + 1] - slopes[size + 1 :]).swapaxes(0, 1) / (2 * steps[..., None])
+        return values[0], slopes[0], Elimination.of((hessian + hessian.mT) / 2, least_pivot)
+
+    zeros = jnp.zeros(num_groups, start.dtype)
+    first = NewtonState.at(start, Elimination(jnp.zeros((num_groups, size, size), start.dtype), zeros, zeros))
+    values = lambda u: jax.vmap(energy)(parameters, u, rows)
+    return newton(values, first, _MAX_STEPS, model, tolerance=_TOLERANCE, trusted=_TRUSTED_DECREMENT)
+
+
+def _stencils(size: int) -> np.ndarray:
+    """For ∂T with M = R·W·Rᵀ: each point's multiples of the unit vectors and of W's rows, and then its weight."""
+    signs = np.array([[1, 1], [-1, -1], [1, -1], [-1, 1]])  # aᵀHb is a sum over the four points ±a ± b
+    units, rows = (np.kron(signs[:, [side]], np.eye(size)) for side in (0, 1))
+    return np.column_stack([units, rows, signs.prod(1).repeat(size) / (4 * _STEP_IN_SDS**2)])
+
+
 def integrals(
     energy: Energy, parameters: Any, rows: Any, start: Float[Any, "groups effects"], nodes: Nodes, least_pivot: float
 ) -> Integrals:
     """Every array has a leading axis of groups. A pivot of H counts as at least `least_pivot`."""
     energy, (num_groups, size) = jax.jit(energy, inline=True), start.shape  # so that it is traced once
-
-    def to_second_order(parameters: Any, u: Any, rows: Any) -> Any:
-        def slope(u: Any) -> Any:
-            value, gradient = jax.value_and_grad(energy, 1)(parameters, u, rows)
-            return gradient, (value, gradient)
-
-        hessian, (value, gradient) = jax.jacfwd(slope, has_aux=True)(u)
-        return value, gradient, hessian
-
-    second_order = jax.jit(jax.vmap(to_second_order), inline=True)
-
-    def model(u: Any) -> Any:
-        value, gradient, hessian = second_order(parameters, u, rows)
-        return value, gradient, Elimination.of(hessian, least_pivot)
-
-    zeros = jnp.zeros(num_groups, start.dtype)
-    first = NewtonState.at(start, Elimination(jnp.zeros((num_groups, size, size), start.dtype), zeros, zeros))
-    values = lambda u: jax.vmap(energy)(parameters, u, rows)
-    last = newton(values, first, _MAX_STEPS, model, tolerance=_TOLERANCE, trusted=_TRUSTED_DECREMENT)
-    mode, factor, least = last.z, last.factor, last.value
-
-    def add(index: Any, sums: Any) -> Any:
-        block, place = jnp.divmod(index, nodes.z.shape[1])
-        z = nodes.z[block, place] * nodes.signs
-        value, slopes = jax.vmap(jax.value_and_grad(energy, (0, 1)))(parameters, mode + times(factor.root, z), rows)
-        term = jnp.exp(nodes.log_weights[block, place] + least - value)
-        parts = jnp.hstack(
-            [jnp.ones((num_groups, 1)), *slopes, (slopes[1][..., None] * z[:, None]).reshape(num_groups, -1)]
-        )
-        # Where the model is undefined, or overflows, the integrand is zero.
-        return sums + jnp.where(jnp.isfinite(term * parts.sum(1))[:, None], term[:, None] * parts, 0)
-
-    widths = np.cumsum([1, parameters.shape[1], size])
-    count = jnp.maximum(nodes.count * nodes.z.shape[1], 1)
-    sums = jax.lax.fori_loop(0, count, add, jnp.zeros((num_groups, widths[-1] + size**2)))
-    _, in_parameters, in_mode, in_root = jnp.split(sums / sums[:, :1], widths, axis=1)
-
+    last = _modes(energy, parameters, rows, start, least_pivot)
+    root, widths, stencils = last.factor.root, np.cumsum([1, parameters.shape[1], size]), _stencils(size)
     upper = np.triu(np.ones((size, size))) - np.eye(size) / 2
-    whitened = _product(factor.root.mT, in_root.reshape(num_groups, size, size)) * upper - np.eye(size) / 2
-    in_hessian = _product(factor.root, _product(whitened, factor.root.mT))
-    _, pull_back = jax.vjp(lambda parameters, u: second_order(parameters, u, rows)[2], parameters, mode)
-    through_parameters, through_mode = pull_back(in_hessian)
-    shift = factor.solve(through_mode - in_mode)
-    moved = jax.jvp(lambda u: jax.vmap(jax.grad(energy))(parameters, u, rows), (mode,), (shift,))[1]
+    counts = jnp.array([jnp.maximum(nodes.count * nodes.z.shape[1], 1), len(stencils), 2])
 
-    log_evidence = jnp.log(sums[:, 0]) - least - factor.log_determinant / 2
-    converged = last.converged & (factor.least_pivot > 0)
-    return Integrals(log_evidence, through_parameters - in_parameters - moved, mode, factor.root, converged)
+    # The three sums, over the nodes, for ∂T and along δ, are one loop, so that the energy is compiled once for them.
+    def sum_of(stage: Any, sums: Any) -> Any:
+        _, _, in_mode, in_root = jnp.split(sums[0] / sums[0, :, :1], widths, axis=1)
+        whitened = _product(root.mT, in_root.reshape(num_groups, size, size)) * upper - np.eye(size) / 2
+        shift = times(root.mT, sums[1, :, widths[1] : widths[2]] - in_mode)
+
+        def add(index: Any, total: Any) -> Any:
+            node = nodes.z.reshape(-1, size)[index] * nodes.signs
+            stencil, sign = jnp.asarray(stencils).at[index].get(mode="clip"), 1 - 2 * index
+            beside = jnp.where(stage == 1, stencil[:size] + times(whitened.mT, stencil[size:-1]), sign * shift)
+            z = jnp.where(stage == 0, node, _STEP_IN_SDS * beside)
+            value, slopes = jax.vmap(jax.value_and_grad(energy, (0, 1)))(parameters, last.z + times(root, z), rows)
+            term = jnp.exp(nodes.log_weights.ravel()[index] + last.value - value)
+            weight = jnp.where(stage == 0, term, jnp.where(stage == 1, stencil[-1], sign / (2 * _STEP_IN_SDS)))
+            outer = (slopes[1][..., None] * z[:, None]).reshape(num_groups, -1)
+            parts = weight[:, None] * jnp.hstack([jnp.ones((num_groups, 1)), *slopes, outer])
+            # Where the model is undefined at a node, or overflows, the integrand is zero.
+            return total + jnp.where((stage > 0) | jnp.isfinite(parts.sum(1, keepdims=True)), parts, 0)
+
+        return sums.at[stage].set(jax.lax.fori_loop(0, counts[stage], add, jnp.zeros_like(sums[0])))
+
+    sums = jax.lax.fori_loop(0, 3, sum_of, jnp.zeros((3, num_groups, widths[-1] + size**2)))
+    total, (over_nodes, through_hessian, through_mode) = sums[0, :, 0], sums[..., 1 : widths[1]]
+    log_evidence = jnp.log(total) - last.value - last.factor.log_determinant / 2
+    gradient = through_hessian - over_nodes / total[:, None] - through_mode
+    return Integrals(log_evidence, gradient, last.z, root, last.converged & (last.factor.least_pivot > 0))

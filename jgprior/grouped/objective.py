@@ -11,6 +11,7 @@ from jaxtyping import Bool, Float
 from jgprior.grouped.chunks import Chunks
 from jgprior.grouped.coordinates import Coordinates
 from jgprior.grouped.crossed import Crossed
+from jgprior.grouped.curvature import MAX_PROBED, Curvature, inverse_root
 from jgprior.grouped.hyperprior import Density
 from jgprior.grouped.model import Population
 from jgprior.grouped.survey import Survey
@@ -42,6 +43,10 @@ class Objective:
         return np.where(np.isfinite(energy + gradient.sum(1)), energy, np.inf), gradient
 
     @property
+    def size(self) -> int:
+        return self.coordinates.size
+
+    @property
     def chunks(self) -> Chunks:
         """For what only one factor allows, such as holding groups out."""
         assert isinstance(self.evidence, Chunks)
@@ -52,6 +57,32 @@ class Objective:
 
     def survey(self, vector: np.ndarray) -> Survey:
         return self.evidence.survey(self.coordinates.populations(vector[None]), self.num_nodes)
+
+    def guessed_curvature(self, vector: np.ndarray, survey: Survey | None = None) -> Curvature:
+        survey = survey or self.survey(vector)
+        coordinates, places = self.coordinates, self.coordinates.places
+        basis, effects = coordinates.mean_basis, coordinates.effect_basis
+        diagonal = np.zeros(len(vector)) if self.density is None else self.density(vector[None])[2][0]
+        by_effect = np.abs(np.sum(effects * (survey.mean_curvature @ effects), axis=0))
+        if coordinates.blocks:  # the mean is known only as well as the smallest factor allows, but each sd by its own
+            sds = np.linalg.norm(coordinates.triangles(vector[None])[0], axis=1)
+            weights = [np.abs(survey.weights[factor]) for factor in coordinates.factor_of_effect]
+            precisions = [each / (1 + each * sd**2) for each, sd in zip(weights, sds, strict=True)]
+            # Fisher's information about an sd, which vanishes at zero, and so is given a floor.
+            by_effect = np.array([p @ np.maximum(2 * p * sd**2, 0.2) for p, sd in zip(precisions, sds, strict=True)])
+            diagonal[places.own] += self.evidence.total_weight
+        diagonal[places.diagonal.start :] += np.concatenate(coordinates.rough_curvature(vector, by_effect))
+        diagonal[places.own] += self.evidence.total_weight
+        diagonal[places.levels] += self.evidence.num_groups / 4
+        mean_block = basis.T @ survey.mean_curvature @ basis + np.diag(diagonal[places.mean])
+        scales = np.sqrt(np.abs(np.diag(mean_block)) + 1e-300)
+        head = len(vector) if len(vector) - len(scales) <= MAX_PROBED else places.lower.start
+        sds = (diagonal + 1e-12) ** -0.5
+        dense = np.diag(sds[:head])
+        dense[places.mean, places.mean] = (
+            inverse_root(mean_block / np.outer(scales, scales), 1e-13)[0] / scales[:, None]
+        )
+        return Curvature(dense, sds[head:], num_means=places.mean.stop)
 
     def population(self, vector: np.ndarray) -> Population:
         return jax.tree.map(lambda leaf: leaf[0], self.coordinates.populations(vector[None]))

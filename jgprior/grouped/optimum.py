@@ -6,14 +6,13 @@ second test matters because a column of zeros in the covariance's root is always
 quadrature must leave the minimum where it is; if it does not, the rounds go on under that rule.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
 
 from jgprior._core.resuming import resumable
 from jgprior.grouped.chunks import MAX_NODES
 from jgprior.grouped.curvature import MAX_PROBED, Curvature
-from jgprior.grouped.objective import Objective
 
 MAX_STEPS = 2000
 TOLERANCE = 0.005
@@ -22,6 +21,28 @@ _MAX_ROUNDS = 16
 _STEPS_A_ROUND = 150
 _SEARCH_TOLERANCE = 1e-5
 _NEGATIVE = -0.01
+
+
+class Objective(Protocol):
+    """Energies and their gradients, for lanes of vectors."""
+
+    @property
+    def evidence(self) -> Any: ...
+
+    @property
+    def num_nodes(self) -> int: ...
+
+    @property
+    def size(self) -> int: ...
+
+    def __call__(self, vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]: ...
+
+    def with_nodes(self, num_nodes: int) -> Self: ...
+
+    def guessed_curvature(self, vector: np.ndarray) -> Curvature: ...
+
+
+Same = TypeVar("Same", bound=Objective)
 
 
 class State(NamedTuple):
@@ -68,7 +89,7 @@ def search(
     return vector + curvature.colour(best_z), max(result.nit, 1)
 
 
-def finer(objective: Objective) -> Objective | None:
+def finer(objective: Same) -> Same | None:
     """With the next rule of quadrature, if there is one."""
     if not objective.evidence.has_quadrature or objective.num_nodes >= MAX_NODES:
         return None
@@ -80,16 +101,16 @@ def allowed_bias(objective: Objective) -> float:
     return max(0.1, 0.014 * max(objective.evidence.counts) ** 0.5)
 
 
-def coarser(objective: Objective) -> list[Objective]:
+def coarser(objective: Same) -> list[Same]:
     """With each rule of quadrature up to the objective's own, from Laplace's."""
     counts = [count for count in (1, 16, 64) if count < objective.num_nodes]
     return [*map(objective.with_nodes, counts), objective]
 
 
-def for_curvature(objective: Objective) -> Objective:
+def for_curvature(objective: Same) -> Same:
     """The finest rule under which a Hessian takes about a second. A coarser one's curvature is near enough."""
     first, *others = coarser(objective)
-    cost = lambda each: each.evidence.milliseconds(each.num_nodes) * min(each.coordinates.size, MAX_PROBED)
+    cost = lambda each: each.evidence.milliseconds(each.num_nodes) * min(each.size, MAX_PROBED)
     return [first, *(each for each in others if cost(each) < 1000)][-1]
 
 
@@ -101,7 +122,7 @@ def _round(objective: Objective, state: State, max_steps: int, refine: bool) -> 
     is_last = steps >= steps_left
 
     rough = for_curvature(objective)
-    curvature = Curvature.guessed(rough, vector, rough.survey(vector)).measured(rough, vector)
+    curvature = rough.guessed_curvature(vector).measured(rough, vector)
     (energy,), (gradient,) = objective(vector[None])
     slope = curvature.whiten(gradient)
     shortfall = slope @ slope / 2 if np.isfinite(energy) else np.inf

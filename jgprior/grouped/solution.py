@@ -163,7 +163,7 @@ def solve(model: Model, table: Table, num_nodes: int | None, max_steps: int, tic
     density = model.density and model.density(coordinates)
     objective = Objective(evidence, coordinates, density, num_nodes or evidence.first_rule, tick=tick)
     start = coordinates.vector(*begin)
-    state = optimum.minimise(objective, start, Curvature.guessed(objective, start, at_start), max_steps, not num_nodes)
+    state = optimum.minimise(objective, start, objective.guessed_curvature(start, at_start), max_steps, not num_nodes)
 
     objective = objective.with_nodes(int(state.num_nodes))
     at_end = ((not num_nodes and optimum.finer(objective)) or objective).survey(state.vector)

@@ -1,16 +1,20 @@
 """A NumPyro model as a loss and a prior."""
 
+import collections
+import contextlib
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 from numpyro import handlers
-from numpyro.distributions import ImproperUniform, biject_to, constraints
+from numpyro.distributions import ExpandedDistribution, ImproperUniform, Independent, biject_to, constraints
 
-from jgprior._core.batches import count_rows, take_rows
+from jgprior._core.batches import count_rows, take_rows, with_numbers_repeated
+from jgprior._core.compiling import quick_jit
 from jgprior._core.types import Key, Scalar, Theta, Thetas
 from jgprior.errors import InputError
 
@@ -56,6 +60,18 @@ def _at_origin(site: Mapping[str, Any]) -> Any:
     return biject_to(site["fn"].support)(_origin(site))
 
 
+def _at_median(site: Mapping[str, Any]) -> Any:
+    """Where NumPyro has no quantile function, the mean; and failing that, the unconstrained zero."""
+    origin, inner = _at_origin(site), site["fn"]
+    while isinstance(inner, ExpandedDistribution | Independent):
+        inner = inner.base_dist
+    for centre in (lambda: inner.icdf(0.5), lambda: inner.mean):
+        with contextlib.suppress(NotImplementedError, ImportError, ValueError, TypeError):
+            value = jnp.broadcast_to(centre(), origin.shape).astype(origin.dtype)
+            return jnp.where(jnp.isfinite(value).all(), value, origin)
+    return origin
+
+
 def find_row_sites(model: Callable[..., Any], data: Arguments, static: Arguments) -> tuple[tuple[str, int], ...]:
     """The observed sites that grow with the rows, each with its row axis, found by adding a row."""
     latent: set[str] = set()
@@ -73,7 +89,9 @@ def find_row_sites(model: Callable[..., Any], data: Arguments, static: Arguments
 
     given = jax.eval_shape(log_probs, data)
     try:
-        more = jax.eval_shape(log_probs, take_rows(data, jnp.zeros(count_rows(data, "data") + 1, int)))
+        more = jax.eval_shape(
+            lambda rows: log_probs(take_rows(rows, np.zeros(count_rows(rows, "data") + 1, int))), data
+        )
     except (TypeError, ValueError) as error:
         raise InputError(
             "The model must take any number of rows: put every per-row argument in `data`, and size its plate "
@@ -102,7 +120,8 @@ class NumPyroModel(eqx.Module):
     """A NumPyro model as `.loss` and `.prior`. θ maps each latent site to its *unconstrained* value.
 
     Args:
-        data: The per-row arguments by name, observations included. Every batch is such a dict.
+        data: The per-row arguments by name, observations included. Every batch is such a dict. A single number
+            among them describes the whole task, as a subject's weight does, and the prior may depend on it.
         static: The other arguments, such as the number of groups.
     """
 
@@ -113,21 +132,41 @@ class NumPyroModel(eqx.Module):
     free_params: dict[str, Any]
     """The `numpyro.param` sites, unconstrained."""
 
+    by_task: tuple[str, ...] = eqx.field(static=True)
+    """The arguments that are one number for each task. Batches hold them once for each row."""
+
     def __init__(self, model: Callable[..., Any], data: Arguments, static: Arguments | None = None) -> None:
-        self.model, self.data, self.static = model, jax.tree.map(jnp.asarray, dict(data)), dict(static or {})
-        self.row_sites = find_row_sites(model, self.data, self.static)
-        sites = trace_at(model, {**self.static, **self.data}, _at_origin).values()
-        self.free_params = {
-            site["name"]: _transform(site).inv(jnp.asarray(site["value"], float))
-            for site in sites
-            if site["type"] == "param"
-        }
+        self.by_task = tuple(
+            name for name, value in data.items() if np.isscalar(value) or getattr(value, "ndim", 1) == 0
+        )
+        self.model, self.data, self.static = model, jax.tree.map(jnp.asarray, self.as_rows(data)), dict(static or {})
+        self.row_sites = find_row_sites(self._program, self.data, self.static)
+
+        def starts() -> dict[str, Any]:
+            sites = trace_at(self._program, {**self.static, **self.data}, _at_origin).values()
+            for site in sites:
+                if site["type"] == "mutable" or (site["type"] == "param" and len(jax.tree.leaves(site["value"])) != 1):
+                    raise InputError(
+                        f"The site {site['name']!r} is not one array, as a network's is. Use jg.models.wrap."
+                    )
+            params = [site for site in sites if site["type"] == "param"]
+            return {site["name"]: _transform(site).inv(jnp.asarray(site["value"], float)) for site in params}
+
+        self.free_params = jax.jit(starts)()
+
+    def as_rows(self, data: Arguments) -> dict[str, Any]:
+        return with_numbers_repeated(dict(data))
+
+    def _program(self, **arguments: Any) -> Any:
+        first = lambda values: values[0] if np.ndim(values) else values
+        return self.model(
+            **{name: first(value) if name in self.by_task else value for name, value in arguments.items()}
+        )
 
     @property
     def params(self) -> dict[str, Any]:
         """The `numpyro.param` sites, on the model's own scale."""
-        trace = self.trace(self.init(), self.data)
-        return {name: trace[name]["value"] for name in self.free_params}
+        return dict(_params(self))
 
     @property
     def params_in_likelihood(self) -> list[str]:
@@ -137,11 +176,17 @@ class NumPyroModel(eqx.Module):
 
     def trace(self, theta: Theta, batch: Arguments) -> Trace:
         constrained = lambda site: biject_to(site["fn"].support)(theta[site["name"]])
-        return trace_at(with_params(self.model, self.free_params), {**self.static, **batch}, constrained)
+        return trace_at(with_params(self._program, self.free_params), {**self.static, **batch}, constrained)
 
     def init(self, key: Key | None = None) -> Theta:
-        trace = trace_at(self.model, {**self.static, **self.data}, _at_origin)
-        return {name: _origin(site) for name, site in trace.items() if is_latent(site)}
+        """Each latent site at its prior's median, given the earlier ones at theirs."""
+        return _medians(self)
+
+    def completed(self, x: Arguments) -> dict[str, Any]:
+        """With stand-ins for the arguments that it lacks."""
+        x = self.as_rows(x)
+        absent = {name: rows for name, rows in self.data.items() if name not in x}
+        return {**take_rows(absent, jnp.zeros(count_rows(x, "x"), int)), **x}
 
     def loss(self, theta: Theta, batch: Arguments) -> Float[Array, "n"]:
         return row_losses(self.trace(theta, batch), self.row_sites)
@@ -150,14 +195,12 @@ class NumPyroModel(eqx.Module):
         """The distribution of the observed site. `x` holds the per-row arguments; the observations may be absent."""
         if len(self.row_sites) != 1 or not isinstance(x, Mapping):
             raise InputError("A NumPyro model predicts its one observed site, from a dict of per-row arguments.")
-        count = count_rows(x, "x")
-        stand_ins = take_rows({name: rows for name, rows in self.data.items() if name not in x}, jnp.zeros(count, int))
-        name, observed = self.row_sites[0][0], self.trace(theta, {**stand_ins, **x})
-        for absent in stand_ins:  # a stand-in may only be the observation itself
-            if observed[name]["value"] is not stand_ins[absent]:
+        name, whole = self.row_sites[0][0], self.completed(x)
+        site = self.trace(theta, whole)[name]
+        for absent in whole.keys() - x.keys():  # a stand-in may only be the observation itself
+            if site["value"] is not whole[absent]:
                 raise InputError(f"To predict, x needs the argument {absent!r}.")
-        found = observed[name]["fn"]
-        return found if found.batch_shape else found.expand([count])
+        return site["fn"] if site["fn"].batch_shape else site["fn"].expand([count_rows(whole, "x")])
 
     def constrain(self, thetas: Thetas) -> dict[str, Any]:
         """Draws of every latent and deterministic site, on the model's own scale."""
@@ -176,8 +219,26 @@ class NumPyroModel(eqx.Module):
                 inner = inner.base_dist
             return is_latent(site) and site["scale"] is None and not isinstance(inner, ImproperUniform)
 
-        sites = _prior_sites(self, self.trace(self.init(), self.data))
-        return SampledSitePrior(self) if all(map(is_normalised, sites)) else SitePrior(self)
+        verdicts: list[bool] = []
+        sites = lambda: _prior_sites(self, trace_at(self._program, {**self.static, **self.data}, _at_origin))
+        jax.eval_shape(lambda: verdicts.extend(map(is_normalised, sites())))
+        return SampledSitePrior(self) if all(verdicts) else SitePrior(self)
+
+
+def _trace_at_medians(model: NumPyroModel) -> Trace:
+    return trace_at(with_params(model._program, model.free_params), {**model.static, **model.data}, _at_median)
+
+
+@quick_jit
+def _medians(model: NumPyroModel) -> Theta:
+    sites = _trace_at_medians(model).items()
+    return {name: biject_to(site["fn"].support).inv(site["value"]) for name, site in sites if is_latent(site)}
+
+
+@quick_jit
+def _params(model: NumPyroModel) -> Any:
+    sites = _trace_at_medians(model).items()
+    return collections.OrderedDict((name, site["value"]) for name, site in sites if site["type"] == "param")
 
 
 def _prior_sites(model: NumPyroModel, trace: Trace) -> list[Any]:
@@ -197,6 +258,21 @@ class SitePrior(eqx.Module):
         nothing = jax.tree.map(lambda _: False, self)
         return eqx.tree_at(lambda each: each.model.free_params, nothing, dict.fromkeys(self.model.free_params, True))
 
+    def given(self, rows: Arguments) -> Self:
+        """For the task of these rows, whose covariates it may read."""
+        return eqx.tree_at(lambda each: each.model.data, self, self.model.as_rows(rows))
+
+    def median(self) -> Theta:
+        return self.model.init()
+
+    def check_tasks(self, rows: Arguments) -> None:
+        """`rows` has a leading axis of tasks. Tasks are padded and cut, which only a task's own covariates survive."""
+        for name in (name for name, moves in jax.device_get(_moved_by_rows(self, rows)).items() if moves):
+            raise InputError(
+                f"The prior reads {name!r}, which varies within a task. A prior may depend only on what describes a "
+                "whole task: pass that as a number, or as an argument that is the same in all of its rows."
+            )
+
     def log_prob(self, theta: Theta) -> Scalar:
         total = jnp.asarray(0.0)
         for site in _prior_sites(self.model, self.model.trace(theta, self.model.data)):
@@ -206,10 +282,24 @@ class SitePrior(eqx.Module):
         return total
 
 
+@quick_jit
+def _moved_by_rows(prior: SitePrior, tasks: Arguments) -> dict[str, Any]:
+    def of_task(rows: Arguments) -> dict[str, Any]:
+        theta = jax.tree.map(lambda leaf: leaf + 0.37, prior.given(rows).median())
+        repeated = lambda name: {
+            **rows,
+            name: jax.tree.map(lambda leaf: jnp.broadcast_to(leaf[-1], leaf.shape), rows[name]),
+        }
+        whole = prior.given(rows).log_prob(theta)
+        return {name: jnp.abs(prior.given(repeated(name)).log_prob(theta) - whole) > 1e-4 for name in rows}
+
+    return jax.tree.map(jnp.any, jax.vmap(of_task)(tasks))
+
+
 class SampledSitePrior(SitePrior):
     def sample(self, key: Key, num_samples: int) -> Thetas:
         def one(key: Key) -> Theta:
-            seeded = handlers.seed(with_params(self.model.model, self.model.free_params), key)
+            seeded = handlers.seed(with_params(self.model._program, self.model.free_params), key)
             with handlers.block():  # it may be called inside another model
                 trace = handlers.trace(seeded).get_trace(**self.model.static, **self.model.data)
             return {

@@ -6,5 +6,6 @@ from .feature_learner import learn_features as learn_features
 from .informative import informative_prior as informative_prior
 from .informative import iterate_prior as iterate_prior
 from .informative import optimal_prior as optimal_prior
+from .learned import load as load
 from .objective import prior_objective as prior_objective
 from .tasks import Tasks as Tasks

@@ -12,13 +12,15 @@ from jgprior._core.trees import flatten, map_parameters
 from jgprior._core.types import Key, Scalar, Theta, Vector
 from jgprior.inference import Posterior
 from jgprior.inference.map import MAP
+from jgprior.learning.hyper import Shared
 from jgprior.learning.objective import Inner, Setting, Variational, free_energies
 from jgprior.learning.tasks import HeldOut
 from jgprior.models.base import trait
 from jgprior.priors import Normal
 from jgprior.priors.families import DiagonalGaussian
 
-_BASELINE_SCALES = (0.1, 0.3, 1.0, 3.0)
+BASELINE_SCALES = (0.1, 0.3, 1.0, 3.0)
+_SHARED_SCALE = 1000.0
 _ADAPTATION_STEPS = 400
 
 
@@ -73,23 +75,35 @@ def _loss_at_modes(setting: Setting, scale: Scalar, init: Theta, held_out: HeldO
     return jax.vmap(total)(*held_out).sum() / held_out.query.mask.sum()
 
 
+def _pooled_loss(
+    key: Key, setting: Setting, scale: Scalar, init: Theta, earlier: Rows, held_out: HeldOut, shared: Shared
+) -> Scalar:
+    loss_fn, start = setting.loss_fn, init
+    prior = Normal(map_parameters(jnp.zeros_like, init), scale)
+    if jax.tree.leaves(shared):
+        loss_fn, start = lambda both, batch: both[1].into(setting.model).loss(both[0], batch), (init, shared)
+        filled = lambda tree, value: map_parameters(lambda leaf: jnp.full_like(leaf, value), tree)
+        prior = Normal((filled(init, 0), shared), (filled(init, scale), filled(shared, _SHARED_SCALE)))
+    energy = MAP().energy(Posterior(loss_fn, prior, earlier.batch, weights=earlier.weights), start)
+    mode = energy.theta(MAP().iterate(key, energy).z)
+    total = jax.vmap(lambda task: Rows(task.rows, task.mask).losses(loss_fn, mode).sum())(held_out.query).sum()
+    return total / held_out.query.mask.sum()
+
+
 @precise_jit
-def compare(key: Key, inner: Inner, setting: Setting, init: Theta, earlier: Rows, held_out: HeldOut) -> Comparison:
+def compare(
+    key: Key, inner: Inner, setting: Setting, init: Theta, earlier: Rows, held_out: HeldOut, shared: Shared
+) -> Comparison:
+    """Complete pooling learns the `shared` parameters anew, since its noise must take in the spread between tasks."""
     zero = map_parameters(jnp.zeros_like, init)
 
     def baselines(scale: Scalar) -> Vector:
         alone = Setting(DiagonalGaussian(zero, scale), setting.model, jnp.ones_like(setting.lam), None, None, init)
-        energy = MAP().energy(
-            Posterior(setting.loss_fn, Normal(zero, scale), earlier.batch, weights=earlier.weights), init
-        )
-        mode = MAP().iterate(key, energy).z
-        pooled = (
-            jax.vmap(lambda task: setting.losses(mode, task).sum())(held_out.query).sum() / held_out.query.mask.sum()
-        )
+        pooled = _pooled_loss(key, setting, scale, init, earlier, held_out, shared)
         separate = _adapted_loss(key, Variational(), alone, held_out)
         if not trait(setting.model, "is_linear"):  # at zero a network has no gradient, so that fit may never leave it
             separate = jnp.fmin(separate, _loss_at_modes(setting, scale, init, held_out))
         return jnp.stack([separate, pooled])
 
-    best = jnp.nanmin(jax.lax.map(baselines, jnp.array(_BASELINE_SCALES)), axis=0)
+    best = jnp.nanmin(jax.lax.map(baselines, jnp.array(BASELINE_SCALES)), axis=0)
     return Comparison(_adapted_loss(key, inner, setting, held_out), *best)

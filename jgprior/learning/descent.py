@@ -1,5 +1,6 @@
-"""Learning a prior by gradient descent."""
+"""`learn_prior` for any model and family: by the engine of `grouped` where that serves, and otherwise by descent."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -14,9 +15,12 @@ from jgprior._core.batches import Rows
 from jgprior._core.checks import as_float, check_counts, check_range, checked_scalar
 from jgprior._core.types import Batch, Key, Number, Progress
 from jgprior.errors import InputError
-from jgprior.learning.learner import STEPS_PER_ROUND, LearnedPrior, Learner, trainable
+from jgprior.learning.hyper import Hyper
+from jgprior.learning.learned import LearnedPrior
+from jgprior.learning.learner import STEPS_PER_ROUND, Learner
 from jgprior.learning.objective import InnerName, Setting, choose_inner, theta_like
-from jgprior.learning.tasks import Tasks, arrange
+from jgprior.learning.solver import Solver, serves
+from jgprior.learning.tasks import Tasks, arrange, count_held_out
 from jgprior.models.simulators import Simulator
 
 
@@ -43,7 +47,7 @@ def make_learner(
     learn_noise: bool = False,
     learn_lam: bool = False,
     own_rows: bool = False,
-) -> Learner:
+) -> Learner | Solver:
     weights = np.ravel(defaults.Learn.tilt_weights if tilt_weight is None else tilt_weight).astype(float)
     check_range("tilt_weight", weights)
     check_range("validation", validation, 0, 0.9)
@@ -57,33 +61,44 @@ def make_learner(
     if learn_noise and getattr(getattr(model, "likelihood", None), "noise_scale", None) is None:
         raise InputError("learn_noise needs a built-in regression model with a starting `noise_scale`.")
     family = family.prior if hasattr(family, "row_sites") else family
-    like = theta_like(family)
-    if not (learn_lam or learn_noise or jax.tree.leaves(trainable(family))):
+    model = model.__self__ if hasattr(getattr(model, "__self__", None), "row_sites") else model
+    lam, tilted = checked_scalar("lam", lam, positive=True), bool(weights.any())
+    setting = Setting(family, model, lam, as_float(1.0) if tilted else None, None, theta_like(family))
+    if not jax.tree.leaves(Hyper.of(setting, learn_lam=learn_lam, learn_noise=learn_noise)):
         raise InputError(
             "This family has nothing to learn. Give it floating-point arrays; in a NumPyro model, write its "
             "hyperparameters as numpyro.param sites."
         )
-    if getattr(model, "params_in_likelihood", ()):
-        raise InputError(
-            f"The numpyro.param site {model.params_in_likelihood[0]!r} is part of the likelihood, and only a prior's "
-            "are learned. Make it a sample site, with a prior whose settings are params."
+    chosen = choose_inner(inner, model, family, tilted) if inner != "laplace" or hasattr(family, "colour") else None
+
+    def descent() -> Learner:
+        task_key, own_key = jax.random.split(key)
+        curriculum = arrange(task_key, source, n, num_tasks, validation)
+        Rows.checked("source", setting.loss_fn, curriculum.tasks.pooled()[0])
+        num_rounds = -(-num_steps // STEPS_PER_ROUND)
+        return Learner(
+            dataclasses.replace(setting, reference=None if own_rows else curriculum.reference),
+            chosen or choose_inner(inner, model, family, tilted),
+            curriculum,
+            as_float(weights),
+            own_key,
+            optimizer or _default_optimizer(learning_rate, num_rounds * STEPS_PER_ROUND),
+            num_rounds,
+            learn_lam,
+            learn_noise,
         )
-    task_key, key = jax.random.split(key)
-    curriculum, tilted = arrange(task_key, source, n, num_tasks, validation), bool(weights.any())
-    lam = checked_scalar("lam", lam, positive=True)
-    setting = Setting(
-        family,
-        model,
-        lam,
-        as_float(1.0) if tilted else None,
-        None if own_rows else curriculum.reference,
-        like,
-    )
-    Rows.checked("source", setting.loss_fn, curriculum.tasks.pooled()[0])
-    num_rounds = -(-num_steps // STEPS_PER_ROUND)
-    optimizer = optimizer or _default_optimizer(learning_rate, num_rounds * STEPS_PER_ROUND)
-    chosen = choose_inner(inner, model, family, tilted)
-    return Learner(setting, chosen, curriculum, as_float(weights), key, optimizer, num_rounds, learn_lam, learn_noise)
+
+    if not isinstance(source, Tasks):
+        return descent()
+    if hasattr(family, "check_tasks"):
+        family.check_tasks(source.rows)
+    is_of_descent = learn_lam or optimizer is not None or learning_rate != defaults.Learn.learning_rate
+    if is_of_descent or inner in ("variational", "particles") or not serves(setting, learn_noise):
+        return descent()
+    Rows.checked("source", setting.loss_fn, jax.device_get(source).pooled()[0])
+    if validation:
+        count_held_out(len(source), validation)
+    return Solver(setting, source, n, validation, weights, key, num_steps, learn_noise, descent, inner == "auto")
 
 
 def learn_prior(
@@ -97,10 +112,13 @@ def learn_prior(
     progress: Progress | None = None,
     **options: Any,
 ) -> LearnedPrior:
-    """Learn base_φ·exp(−w·n·J) by descending E_D min_q [λn·E_q L̂ + w·n·E_q J + KL(q‖base_φ)].
+    """Learn base_φ·exp(−w·n·J) by minimising E_D min_q [λn·E_q L̂ + w·n·E_q J + KL(q‖base_φ)].
 
-    The result has the trained `.base`, `.posterior(data)` for a new task, and `.held_out`: the loss on
-    held-out tasks beside no pooling and complete pooling.
+    Related `Tasks` of up to 12 parameters each are solved to the optimum of their evidence. Anything else, such as a
+    network, is descended with Adam. `.converged` says whether it arrived, and a `FitWarning` says why not.
+
+    The result has `.summary()`, `.save(path)`, `.fit(data)` and `.predict(x, data)` for a new task, the trained `.base`,
+    and `.held_out`: the loss on held-out tasks beside no pooling and complete pooling.
 
     Args:
         model: A `Model`, or a loss function.
@@ -114,14 +132,19 @@ def learn_prior(
             among 0, 0.3 and 1; a list gives other candidates.
         validation (0.25): The share of tasks, or of a pool's rows, that chooses w and when to stop. Related
             tasks are then all used in one last descent of that length.
-        inner ("auto"): Each task's posterior: "conjugate" where that is exact, else "variational";
-            or "laplace", or "particles".
+        inner ("auto"): Each task's posterior: "conjugate" where that is exact; "laplace", which the solver corrects by
+            quadrature; or "variational" or "particles", which are always descended.
         num_tasks (64): Data sets to draw from a simulator or pool.
         num_steps (1000), learning_rate (0.03), optimizer: Adam with a cosine schedule, or any Optax optimizer.
+            Giving either of the last two asks for a descent. The solver takes `num_steps` as its most.
         learn_noise, learn_lam (False): Also learn the model's one noise scale, or λ.
         own_rows (False): Take J under each data set's own rows, for a prior that will travel without its pool.
     """
     learner = make_learner(key, model, family, source, n, lam, **options)
+    if isinstance(learner, Solver):
+        if solved := learner.solve(progress):
+            return solved[0].reported()
+        learner = learner.descent()
     state, total = learner.start(), learner.total_steps
     for begin in range(0, total, stride := 1 if progress else total):
         state = learner.advance(state, jnp.asarray(begin), jnp.asarray(begin + stride))

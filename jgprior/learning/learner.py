@@ -5,83 +5,31 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jaxtyping import Array, Float
 
-from jgprior._core.batches import Rows, count_rows
-from jgprior._core.checks import known_equal
+from jgprior._core.batches import Rows
+from jgprior._core.checks import is_concrete
 from jgprior._core.precision import precise_jit
-from jgprior._core.trees import choose
-from jgprior._core.types import Batch, Key, Scalar
-from jgprior.inference import Posterior
-from jgprior.inference.method import Checked, strongly_typed
+from jgprior._core.trees import choose, take_sample
+from jgprior._core.types import Key, Scalar
+from jgprior.grouped.convergence import Convergence
+from jgprior.inference.method import strongly_typed
 from jgprior.learning.comparison import Comparison, compare, query_loss
+from jgprior.learning.hyper import Hyper, Shared
+from jgprior.learning.learned import LearnedPrior
 from jgprior.learning.objective import Inner, Setting, free_energies
 from jgprior.learning.tasks import Curriculum, HeldOut, Tasks
-from jgprior.models.simulators import Simulator, gap_under
-from jgprior.priors import Prior, Tilted
+from jgprior.models.simulators import Simulator
 
 STEPS_PER_ROUND = 25
-
-
-def trainable(family: Any) -> Any:
-    """Its floating-point arrays, or those that it marks with `is_trainable`."""
-    return eqx.filter(family, getattr(family, "is_trainable", eqx.is_inexact_array))
-
-
-class LearnedPrior(Checked):
-    base: Any
-    """The trained family."""
-    tilt_weight: Scalar
-    lam: Scalar
-    model: Any
-    """With its noise scale, if that was learned."""
-    reference: Any
-    """The simulator or pool that J was taken under; None if each task uses its own rows."""
-    objective: Float[Array, "weights rounds"]
-    """The training objective per row and unit of λ, for each tilt weight tried; NaN after it stopped."""
-    validation_loss: Float[Array, "weights rounds"]
-    held_out: Comparison | None
-    """On the held-out tasks. They also chose w and when to stop, so `learned` is a little optimistic."""
-
-    @property
-    def params(self) -> dict[str, Any]:
-        """A NumPyro model's learned `param` sites, constrained: for `numpyro.handlers.substitute`."""
-        return self.base.params
-
-    def prior(self, data: Batch) -> Prior:
-        """base·exp(−w·n·J) for a new task's data."""
-        if known_equal(self.tilt_weight, 0):
-            return self.base
-        reference, loss_fn = data if self.reference is None else self.reference, getattr(self.model, "loss", self.model)
-        return Tilted(self.base, gap_under(reference, loss_fn, self.lam), self.tilt_weight * count_rows(data))
-
-    def posterior(self, data: Batch) -> Posterior:
-        return Posterior(getattr(self.model, "loss", self.model), self.prior(data), data, self.lam)
-
-    def failure(self) -> str | None:
-        finite = all(jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(eqx.filter(self.base, eqx.is_inexact_array)))
-        if finite and jnp.isfinite(self.objective).any():
-            return None
-        return "Learning the prior met a NaN. Check the data and the labels, and lower learning_rate."
-
-    def problems(self) -> list[str]:
-        if self.held_out is None or self.held_out.learned <= self.held_out.no_pooling + 0.01:
-            return []
-        return [
-            f"On held-out tasks the learned prior (loss {self.held_out.learned:.3f}) does worse than no pooling "
-            f"({self.held_out.no_pooling:.3f}). The tasks may be unrelated or too few, or num_steps too low."
-        ]
-
-
-class _Hyper(NamedTuple):
-    family: Any
-    log_lam: Scalar | None
-    log_noise: Scalar | None
+_SETTLED = 0.01
+"""Nats a row."""
 
 
 class _Descent(NamedTuple):
-    hyper: _Hyper
+    hyper: Hyper
     local: Any
     held_local: Any
     optimizers: Any
@@ -89,10 +37,10 @@ class _Descent(NamedTuple):
 
 class _State(NamedTuple):
     descent: _Descent
-    best: _Hyper
+    best: Hyper
     best_at: Any
     """The index of its tilt weight, and its round."""
-    final: _Hyper
+    final: Hyper
     objective: Any
     validation_loss: Any
 
@@ -118,26 +66,15 @@ class Learner(eqx.Module):
     def total_steps(self) -> int:
         return (len(self.tilt_weights) + self._refits) * self.num_rounds
 
-    def _setting(self, hyper: _Hyper, weight: Scalar) -> Setting:
-        old = self.setting
-        model = old.model
-        if hyper.log_noise is not None:
-            model = eqx.tree_at(lambda each: each.likelihood.noise_scale, model, jnp.exp(hyper.log_noise))
-        lam = old.lam if hyper.log_lam is None else jnp.exp(hyper.log_lam)
-        tilt = None if old.tilt_weight is None else weight
-        return Setting(eqx.combine(hyper.family, old.family), model, lam, tilt, old.reference, old.like)
+    def _setting(self, hyper: Hyper, weight: Scalar) -> Setting:
+        return hyper.into(self.setting, weight)
 
     def _local_optimizer(self) -> Any:
         return optax.adam(optax.cosine_decay_schedule(0.1, self.num_rounds * STEPS_PER_ROUND, 0.05), b2=0.99)
 
     def _fresh(self) -> _Descent:
         setting, held_out = self.setting, self.curriculum.held_out
-        log_noise = jnp.log(setting.model.likelihood.noise_scale) if self.learn_noise else None
-        hyper = _Hyper(
-            trainable(setting.family),
-            jnp.log(setting.lam) if self.learn_lam else None,
-            log_noise,
-        )
+        hyper = Hyper.of(setting, learn_lam=self.learn_lam, learn_noise=self.learn_noise)
         local = self.inner.local(self.key, setting, len(self.curriculum.tasks))
         held = held_out and self.inner.local(self.key, setting, len(held_out.support))
         return strongly_typed(
@@ -156,7 +93,7 @@ class Learner(eqx.Module):
         tasks, held_out = self.curriculum.tasks, self.curriculum.held_out
         num_rows = jnp.sum(tasks.mask.sum(1), where=included)
 
-        def objective(hyper: _Hyper, local: Any, held: Any) -> tuple[Scalar, Scalar]:
+        def objective(hyper: Hyper, local: Any, held: Any) -> tuple[Scalar, Scalar]:
             setting = self._setting(hyper, weight)
             # Dividing by λn gives the bound itself, which is what a learned λ must lower.
             value = jnp.sum(free_energies(key, self.inner, setting, local, tasks), where=included) / (
@@ -215,8 +152,28 @@ class Learner(eqx.Module):
             earlier = Rows(reference)
         setting = self._setting(state.final if final else state.best, self.tilt_weights[state.best_at[0]])
         # A draw from the learned prior would tell the baselines what it learned, and zeros leave a network stuck.
-        init = setting.model.init(self.key) if hasattr(setting.model, "init") else setting.like
-        return compare(self.key, self.inner, setting, init, earlier, held_out)
+        init = setting.model.init(self.key) if hasattr(setting.model, "init") else self._first_draw()
+        return compare(
+            self.key, self.inner, setting, init, earlier, held_out, Shared.of(setting.model, self.learn_noise)
+        )
+
+    def _first_draw(self) -> Any:
+        return take_sample(self.setting.family.sample(jax.random.key(0), 1), 0)
+
+    def _convergence(self, state: _State) -> Convergence:
+        """Held-out tasks stopped it, or its objective fell by no more than its noise over the last third of the rounds."""
+        phase, best_round = np.asarray(state.best_at)
+        trace = np.asarray(state.objective)[phase]
+        trace, third = trace[np.isfinite(trace)], self.num_rounds // 3
+        converged = (
+            self.curriculum.held_out is not None
+            and bool(len(trace))
+            and best_round < self.num_rounds - 1 - max(third, 1)
+        )
+        if not converged and third > 1 and len(trace) == self.num_rounds:
+            noise = np.abs(np.diff(trace[-third - 1 :], 2)).mean()
+            converged = trace[-third - 1] - trace[-1] < max(_SETTLED, 3 * noise)
+        return Convergence(bool(converged), len(trace) * STEPS_PER_ROUND, np.nan, np.nan, 0, (), 1, 0.0)
 
     def trained(self, state: _State, held_out: Comparison | None = None) -> LearnedPrior:
         weight = self.tilt_weights[state.best_at[0]]
@@ -230,6 +187,8 @@ class Learner(eqx.Module):
             state.objective,
             state.validation_loss,
             held_out,
+            self._convergence(state) if is_concrete(state) else None,
+            has_learned_noise=self.learn_noise,
         )
 
     def finish(self, state: _State) -> LearnedPrior:

@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jgprior._core.batches import Rows
 from jgprior._core.checks import as_float, known_equal
@@ -28,6 +29,11 @@ InnerName = Literal["auto", "conjugate", "laplace", "variational", "particles"]
 _MAX_FOR_FULL_RANK = 40
 _MAX_NEWTON_STEPS = 100
 _LEAST_PIVOT = 0.05
+
+
+def given(family: Any, rows: Any) -> Any:
+    """The prior for the task of these rows. A family may read a task's covariates."""
+    return family.given(rows) if hasattr(family, "given") else family
 
 
 class Setting(eqx.Module):
@@ -152,7 +158,7 @@ class Variational(Inner):
         return local.mean + jnp.exp(local.log_scale) * mixed, variances
 
     def free_energy(self, key: Key, setting: Setting, local: _Local, task: Tasks) -> Scalar:
-        (points, variances), family = self._points(key, local, 4), setting.family
+        (points, variances), family = self._points(key, local, 4), given(setting.family, task.rows)
         entropy = jnp.sum(local.log_scale + 0.5)
         if isinstance(family, GaussianFamily):
             energies = jax.vmap(lambda noise: setting.energy(family.colour(noise), task))(points)
@@ -178,7 +184,7 @@ class Particles(Inner):
     num_particles: int = eqx.field(static=True, default=128)
 
     def _weighted(self, key: Key, setting: Setting, task: Tasks, count: int) -> tuple[Any, Vector]:
-        family = setting.family
+        family = given(setting.family, task.rows)
         if isinstance(family, Mixture):  # every component gets draws, so that the weights have gradients
             draws = family.over_components(lambda component: flatten_samples(component.sample(key, count)))
             draws, log_shares = draws.reshape(-1, draws.shape[-1]), jnp.repeat(jax.nn.log_softmax(family.logits), count)
@@ -221,9 +227,14 @@ def free_energies(key: Key, inner: Inner, setting: Setting, local: Any, tasks: T
 
 
 def theta_like(family: Any) -> Theta:
+    """Zeros."""
     if not (hasattr(family, "log_prob") and hasattr(family, "sample")):
         raise InputError("A family is an Equinox module with log_prob and sample, such as priors.FullGaussian(theta).")
-    return take_sample(family.sample(jax.random.key(0), 1), 0)
+    shapes = eqx.filter_eval_shape(lambda: take_sample(family.sample(jax.random.key(0), 1), 0))
+    zeros = lambda leaf: (
+        jax.device_put(np.zeros(leaf.shape, leaf.dtype)) if isinstance(leaf, jax.ShapeDtypeStruct) else leaf
+    )
+    return jax.tree.map(zeros, shapes)
 
 
 @precisely

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool
 
-from jgprior._core.batches import count_rows, join_rows, take_rows
+from jgprior._core.batches import count_rows, take_rows, with_numbers_repeated
 from jgprior._core.checks import check_counts
 from jgprior._core.types import Batch, Key
 from jgprior.errors import InputError
@@ -28,9 +28,10 @@ class Tasks(eqx.Module):
 
     @classmethod
     def from_batches(cls, batches: Sequence[Batch]) -> "Tasks":
-        return cls.from_groups(
-            join_rows(*batches), np.repeat(np.arange(len(batches)), [count_rows(b) for b in batches])
-        )
+        """A single number among a batch's arrays describes the whole task, and is repeated for each of its rows."""
+        batches = [with_numbers_repeated(batch) for batch in batches]
+        joined = jax.tree.map(lambda *leaves: np.concatenate(leaves), *batches)
+        return cls.from_groups(joined, np.repeat(np.arange(len(batches)), [count_rows(batch) for batch in batches]))
 
     @classmethod
     def from_groups(cls, data: Batch, groups: Any) -> "Tasks":
@@ -113,16 +114,18 @@ def hold_out_rows(key: Key, pool: Batch, share: float) -> tuple[Batch, Batch | N
     return take_rows(pool, order[count:]), take_rows(pool, order[:count])
 
 
+def count_held_out(num_tasks: int, share: float) -> int:
+    if num_tasks < 2:
+        raise InputError("One task cannot be held out from itself. Pass its batch as a pool instead.")
+    return min(max(1, round(share * num_tasks)), num_tasks - 1)
+
+
 def arrange(key: Key, source: Tasks | Simulator | Batch, n: int, num_tasks: int, validation: float) -> Curriculum:
     split_key, task_key, held_key = jax.random.split(key, 3)
     if isinstance(source, Tasks):
         if validation == 0:
             return Curriculum(source, jnp.ones(len(source), bool), None, None)
-        if len(source) < 2:
-            raise InputError("One task cannot be held out from itself. Pass its batch as a pool instead.")
-        chosen = jax.random.permutation(split_key, len(source))[
-            : min(max(1, round(validation * len(source))), len(source) - 1)
-        ]
+        chosen = jax.random.permutation(split_key, len(source))[: count_held_out(len(source), validation)]
         return Curriculum(
             source, jnp.ones(len(source), bool).at[chosen].set(False), take_rows(source, chosen).cut(held_key, n), None
         )

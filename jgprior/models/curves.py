@@ -9,24 +9,8 @@ from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
-
-
-def forward_only(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Every derivative in its first argument, a short vector, is taken in forward mode.
-
-    So a function with a `while_loop`, such as an ODE solver, has reverse derivatives too, of any order.
-    """
-    wrapped = jax.custom_jvp(function)
-
-    @wrapped.defjvp
-    def _(primals: Any, tangents: Any) -> Any:
-        jacobian = forward_only(jax.jacfwd(function))(*primals)
-        return wrapped(*primals), jnp.sum(jacobian * tangents[0], axis=-1)
-
-    return wrapped
+from jaxtyping import Array, Float
 
 
 class Curve(eqx.Module):
@@ -57,18 +41,7 @@ class Curve(eqx.Module):
             parameters[parameter] += terms[slope] * x[0, feature]
         return jnp.stack(parameters) if self.links else terms
 
-    def at_centre(self, x: Float[Any, "rows features"]) -> Float[Array, "rows"]:
-        """Of one group with no padding."""
-        return jax.jit(lambda x: self(0 * self.centre, x, jnp.ones(len(x), bool)))(x)
-
-    def __call__(
-        self, coefficients: Any, x: Float[Any, "rows features"], is_real: Bool[Any, "rows"]
-    ) -> Float[Array, "rows"]:
-        """Rows that are not real give 0, with no derivative, whatever the function makes of them."""
-
-        def values(parameters: Any, x: Any, is_real: Any) -> Any:
-            assert self.function is not None
-            named = dict(zip(self.names, parameters, strict=True))
-            return jnp.where(is_real, self.function(named, self.inputs(x)), 0.0)
-
-        return (forward_only(values)(self.parameters(coefficients, x), x, is_real) - self.target[0]) / self.target[1]
+    def __call__(self, coefficients: Any, x: Float[Any, "rows features"]) -> Float[Array, "rows"]:
+        assert self.function is not None
+        named = dict(zip(self.names, self.parameters(coefficients, x), strict=True))
+        return (self.function(named, self.inputs(x)) - self.target[0]) / self.target[1]

@@ -42,6 +42,12 @@ class GaussianFamily(eqx.Module):
         """The flattened θ that standard noise stands for."""
         return flatten(self.loc) + self._scales() * self._mix(noise)
 
+    def sds(self) -> Vector:
+        """Of each entry of the flattened θ."""
+        if type(self)._mix is GaussianFamily._mix:
+            return self._scales()
+        return self._scales() * jnp.linalg.norm(jax.vmap(self._mix)(jnp.diag(jnp.ones_like(self._scales()))), axis=0)
+
     def log_prob(self, theta: Theta) -> Scalar:
         check_like(theta, self.loc)
         noise, log_determinant = self._unmix((flatten(theta) - flatten(self.loc)) / self._scales())

@@ -78,6 +78,12 @@ _REGULARIZERS: dict[type, str] = {
 }
 
 
+def _learned_part(prior: Any) -> Any:
+    """A NumPyro model's prior also holds that model's rows, which a file must not."""
+    is_trainable = getattr(prior, "is_trainable", None)
+    return eqx.filter(prior, is_trainable) if hasattr(prior, "given") and any(jax.tree.leaves(is_trainable)) else prior
+
+
 def _encode(prior: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     """A description of an untilted prior, and its arrays. θ is stored flat."""
     kind = type(prior)
@@ -97,7 +103,7 @@ def _encode(prior: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     if kind is Discrete:
         return {"kind": "discrete"}, {"atoms": flatten_samples(prior.atoms), "logits": prior.logits}
     if kind is not Mixture:
-        return {"kind": "custom", "name": kind.__name__}, named_parameters(prior)
+        return {"kind": "custom", "name": kind.__name__}, named_parameters(_learned_part(prior))
     if not isinstance(prior.components, tuple):
         arrays = prior.over_components(lambda component: _encode(component)[1])
         description = {"kind": "stacked_mixture", "component": _encode(take_sample(prior.components, 0))[0]}
@@ -126,7 +132,10 @@ def _decode(description: Mapping[str, Any], arrays: Mapping[str, Any], theta: Th
     if kind == "custom":
         if not isinstance(like, Prior):
             raise InputError(f"The file holds a {description['name']}, which is your own family. Pass one as `like=`.")
-        return from_named(arrays, like)
+        learned = _learned_part(like)
+        if learned is not like:  # an earlier release stored the rest too
+            arrays = {name: array for name, array in arrays.items() if name in named_parameters(learned)}
+        return eqx.combine(from_named(arrays, learned), like) if learned is not like else from_named(arrays, like)
     if kind == "mixture":
         parts = [
             _decode(each, under(f"{i}/"), theta, like, depth + 1) for i, each in enumerate(description["components"])

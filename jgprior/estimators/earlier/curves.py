@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from jgprior._core.compiling import quick_jit
 from jgprior.data.dataset import Dataset
 from jgprior.data.encoding import Encoding
 from jgprior.errors import FitError, InputError
@@ -67,13 +68,10 @@ def check_start(blank: Fitted, data: Dataset, table: Table, label: Callable[[int
                 f"The curve ignores the parameter {name!r}: near the start, moving it changes no row. Use it, start "
                 "elsewhere, or take it out of `start`."
             )
-    if not curve.columns:
-        return
     # The engine pads a group by repeating its last row.
-    shown = table.take(table.groups == np.argmin(table.sizes))
-    padded = shown.x[np.minimum(np.arange(len(shown.x) + 3), len(shown.x) - 1)]
-    at_start = lambda x: curve.at_centre(x)[: len(shown.x)]
-    if not np.allclose(at_start(shown.x), at_start(padded), rtol=1e-5, atol=1e-8):
+    places = np.flatnonzero(table.groups == np.argmin(table.sizes))
+    unpadded = quick_jit(lambda x: curve(0 * elsewhere, x))(table.x[places])
+    if not np.allclose(unpadded, values[places, 0], rtol=1e-6, atol=1e-9):
         raise InputError(
             "The curve's values change when a group's last row is repeated, as they would with a mean or a count of the "
             "rows. Work that out beforehand, as a column."

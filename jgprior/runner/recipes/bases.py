@@ -13,6 +13,7 @@ from jgprior.errors import InputError
 from jgprior.learning.descent import make_learner
 from jgprior.learning.informative import informative_prior
 from jgprior.learning.learner import Learner
+from jgprior.learning.solver import Solver
 from jgprior.models import Model
 from jgprior.models.base import trait
 from jgprior.runner.config.schema import FAMILY_KEYS, Settings
@@ -22,7 +23,7 @@ from jgprior.runner.recipes.keys import trial_key
 _MAX_FOR_FULL = 40
 
 
-def make_learner_from(settings: Settings, model: Model, source: Any, n: int) -> Learner:
+def make_learner_from(settings: Settings, model: Model, source: Any, n: int) -> Learner | Solver:
     options, init = settings.learn, model.init(trial_key(settings, "init"))
     family_key, key = jax.random.split(trial_key(settings, "learn"))
     name = options.family.name
@@ -68,6 +69,7 @@ def make_base(settings: Settings, model: Model, init: Theta, source: Any, n: int
             num_datasets=settings.learn.num_tasks,
         )
     learner = make_learner_from(settings, model, source, n)
+    assert isinstance(learner, Learner)  # only related tasks are solved
     return (
         learner.trained(learner.advance(learner.start(), jnp.asarray(0), jnp.asarray(learner.total_steps)))
         .reported()

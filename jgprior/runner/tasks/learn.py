@@ -15,7 +15,10 @@ from jgprior.estimators.inputs.checksums import checksums
 from jgprior.estimators.records import Provenance
 from jgprior.estimators.results.carried import CarriedPrior
 from jgprior.learning import Tasks, with_vague_component
+from jgprior.learning.comparison import Comparison
+from jgprior.learning.learned import LearnedPrior
 from jgprior.learning.learner import Learner
+from jgprior.learning.solver import Solver
 from jgprior.learning.tasks import HeldOut
 from jgprior.models import Simulator
 from jgprior.runner.config.schema import Settings
@@ -29,7 +32,7 @@ from jgprior.runner.tasks import Outcome
 _TEST_TASKS = 32
 
 
-def prepare(settings: Settings) -> tuple[Learner, HeldOut | None, Encoding | None]:
+def prepare(settings: Settings) -> tuple[Learner | Solver, HeldOut | None, Encoding | None]:
     source, key = load_source(settings), trial_key(settings, "split")
     if getattr(source, "weights", None) is not None:
         raise InputError("Row weights need learn.method: auto.")
@@ -63,14 +66,28 @@ def check(settings: Settings) -> None:
     prepare(settings)
 
 
+def _learned(learner: Learner | Solver, test: HeldOut | None, job: Job) -> tuple[LearnedPrior, Comparison | None]:
+    if isinstance(learner, Solver):
+        # A checkpoint for the whole trial is of a descent, which goes on as it began.
+        with job.driving(quiet=True):
+            solved = None if job.checkpoint.is_file() else learner.solve(job.progress, test)
+        if solved:
+            return solved
+        learner = learner.descent()
+    state = job.iterate(learner.start, learner.advance, learner.total_steps)
+    return learner.finish(state), learner.compare(state, test, final=True) if test else None
+
+
 def run(settings: Settings, job: Job) -> Outcome:
     learner, test, encoding = prepare(settings)
-    state = job.iterate(learner.start, learner.advance, learner.total_steps)
-    learned, shift = learner.finish(state).reported(), np.log(encoding.target.scale) if encoding else 0.0
-    outcome = Outcome({"tilt_weight": float(learned.tilt_weight), "lam": float(learned.lam)})
+    (learned, on_test), shift = _learned(learner, test, job), np.log(encoding.target.scale) if encoding else 0.0
+    learned.reported()
+    outcome = Outcome(
+        {"tilt_weight": float(learned.tilt_weight), "lam": float(learned.lam), "converged": learned.converged}
+    )
     if learned.held_out is not None:
         outcome.metrics["validation_loss"] = float(learned.held_out.learned) + shift
-    if (comparison := learner.compare(state, test, final=True) if test else learned.held_out) is not None:
+    if (comparison := on_test or learned.held_out) is not None:
         losses = [float(loss) + shift for loss in comparison]
         outcome.metrics |= {"no_pooling_loss": losses[1], "complete_pooling_loss": losses[2]} | (
             {"test_loss": losses[0]} if test else {}
@@ -84,6 +101,7 @@ def run(settings: Settings, job: Job) -> Outcome:
         likelihood=settings.likelihood,
         vague=settings.learn.vague,
         held_out=outcome.metrics,
+        convergence=learned.convergence if learned.doubt is not None else None,
     )
     base = with_vague_component(learned.base, settings.learn.vague) if settings.learn.vague else learned.base
     known = () if isinstance(data := load_source(settings), Simulator) else tuple(checksums(data, encoding))
