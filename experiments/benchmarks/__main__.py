@@ -18,6 +18,7 @@ NAMES = (
     "mixed_models",
     "groups",
     "all_groups",
+    "curves",
     "group_sizes",
     "few_groups",
     "fine_tuning",

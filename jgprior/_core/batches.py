@@ -157,6 +157,7 @@ class Rows(eqx.Module):
 
 def with_numbers_repeated(batch: Batch) -> Batch:
     """A single number among its arrays becomes an entry for each row."""
-    count = next((len(leaf) for leaf in jax.tree.leaves(batch) if np.ndim(leaf)), None)
-    repeated = lambda leaf: jnp.broadcast_to(leaf, count) if isinstance(leaf, jax.core.Tracer) else np.full(count, leaf)
-    return batch if count is None else jax.tree.map(lambda leaf: leaf if np.ndim(leaf) else repeated(leaf), batch)
+    if (count := next((len(leaf) for leaf in jax.tree.leaves(batch) if np.ndim(leaf)), None)) is None:
+        return batch
+    repeated = lambda leaf: jnp.broadcast_to(leaf, count) if isinstance(leaf, jax.Array) else np.full(count, leaf)
+    return jax.tree.map(lambda leaf: leaf if np.ndim(leaf) else repeated(leaf), batch)

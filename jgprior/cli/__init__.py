@@ -32,6 +32,12 @@ Flexible = Annotated[bool, typer.Option("--flexible", help="Learn curves and fea
 Varying = Annotated[
     str | None, typer.Option(metavar="COL,COL", help="The slopes that differ between groups; '' for none.")
 ]
+Curve = Annotated[str | None, typer.Option(metavar="FILE.py:FUNCTION", help="A mean of your own, in JAX.")]
+Start = Annotated[str | None, typer.Option(metavar="NAME=VALUE,...", help="Of each of the curve's parameters.")]
+Covariate = Annotated[
+    list[str] | None, typer.Option(metavar="PARAMETER=COL", help="A group's own column, which moves that parameter.")
+]
+AllowCode = Annotated[bool, typer.Option("--allow-code", help="Import the model or the curve that was saved, if any.")]
 Layout = Annotated[list[str] | None, typer.Argument(metavar="[data.read.KEY=VALUE]...", help="The table's layout.")]
 Saved = Annotated[Path, typer.Argument(metavar="DIR|FILE", help="A run folder, a saved model or a prior file.")]
 Trial = Annotated[str | None, typer.Option(metavar="ID", help="Which trial, if the run has several.")]
@@ -66,6 +72,22 @@ def _columns(target: str | None, group: str | None, likelihood: str | None, *rol
     return {"data.target": target, "data.group": group, "likelihood": likelihood, **dict(zip(keys, roles, strict=True))}
 
 
+def _pairs(flag: str, form: str, entries: list[str]) -> list[tuple[str, str]]:
+    pairs = [(name.strip(), value.strip()) for name, _, value in (entry.partition("=") for entry in entries)]
+    if not all(name and value for name, value in pairs):
+        raise InputError(f"{flag} must be of the form {form}, but got {','.join(entries)!r}.")
+    return pairs
+
+
+def _curve(curve: str | None, start: str | None, covariate: list[str] | None) -> dict[str, Any]:
+    starts = _pairs("--start", "NAME=VALUE,NAME=VALUE", start.split(",") if start else [])
+    if len(dict(starts)) < len(starts):
+        raise InputError("--start names a parameter twice. Keep one.")
+    links = _pairs("--covariate", "PARAMETER=COL", covariate or [])
+    covariates = {name: [column for own, column in links if own == name] for name, _ in links}
+    return {"learn.curve": curve, "learn.start": dict(starts) or None, "learn.covariates": covariates or None}
+
+
 def _learning(varying: str | None, flexible: bool) -> dict[str, Any]:
     slopes = None if varying in (None, "auto") else [name.strip() for name in str(varying).split(",") if name.strip()]
     return {"learn.flexible": flexible or None, "learn.varying": slopes}
@@ -92,6 +114,10 @@ def fit(
     ] = None,
     varying: Varying = None,
     flexible: Flexible = False,
+    curve: Curve = None,
+    start: Start = None,
+    covariate: Covariate = None,
+    allow_code: AllowCode = False,
     likelihood: Likelihood = None,
     exposure: Exposure = None,
     trials: Trials = None,
@@ -110,7 +136,8 @@ def fit(
         and not any(each.startswith("data.by=") for each in overrides or ())
     ):
         raise InputError("--varying and --flexible are for a model of all groups. Name their column with --by COL.")
-    options |= {"data.by": by or None, **_learning(varying, flexible)}
+    options |= {"data.by": by or None, "prior.allow_code": allow_code or None}
+    options |= _learning(varying, flexible) | _curve(curve, start, covariate)
     raise typer.Exit(tables.fit(table, out, options | {"task": "certify" if certify else "fit"}, overrides or []))
 
 
@@ -120,9 +147,8 @@ def predict(
     table: Annotated[Path, typer.Argument(help="Columns are matched by name; extra ones are ignored.")],
     overrides: Layout = None,
     trial: Trial = None,
-    allow_code: Annotated[
-        bool, typer.Option("--allow-code", help="Import the run's own model, if it has one.")
-    ] = False,
+    allow_code: AllowCode = False,
+    curve: Curve = None,
     interval: Annotated[float | None, typer.Option(metavar="MASS", help="Add a central interval, such as 0.9.")] = None,
     survival: Annotated[
         list[float] | None, typer.Option(metavar="TIME", help="Add the chance of surviving to this time.")
@@ -140,7 +166,7 @@ def predict(
         table,
         overrides or [],
         trial,
-        allow_code,
+        models.Code(allow_code, curve),
         interval=interval,
         survival=survival or [],
         randomised=randomised,
@@ -161,11 +187,13 @@ def summary(
             "For a prior: new-group (the default) or population.",
         ),
     ] = None,
+    allow_code: AllowCode = False,
+    curve: Curve = None,
 ) -> None:
     """Show a model's or a prior's coefficients in the columns' own units; as CSV when piped."""
     from jgprior.cli import models
 
-    models.summary(folder, mass, trial, of)
+    models.summary(folder, mass, trial, of, models.Code(allow_code, curve))
 
 
 @app.command()
@@ -177,11 +205,22 @@ def update(
     trial: Trial = None,
     weight: Weight = None,
     again: Annotated[bool, typer.Option("--again", help="Add a table that the model has had already.")] = False,
+    allow_code: AllowCode = False,
+    curve: Curve = None,
 ) -> None:
     """Give a model of all groups more rows, without learning its population again."""
-    from jgprior.cli import updating
+    from jgprior.cli import models, updating
 
-    updating.update(folder, table, out, overrides or [], trial=trial, weight=weight, again=again)
+    updating.update(
+        folder,
+        table,
+        out,
+        overrides or [],
+        code=models.Code(allow_code, curve),
+        trial=trial,
+        weight=weight,
+        again=again,
+    )
 
 
 @app.command()
@@ -197,6 +236,9 @@ def learn_prior(
     group: Annotated[str | None, _column("The column that names each row's group.")] = None,
     flexible: Flexible = False,
     varying: Varying = None,
+    curve: Curve = None,
+    start: Start = None,
+    covariate: Covariate = None,
     likelihood: Likelihood = None,
     exposure: Exposure = None,
     trials: Trials = None,
@@ -208,7 +250,13 @@ def learn_prior(
     from jgprior.cli import tables
 
     options = _columns(target, group, likelihood, exposure, trials, event, stderr, weight)
-    raise typer.Exit(tables.learn_prior(arguments, out, options | {"task": "learn", **_learning(varying, flexible)}))
+    raise typer.Exit(
+        tables.learn_prior(
+            arguments,
+            out,
+            options | {"task": "learn", **_learning(varying, flexible), **_curve(curve, start, covariate)},
+        )
+    )
 
 
 @app.command()

@@ -5,11 +5,12 @@ import sys
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from jgprior import _catalog as catalog
 from jgprior.cli.request import Request
 from jgprior.data.cells import Layout
 from jgprior.data.tables import read_new_rows
@@ -18,6 +19,7 @@ from jgprior.estimators.results.carried import CarriedPrior
 from jgprior.estimators.results.fitted import Fitted
 from jgprior.estimators.results.mixed import MixedFit
 from jgprior.estimators.results.opening import opened
+from jgprior.estimators.results.stored_curves import WITHOUT_CODE
 from jgprior.runner.config.schema import Run
 from jgprior.runner.execution import devices
 from jgprior.runner.execution.folder import RunFolder
@@ -25,9 +27,24 @@ from jgprior.runner.report.console import say, show_table
 from jgprior.runner.report.results import to_csv
 
 
-def _opened(path: Path, trial: str | None, allow_code: bool) -> Fitted | CarriedPrior:
+class Code(NamedTuple):
+    """What the user lets be imported."""
+
+    is_allowed: bool = False
+    """Whatever the saved model names."""
+    curve: str | None = None
+
+
+_NO_CODE = Code()
+
+
+def _opened(path: Path, trial: str | None, code: Code, *, needs_curve: bool = True) -> Fitted | CarriedPrior:
     devices.configure(Run())
-    if isinstance(saved := opened(path, trial=trial, allow_code=allow_code), CarriedPrior):
+    like = catalog.resolve(code.curve) if code.curve else None if needs_curve or code.is_allowed else WITHOUT_CODE
+    saved = opened(path, like=like, trial=trial, allow_code=code.is_allowed)
+    if code.curve and saved.curve is None:
+        raise InputError(f"{path} was not learned with a curve. Leave out --curve.")
+    if isinstance(saved, CarriedPrior):
         worth = f" It is worth about {saved.worth:.3g} rows, trials or units of exposure."
         say(f"This is {saved.description}.{worth * bool(np.isfinite(saved.worth))}")
         for problem in saved.convergence.problems() if saved.convergence else ():
@@ -38,9 +55,9 @@ def _opened(path: Path, trial: str | None, allow_code: bool) -> Fitted | Carried
     return saved
 
 
-def open_fitted(path: Path, trial: str | None = None, allow_code: bool = False) -> Fitted:
+def open_fitted(path: Path, trial: str | None = None, code: Code = _NO_CODE) -> Fitted:
     """For a prior file, the model of a new group of which nothing has been seen."""
-    saved = _opened(path, trial, allow_code)
+    saved = _opened(path, trial, code)
     return saved.without_rows() if isinstance(saved, CarriedPrior) else saved
 
 
@@ -67,7 +84,7 @@ def predict(
     table: Path,
     overrides: list[str],
     trial: str | None,
-    allow_code: bool,
+    code: Code | bool,
     *,
     interval: float | None,
     survival: list[float],
@@ -75,7 +92,7 @@ def predict(
     seed: int | None,
 ) -> None:
     """One row for each row of the table, in the target's own labels and units."""
-    fitted = open_fitted(path, trial, allow_code)
+    fitted = open_fitted(path, trial, Code(code) if isinstance(code, bool) else code)
     data = read_new_rows(table, fitted.encoding, layout_of(path, overrides, "predict"), fitted.label_columns)
     classes = fitted.encoding.classes
     surprises, far = fitted.cautions(data)
@@ -125,8 +142,8 @@ def _summaries(saved: Fitted | CarriedPrior, mass: float) -> dict[str, Callable[
     }
 
 
-def summary(path: Path, mass: float, trial: str | None, of: str | None = None) -> None:
-    saved = _opened(path, trial, allow_code=False)
+def summary(path: Path, mass: float, trial: str | None, of: str | None = None, code: Code = _NO_CODE) -> None:
+    saved = _opened(path, trial, code, needs_curve=of == "groups")
     summaries = _summaries(saved, mass)
     if of is not None and of not in summaries:
         raise InputError(f"{path} has no summary of {of!r}. Choose --of from: {', '.join(summaries)}.")

@@ -14,7 +14,7 @@ from jgprior.runner.config.overrides import flattened
 from jgprior.runner.execution.folder import RunFolder
 from jgprior.runner.report.console import say
 
-_FAST_KEYS = {"prior.vague", "prior.tilt_weight", "prior.file", "grid.seed", "grid.lam"}
+_FAST_KEYS = {"prior.allow_code", "prior.vague", "prior.tilt_weight", "prior.file", "grid.seed", "grid.lam"}
 _STUDY_SECTIONS = ("model", "prior", "select", "inference", "temperature", "log_marginal", "metrics", "grid", "arms")
 
 

@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 from jgprior.cli import studies
-from jgprior.cli.models import layout_of, open_fitted
+from jgprior.cli.models import Code, layout_of, open_fitted
 from jgprior.data.tables import read_table
 from jgprior.errors import InputError
 from jgprior.estimators.mixed.updating import updated
@@ -19,9 +19,9 @@ from jgprior.store.models import finished_record, write_model
 
 
 def _updated(
-    path: Path, table: Path, overrides: list[str], trial: str | None, weight: str | None, again: bool
+    path: Path, table: Path, overrides: list[str], code: Code, trial: str | None, weight: str | None, again: bool
 ) -> MixedFit:
-    if not isinstance(fit := open_fitted(path, trial), MixedFit):
+    if not isinstance(fit := open_fitted(path, trial, code), MixedFit):
         raise InputError(f"{path} is not a model of all groups, so it takes no updates. Fit one with --by COL.")
     encoding = fit.encoding
     weight = weight or (RunFolder(path).config.trials[0].settings.data.weight if path.is_dir() else None)
@@ -62,7 +62,15 @@ def _into_a_copy(path: Path, out: Path, trial: str | None, fit: MixedFit) -> Non
 
 
 def update(
-    path: Path, table: Path, out: Path, overrides: list[str], *, trial: str | None, weight: str | None, again: bool
+    path: Path,
+    table: Path,
+    out: Path,
+    overrides: list[str],
+    *,
+    code: Code,
+    trial: str | None,
+    weight: str | None,
+    again: bool,
 ) -> None:
     """`out` may be `path` itself."""
     is_in_place = out.resolve() == path.resolve()
@@ -71,7 +79,7 @@ def update(
     if is_folder := path.is_dir():
         RunFolder(path).manifest  # noqa: B018 - refuses anything but a run folder before a lock is made in it
     with RunFolder(path).claimed("update") if is_folder and is_in_place else contextlib.nullcontext():
-        fit = _updated(path, table, overrides, trial, weight, again)
+        fit = _updated(path, table, overrides, code, trial, weight, again)
         if not is_folder:
             write_model(out, fit.stored())
         elif is_in_place:

@@ -122,6 +122,8 @@ class About(Naming):
     """The least probability of any class, under a certificate of the log-loss."""
     certificate: Certified | None = None
     from_frame: bool = True
+    noise_scale: float | None = None
+    """Learned with the prior, for a user's own model."""
     curve: CurveRecord | None = None
 
     nested: ClassVar[Mapping[str, Any]] = {"certificate": Certified.from_json, "curve": CurveRecord.from_json}

@@ -23,7 +23,7 @@ from jgprior.estimators.fits.fitting import fit_table
 from jgprior.estimators.inputs.frames import announce, labelled, labels_of, new_data, seed_of, training_data
 from jgprior.estimators.inputs.setting import ROLES, check_rows, fit_encoding, likelihood_name
 from jgprior.estimators.records import About
-from jgprior.estimators.results.carried import CarriedPrior
+from jgprior.estimators.results.carried import FROM_ARRAYS, CarriedPrior, is_from_arrays
 from jgprior.estimators.results.fitted import Fitted
 from jgprior.inference import predictive
 from jgprior.inference.linear import LinearRows
@@ -84,7 +84,11 @@ class _Estimator(BaseEstimator):
             names = tuple(known.by_name) if len(known.by_name) == 1 else ()
         data, naming = training_data(X, y, name, roles, known=known, names=self._array_names(X, names), **keywords)
         if is_file:
-            prior = CarriedPrior.load(prior, getattr(self, "curve", None), known or fit_encoding(data, name))
+            is_raw = known is None and is_from_arrays(prior)
+            data = dataclasses.replace(data, notes=(*data.notes, *[FROM_ARRAYS] * is_raw))
+            prior = CarriedPrior.load(
+                prior, getattr(self, "curve", None), known or fit_encoding(data, name, is_raw=is_raw)
+            )
         if carried and naming.classes is not None:
             naming = naming.but(classes={**(carried.record.classes or {}), **naming.classes})
         return data, About(from_frame=to_pandas(X) is not None).named_as(naming), name, prior

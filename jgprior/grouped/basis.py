@@ -84,7 +84,7 @@ class Moments(NamedTuple):
 def rough_spreads(
     residuals: np.ndarray, weights: np.ndarray, factors: Sequence[np.ndarray]
 ) -> tuple[np.ndarray, float]:
-    """Each factor's sd and the noise's, by backfitting shrunken group means. It ignores how the factors' errors covary."""
+    """Each factor's sd and the noise's, by backfitting shrunken means. It ignores how the factors' errors covary."""
     effects = [np.zeros(codes.max() + 1) for codes in factors]
     variances = np.full(len(factors), noise := np.average(residuals**2, weights=weights))
     least = _LEAST_START**2 * noise

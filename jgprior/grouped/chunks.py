@@ -125,8 +125,8 @@ def _layout_of_curves(sizes: np.ndarray, num_columns: int) -> tuple[Shape, np.nd
     tile = curved.tile_for(int(sizes.max()))
     if (needed := 8 * len(sizes) * tile * (num_columns + 3)) > MAX_BYTES / 2:
         raise InputError(
-            f"A curve's groups are padded to one size, and {len(sizes):,} of {tile:,} rows would take {needed / 1e9:.1f} "
-            f"GB; the limit is {MAX_BYTES / 2e9:g} GB. Use fewer rows of the largest groups."
+            f"A curve's groups are padded to one size, and {len(sizes):,} of {tile:,} rows would take "
+            f"{needed / 1e9:.1f} GB; the limit is {MAX_BYTES / 2e9:g} GB. Use fewer rows of the largest groups."
         )
     count = max(curved.ROWS_A_CHUNK // tile, 1)
     return Shape(packing.CHUNKS, count, count, tile), np.ones_like(sizes)

@@ -67,7 +67,7 @@ def of_one_group(
 ) -> Predictive:
     """From weighted draws of a flattened θ."""
     count, own = len(rows.x), own_parameters(likelihood, thetas[:, 1 : 1 + count_own(likelihood)[1]])
-    tiles = curved.as_tiles(Table(rows.x, *np.ones((3, count)), np.zeros(count, int)))
+    tiles = curved.as_tiles(Table.to_predict(rows.x, np.zeros(count, int)))
     coefficients = thetas[None, :, coefficient_places(likelihood, thetas.shape[1]).ravel()]
     outputs = curved.evaluated(likelihood, curve, coefficients, likelihood.parameters(), tiles)[0][0, :, :count]
     return mixture(likelihood, log_weights[:, None], outputs, own, rows.column)

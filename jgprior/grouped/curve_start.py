@@ -55,10 +55,10 @@ def _pooled_at(chunks: Chunks, coefficients: np.ndarray, rank: int) -> Pooled:
         0,
     )
     for result in chunks.results(Population(coefficients[None], np.zeros((1, size, rank)), own)):
-        design, bends = result.x.reshape(-1, size), np.abs(result.posteriors.bends).ravel()
+        design, bends = result.x.reshape(-1, size), np.abs(np.asarray(result.posteriors.bends)).ravel()
         loss, gradient = loss - result.posteriors.log_evidence.sum(), gradient - result.gradient.mean.sum(0)
         information, squares = information + design.T * bends @ design, squares + np.sum(design**2, axis=0)
-        noise, count = noise + np.sum(result.gradient.own.get("log_scale", 0)), count + np.count_nonzero(bends)
+        noise, count = noise + np.sum(result.gradient.own.get("log_scale", 0)), count + int(np.count_nonzero(bends))
     is_finite = np.isfinite([loss, gradient.sum(), information.sum()]).all()
     noise = np.sqrt(max(1 + noise / chunks.total_weight, 1e-12))  # for normal noise, the slope in ln σ is Σ z² − n
     return Pooled(coefficients, loss if is_finite else np.inf, gradient, information, squares / max(count, 1), noise)

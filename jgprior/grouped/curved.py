@@ -1,7 +1,7 @@
 """Groups whose outputs are a user's curve of their coefficients, mean + root·u.
 
-The curve is given one group at a time, with its rows in their order, so each group is one tile. Padding repeats its last
-row. A group's posterior is weighted draws of Laplace's Gaussian, since a curve bends what is Gaussian in u.
+The curve is given one group at a time, with its rows in their order, so each group is one tile. Padding repeats its
+last row. A group's posterior is weighted draws of Laplace's Gaussian, since a curve bends what is Gaussian in u.
 """
 
 from collections.abc import Callable, Iterator
@@ -121,7 +121,7 @@ def evaluated(
 
 
 def in_blocks(table: Table, num_draws: int) -> Iterator[tuple[np.ndarray, np.ndarray, Rows]]:
-    """Whole groups of like size, as many as memory allows: their numbers, their rows' places in order, and their tiles."""
+    """Some whole groups of like size at a time: their numbers, their rows' places in order, and their tiles."""
     sizes, order = table.sizes, np.argsort(table.groups, kind="stable")
     distinct, size_class = np.unique(sizes, return_inverse=True)
     lengths, starts = np.array([*map(tile_for, distinct)])[size_class], np.cumsum(sizes) - sizes

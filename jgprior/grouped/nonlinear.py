@@ -8,7 +8,7 @@ M = R·(Φ(Rᵀ⟨∇E·zᵀ⟩) − I/2)·Rᵀ. With T = tr(M·H), and dû = �
 
     gradient = −⟨∂E/∂ψ⟩ + ∂T/∂ψ − δᵀ·∂∇E/∂ψ,        δ = H⁻¹·(∂T/∂u − ⟨∇E⟩).
 
-Only E's first derivatives are compiled, and the others are central differences of those. That compiles in a third of the
+Only E's first derivatives are compiled, and the others are central differences of those. That compiles in half the
 time, and serves code with no higher derivatives, such as an ODE solver. It needs float64.
 """
 

@@ -164,7 +164,7 @@ def _under_curve(posterior: Posterior, rows: LinearRows, codes: np.ndarray) -> I
     (part,), likelihood, populations = posterior.parts, posterior.likelihood, posterior.parts[0].populations
     assert part.curve is not None
     (own_normals, doubt_normals), (distinct, groups) = curve_draws.normals(part), np.unique(codes, return_inverse=True)
-    table = Table(rows.x, *np.ones((3, len(codes))), groups)
+    table = Table.to_predict(rows.x, groups)
     for chosen, places, tiles in curved.in_blocks(table, own_normals[..., 0].size):
         (states,), coefficients = posterior.at(np.maximum(distinct[chosen, None], -1)), []
         for index, (root, doubt) in enumerate(zip(populations.root, part.doubts, strict=True)):

@@ -44,6 +44,11 @@ class Table(NamedTuple):
         table = cls(x if x.dtype.kind == "f" else x.astype(float), **by_row)
         return table.take(slice(None) if weights.all() else weights > 0)
 
+    @classmethod
+    def to_predict(cls, x: Any, groups: Any) -> "Table":
+        """Rows whose targets are not known. 1 is a valid one, and a valid column, for every likelihood."""
+        return cls(x, np.ones(len(x)), np.ones(len(x)), np.ones(len(x)), groups)
+
     def take(self, rows: Any) -> "Table":
         """Its groups are numbered again, in the same order."""
         *parts, groups = (leaf[rows] for leaf in self)

@@ -117,8 +117,8 @@ def learn_prior(
     Related `Tasks` of up to 12 parameters each are solved to the optimum of their evidence. Anything else, such as a
     network, is descended with Adam. `.converged` says whether it arrived, and a `FitWarning` says why not.
 
-    The result has `.summary()`, `.save(path)`, `.fit(data)` and `.predict(x, data)` for a new task, the trained `.base`,
-    and `.held_out`: the loss on held-out tasks beside no pooling and complete pooling.
+    The result has `.summary()`, `.save(path)`, `.fit(data)` and `.predict(x, data)` for a new task, the trained
+    `.base`, and `.held_out`: the loss on held-out tasks beside no pooling and complete pooling.
 
     Args:
         model: A `Model`, or a loss function.

@@ -216,7 +216,7 @@ class LearnedPrior(Checked):
 
 
 def load(path: str | os.PathLike[str], model: Any, *, like: Any = None) -> LearnedPrior:
-    """What a learned prior's `save` wrote, for the model that it was learned with. A tilt is under each task's own rows.
+    """What a learned prior's `save` wrote, for the model that it was learned with. J is under a task's own rows.
 
     Args:
         like: An instance of the family, if that is your own; or a θ, if that holds a module.

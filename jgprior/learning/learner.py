@@ -161,7 +161,7 @@ class Learner(eqx.Module):
         return take_sample(self.setting.family.sample(jax.random.key(0), 1), 0)
 
     def _convergence(self, state: _State) -> Convergence:
-        """Held-out tasks stopped it, or its objective fell by no more than its noise over the last third of the rounds."""
+        """Held-out tasks stopped it, or its objective hardly fell in the last third of the rounds."""
         phase, best_round = np.asarray(state.best_at)
         trace = np.asarray(state.objective)[phase]
         trace, third = trace[np.isfinite(trace)], self.num_rounds // 3

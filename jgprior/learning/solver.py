@@ -116,7 +116,7 @@ class Solver:
         )
 
     def _first_optimum(self, evidence: TaskEvidence, meter: Meter) -> Optimum:
-        """From one fit to all the rows, since a poor start would be taken for a wide spread; or from the start itself."""
+        """From one fit to all the rows, lest a poor start be taken for a wide spread; or from the start itself."""
         start, size = _as_vector(self._start), evidence.num_effects
 
         def pooled(vector: np.ndarray) -> tuple[float, np.ndarray]:
@@ -166,9 +166,7 @@ class Solver:
             point = _minimum(energy, point)
             pooled_losses.append(queries.pooled(point, is_centred=False)[0] / held_out.query.mask.sum())
         alone = min(self._score(held_out, vector, alone=scale) for scale in BASELINE_SCALES)
-        return Comparison(
-            *map(np.asarray, (self._score(held_out, vector, tilt_weight), alone, np.nanmin(pooled_losses)))
-        )
+        return Comparison._make([self._score(held_out, vector, tilt_weight), alone, np.nanmin(pooled_losses)])
 
     @staticmethod
     def _centre(evidence: TaskEvidence, vector: np.ndarray) -> np.ndarray:
@@ -211,13 +209,21 @@ class Solver:
         lam = self.setting.lam
         own = lambda values: jax.device_put(np.asarray(values, lam.dtype))
         at = _as_hyper(best.vector, self._start).into(self.setting, None)
-        histories = (
-            own(np.c_[objectives] / float(lam)),
-            own(np.c_[scores]),
-            held_out and Comparison._make(map(own, held_out)),
+        learned = LearnedPrior(
+            base=at.family,
+            tilt_weight=own(weights[chosen]),
+            lam=lam,
+            model=at.model,
+            reference=None,
+            objective=own(np.c_[objectives] / float(lam)),
+            validation_loss=own(np.c_[scores]),
+            held_out=held_out and Comparison._make(map(own, held_out)),
+            convergence=best.convergence,
+            log_evidence=best.log_evidence,
+            has_learned_noise=self.learn_noise,
+            doubt=best.root,
         )
-        facts = best.convergence, best.log_evidence, self.learn_noise, best.root
-        return LearnedPrior(at.family, own(weights[chosen]), lam, at.model, None, *histories, *facts), on_test
+        return learned, on_test
 
 
 def serves(setting: Setting, learn_noise: bool) -> bool:

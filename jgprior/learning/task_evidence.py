@@ -103,7 +103,7 @@ def _score(problem: Problem, vector: Any, support: Tasks, is_scored: Any, mode: 
 
 
 def _pooled(problem: Problem, point: Any, tasks: Tasks, is_centred: Any) -> Any:
-    """The total loss of one θ for all tasks, and its gradient. `point` is ψ and θ; `is_centred` takes the prior's centre for θ."""
+    """The total loss of one θ for all tasks, and its gradient in ψ and θ. `is_centred` takes the prior's centre."""
     size = len(flatten(problem.setting.like))
 
     def total(point: Any) -> Any:

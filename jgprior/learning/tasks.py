@@ -24,7 +24,7 @@ class Tasks(eqx.Module):
 
     rows: Batch
     """With leading axes (tasks, rows)."""
-    mask: Bool[Array, "..."]
+    mask: Bool[Any, "..."]
 
     @classmethod
     def from_batches(cls, batches: Sequence[Batch]) -> "Tasks":

@@ -53,6 +53,13 @@ def predicted(model: Model, theta: Theta, x: Any) -> Any:
     return found
 
 
+def with_noise(model: Any, noise_scale: float | None) -> Any:
+    """With that noise, if the model has a set one."""
+    if noise_scale is None or getattr(getattr(model, "likelihood", None), "noise_scale", None) is None:
+        return model
+    return eqx.tree_at(lambda each: each.likelihood.noise_scale, model, jnp.asarray(noise_scale))
+
+
 def check_inputs(x: Any, num_features: int) -> None:
     if np.ndim(x) != 2 or np.shape(x)[1] != num_features:
         raise InputError(f"x must have shape (n, {num_features}), one row per example, but has {np.shape(x)}.")

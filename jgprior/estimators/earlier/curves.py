@@ -73,8 +73,8 @@ def check_start(blank: Fitted, data: Dataset, table: Table, label: Callable[[int
     unpadded = quick_jit(lambda x: curve(0 * elsewhere, x))(table.x[places])
     if not np.allclose(unpadded, values[places, 0], rtol=1e-6, atol=1e-9):
         raise InputError(
-            "The curve's values change when a group's last row is repeated, as they would with a mean or a count of the "
-            "rows. Work that out beforehand, as a column."
+            "The curve's values change when a group's last row is repeated, as they would with a mean or a count of "
+            "the rows. Work that out beforehand, as a column."
         )
 
 

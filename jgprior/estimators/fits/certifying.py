@@ -188,6 +188,8 @@ def certify_table(
     levels: Any = (),
 ) -> tuple[Fitted, Any, Parts]:
     """`model` names one other than the linear default."""
+    if isinstance(prior, CarriedPrior) and prior.record.curve is not None:
+        raise InputError("A certificate is for a linear model or a network, and this prior is a curve's. Use another.")
     carried = prior if isinstance(prior, CarriedPrior) else None
     blank, own, parts = blank_for(data, plan, likelihood, carried, model, levels)
     certified = data.take(parts.certified)

@@ -102,7 +102,8 @@ class CurveRequest:
             )
         except jax.errors.JAXTypeError as error:
             raise InputError(
-                f"The curve must be written in JAX: use jax.numpy, and jnp.where in place of `if`. {str(error).splitlines()[0]}"
+                f"The curve must be written in JAX: use jax.numpy, and jnp.where in place of `if`. "
+                f"{str(error).splitlines()[0]}"
             ) from error
         if getattr(values, "shape", None) != (_PROBED_ROWS,):
             raise InputError(
@@ -180,6 +181,6 @@ def check_covariates(
     for _, feature in curve.links:
         if (differs := x[:, feature] != x[leaders[groups], feature]).any():
             raise InputError(
-                f"The covariate {owners[feature]!r} varies within {label(differs.argmax())}, but a covariate describes a "
-                "whole group. Use one value for each group, or let the curve read the column itself."
+                f"The covariate {owners[feature]!r} varies within {label(differs.argmax())}, but a covariate "
+                "describes a whole group. Use one value for each group, or let the curve read the column itself."
             )

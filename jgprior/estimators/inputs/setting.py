@@ -87,9 +87,9 @@ def likelihood_of(name: str, encoding: Encoding) -> Likelihood:
     return likelihoods.named(name, encoding.classes and len(encoding.classes), encoding.role)  # type: ignore[arg-type]
 
 
-def fit_encoding(data: Dataset, name: str, inputs: pd.DataFrame | None = None) -> Encoding:
+def fit_encoding(data: Dataset, name: str, inputs: pd.DataFrame | None = None, *, is_raw: bool = False) -> Encoding:
     name = likelihood_name(name, data.role, data.target.dtype.kind != "f")
-    return Encoding.fit(data, inputs=inputs, scale_target=likelihoods.family_named(name).is_location)
+    return Encoding.fit(data, inputs=inputs, scale_target=likelihoods.family_named(name).is_location, is_raw=is_raw)
 
 
 def linear_rows(data: Dataset, encoding: Encoding, dtype: Any = np.float64) -> LinearRows:

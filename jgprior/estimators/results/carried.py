@@ -38,6 +38,11 @@ VAGUE_SCALE = 3.0
 _VAGUE_FACTOR = 5
 _MAX_STORED_INFORMATION = 64
 """Coefficients."""
+_PLAIN_KINDS = "normal", "laplace", "multivariate_normal", "flat"
+FROM_ARRAYS = (
+    "The prior was learned from arrays, so the columns keep their own units and order. If those arrays were "
+    "standardised, do the same to these columns (data.standardise=true)."
+)
 SUMMARIES = {
     "new group": "These are a new group's coefficients, so their intervals include the spread between groups.",
     "population": "These are the population's effects: the average over all groups, with the doubt about it.",
@@ -99,6 +104,12 @@ def _extended(found: Gaussians, count: int) -> Gaussians:
     return Gaussians(
         found.log_weights, np.pad(found.means, ((0, 0), (0, more))), roots, found.like | {"weight": weight}
     )
+
+
+def is_from_arrays(path: files.PathLike) -> bool:
+    """A trained family with no encoding met its columns as they were. A plain normal may be meant for standard ones."""
+    header = priors.describe(path)
+    return header["encoding"] is None and header["base"]["kind"] not in _PLAIN_KINDS
 
 
 @dataclasses.dataclass(frozen=True, eq=False, init=False)

@@ -34,7 +34,7 @@ from jgprior.inference import predictive
 from jgprior.inference.linear import LinearRows, Site, linear_like
 from jgprior.inference.predictive import Atoms, Predictive
 from jgprior.inference.updating import linearised, seen_by
-from jgprior.models.base import Conditional
+from jgprior.models.base import Conditional, with_noise
 from jgprior.models.curves import Curve
 from jgprior.models.likelihoods import Likelihood
 from jgprior.priors import members as packing
@@ -90,7 +90,8 @@ class Fitted:
         )
         num_classes = len(encoding.classes) if encoding.classes else None
         with in_float64():
-            return build_model(self.described, self._num_weights, num_classes, likelihood)
+            model = build_model(self.described, self._num_weights, num_classes, likelihood)
+            return with_noise(model, self.about.noise_scale)
 
     @property
     def _num_weights(self) -> int:

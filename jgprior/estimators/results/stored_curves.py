@@ -31,7 +31,7 @@ def _probed(curve: Curve, encoding: Encoding, likelihood: Likelihood) -> np.ndar
             x[:, span.start] = (column.low or 0) + shares.ravel() * ((column.high or 0) - (column.low or 0))
         else:
             x[np.arange(len(x)), span.start + np.arange(len(x)) % len(column.levels)] = 1
-    tiles = curved.as_tiles(Table(x, *np.ones((3, len(x))), np.arange(_PROBED_GROUPS).repeat(_PROBED_ROWS)))
+    tiles = curved.as_tiles(Table.to_predict(x, np.arange(_PROBED_GROUPS).repeat(_PROBED_ROWS)))
     shape = _PROBED_GROUPS, _PROBED_DRAWS, len(curve.centre)
     coefficients = _PROBED_SD * np.sin(1.0 + np.arange(np.prod(shape)) ** 2).reshape(shape)
     return curved.evaluated(likelihood, curve, coefficients, likelihood.parameters(), tiles)[0].ravel()

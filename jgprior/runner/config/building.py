@@ -212,6 +212,7 @@ def _anchored(value: Any, folder: Path, key: str = "") -> Any:
         "files",
         "family",
         "loss",
+        "curve",
     ):
         return value
     if catalog.is_import_path(value):

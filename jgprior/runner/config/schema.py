@@ -101,6 +101,9 @@ class Data(Code):
     """The column that says how many times each row counts."""
     levels: list[str] = []
     """The target's classes, from the lowest: for `ordinal`, or for a certificate."""
+    standardise: bool | None = None
+    """False gives a model a table's columns in their own units and order. By default they are standardised, unless a
+    `prior.file` was learned otherwise."""
     read: Read = Read()
     n: PositiveInt | None = None
     """Training rows. The default is all that are left."""
@@ -163,6 +166,8 @@ class Prior(Code):
     """The weight of J under the training rows, with a `file`. The default is the file's own."""
     vague: float = Field(default=0.0, ge=0, lt=1)
     """The weight of a vague component to add to a `file`, so that a fit can leave a prior that conflicts."""
+    allow_code: bool = False
+    """Import the curve that a `file` names."""
     base_scale: PositiveFloat = 10.0
     """The standard deviation of the normal base."""
     spare: list[str] = []
@@ -354,7 +359,7 @@ FAMILY_KEYS = ("family", "inner", "num_tasks", "validation", "learning_rate", "l
 
 
 class Learn(Section):
-    """For `task: learn` and `prior.base: learned`. `data.by` takes `flexible`, `varying` and the two scales."""
+    """For `task: learn` and `prior.base: learned`. `data.by` takes those from `flexible` to `spread_scale`."""
 
     method: Literal["family", "auto", "descent"] = "family"
     """`family` trains the family below, for any model. For a table, `auto` is `estimators.learn_prior`, and
@@ -364,6 +369,12 @@ class Learn(Section):
     varying: Literal["auto"] | list[str] | dict[str, list[str]] = "auto"
     """The columns whose slopes differ between groups; under `data.by`, they can be given by factor. `auto` is every one
     that varies within a group, or none if there are several factors."""
+    curve: str | None = None
+    """A mean of your own, as `file.py:function`. `varying` then names its parameters."""
+    start: dict[str, float] = {}
+    """A first value for each of the curve's parameters."""
+    covariates: dict[str, list[str]] = {}
+    """For some of those, the columns that describe a group and move that parameter's mean."""
     center_scale: PositiveFloat | None = None
     """Of the hyperprior on the groups' mean."""
     spread_scale: PositiveFloat | None = None
@@ -395,7 +406,7 @@ class Learn(Section):
     @property
     def uses_estimators(self) -> bool:
         has_own_keys = self.flexible or self.varying != "auto" or self.center_scale or self.spread_scale
-        return self.method != "family" or bool(has_own_keys)
+        return self.method != "family" or bool(has_own_keys or self.curve or self.start or self.covariates)
 
 
 class Slurm(Section):
@@ -527,14 +538,28 @@ class Settings(Section):
             raise ValueError("data.by (--by) is for fitting a table's file. A certificate or a prior takes data.group.")
         if prior.name not in ("none", "auto", "ml") or (prior.name == "ml" and prior.file):
             raise ValueError("under data.by (--by), the prior is the default, ml, or a file from learn-prior.")
-        taken = "flexible", "varying", "center_scale", "spread_scale"
+        taken = "flexible", "varying", "curve", "start", "covariates", "center_scale", "spread_scale"
         unused = [f"learn.{key}" for key in Learn.model_fields if key not in taken]
         self._refuse_if_set([*unused, "data.group", *["inference"] * (self.inference.name != "auto")], where)
         self._refuse_if_set([] if prior.file else ["lam", "prior.tilt_weight"], where)
 
+    def _check_own_scales(self) -> None:
+        learn, has_file = self.learn, bool(self.prior.file)
+        is_learned_here = bool(self.data.by) or (self.task == "learn" and learn.uses_estimators)
+        if learn.curve and not catalog.is_import_path(learn.curve):
+            raise ValueError(f"learn.curve (--curve) must be file.py:function or module:function, not {learn.curve!r}.")
+        if not is_learned_here:
+            unused = ["learn.start", "learn.covariates", *["learn.curve"] * (not has_file)]
+            self._refuse_if_set(unused, "unless a population is learned, by learn-prior or with --by")
+        if not has_file:
+            self._refuse_if_set(["prior.allow_code"], "without a prior.file")
+        if not has_file and (is_learned_here or self.uses_estimators or self.task == "certify"):
+            self._refuse_if_set(["data.standardise"], "here, where the columns' scale is chosen for you")
+
     @pydantic.model_validator(mode="after")
     def _consistent(self) -> Self:
         prior, data = self.prior, self.data
+        self._check_own_scales()
         if data.by:
             self._check_groups()
         elif prior.name == "ml":

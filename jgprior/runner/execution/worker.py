@@ -41,6 +41,7 @@ def _runs_own_code(trial: Trial) -> bool:
         settings.prior.name,
         settings.learn.family.name,
         settings.certify.loss,
+        settings.learn.curve or "",
     )
     return any(map(catalog.is_import_path, names))
 

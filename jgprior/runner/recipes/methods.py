@@ -99,8 +99,10 @@ def make_plan(settings: schema.Settings) -> Any:
 def make_request(settings: schema.Settings) -> Any:
     """What `estimators.learn_prior` would be asked."""
     from jgprior.estimators.earlier.groups import Request
+    from jgprior.estimators.inputs.curves import CurveRequest
 
     learn = settings.learn
+    function = catalog.resolve(learn.curve) if learn.curve else None
     return Request(
         likelihood=settings.likelihood,
         n=learn.task_rows or Request.n,
@@ -113,4 +115,7 @@ def make_request(settings: schema.Settings) -> Any:
         num_steps=learn.num_steps if learn.method == "descent" else None,
         levels=settings.data.levels,
         seed=settings.seed,
+        curve=None
+        if settings.prior.file and not learn.start
+        else CurveRequest.of(function, learn.start, learn.covariates, learn.curve),
     )

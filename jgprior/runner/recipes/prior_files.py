@@ -3,13 +3,14 @@
 import dataclasses
 from typing import Any
 
+from jgprior import _catalog as catalog
 from jgprior import priors
 from jgprior._core.types import Theta
 from jgprior.data.dataset import Dataset
 from jgprior.data.encoding import Encoding
 from jgprior.errors import InputError
 from jgprior.estimators.inputs.setting import fit_encoding
-from jgprior.estimators.results.carried import CarriedPrior
+from jgprior.estimators.results.carried import FROM_ARRAYS, CarriedPrior, is_from_arrays
 from jgprior.runner.config.schema import Model, Settings
 
 
@@ -19,11 +20,43 @@ def header(settings: Settings) -> CarriedPrior:
 
 
 def stored_encoding(settings: Settings) -> Encoding | None:
-    return header(settings).encoding
+    encoding, asked = header(settings).encoding, settings.data.standardise
+    if encoding is not None and asked is not None and asked == encoding.is_raw:
+        scale = "in their own units" if encoding.is_raw else "standardised"
+        raise InputError(f"{settings.prior.file} was learned on columns {scale}. Leave out data.standardise.")
+    return encoding
+
+
+def is_raw(settings: Settings) -> bool:
+    """Where the file has no encoding: do the columns keep their own units?"""
+    if settings.data.standardise is not None:
+        return not settings.data.standardise
+    return bool(settings.prior.file) and is_from_arrays(settings.prior.file or "")
+
+
+def on_scale(settings: Settings) -> list[str]:
+    """What was assumed of a file that does not say how its columns were encoded."""
+    if (
+        not (settings.prior.file and settings.data.is_table)
+        or settings.data.standardise is not None
+        or stored_encoding(settings)
+    ):
+        return []
+    if is_raw(settings):
+        return [FROM_ARRAYS]
+    return [
+        "Warning: the prior does not say what scale it is for, and the columns are standardised. If it is for their "
+        "own units, set data.standardise=false."
+    ]
 
 
 def stored_model(settings: Settings) -> Model:
     """The file's model, unless the config names one."""
+    if header(settings).record.curve is not None:
+        raise InputError(
+            f"{settings.prior.file} is a curve's prior, which has a sampler of its own. Leave out the keys of model, "
+            "prior and inference; in a config, set prior.name: auto."
+        )
     return settings.model if settings.model != Model() else Model(**header(settings).described)
 
 
@@ -45,8 +78,12 @@ def carried(settings: Settings, data: Dataset) -> CarriedPrior | None:
     """For a table under the file's own model."""
     if not settings.prior.file:
         return None
-    encoding = stored_encoding(settings) or fit_encoding(data, settings.likelihood)
-    found, (lam, tilt) = CarriedPrior.load(settings.prior.file, encoding=encoding), lam_and_tilt(settings)
+    encoding = stored_encoding(settings) or fit_encoding(data, settings.likelihood, is_raw=is_raw(settings))
+    curve = catalog.resolve(settings.learn.curve) if settings.learn.curve else None
+    if curve and header(settings).record.curve is None:
+        raise InputError(f"{settings.prior.file} was not learned with a curve. Leave out --curve (learn.curve).")
+    found = CarriedPrior.load(settings.prior.file, curve, encoding, allow_code=settings.prior.allow_code)
+    lam, tilt = lam_and_tilt(settings)
     if stored_encoding(settings) is None:
         found = found.with_record(likelihood=settings.likelihood)
     return dataclasses.replace(found, lam=lam, tilt_weight=tilt).with_vague_component(settings.prior.vague)

@@ -23,6 +23,7 @@ from jgprior.estimators.results.carried import CarriedPrior
 from jgprior.inference import Posterior, fit_map
 from jgprior.inference.selection import check_not_taught
 from jgprior.models import Model, Simulator, likelihoods
+from jgprior.models.base import with_noise
 from jgprior.models.references import origin, perturbed_reference, teacher_reference
 from jgprior.runner.config import schema
 from jgprior.runner.config.schema import Settings
@@ -71,12 +72,16 @@ def fit_encoding(settings: Settings, data: Dataset, inputs: Any = None) -> Encod
     if data.is_table and (stored := prior_files.stored_encoding(settings)):
         return stored
     # A user's own model, a Poisson one for example, gets the target as it is.
+    is_raw = prior_files.is_raw(settings)
     if not data.is_table or catalog.is_import_path(settings.model.name):
-        return Encoding.fit(data, inputs=inputs, scale_target=False) if data.is_table else None
+        return Encoding.fit(data, inputs=inputs, scale_target=False, is_raw=is_raw) if data.is_table else None
     name = setting.likelihood_name(settings.likelihood, data.role, data.target.dtype.kind != "f")
     is_ordered = settings.data.levels or likelihoods.family_named(name).is_ordered
     return setting.fit_encoding(
-        setting.with_ordered_classes(data, name, settings.data.levels) if is_ordered else data, name, inputs
+        setting.with_ordered_classes(data, name, settings.data.levels) if is_ordered else data,
+        name,
+        inputs,
+        is_raw=is_raw,
     )
 
 
@@ -151,9 +156,11 @@ def make_model(settings: Settings, batch: Batch, num_classes: int | None) -> Mod
             "data.types."
         )
     likelihood = asked_likelihood(settings, num_classes, role := _role(settings))
-    return setting.build_model(
+    model = setting.build_model(
         described.model_dump(), (*np.shape(batch[0]), 1)[1] - bool(role), num_classes, likelihood
     )
+    is_own = catalog.is_import_path(described.name)  # a built-in has its noise among its arguments
+    return with_noise(model, prior_files.header(settings).record.noise_scale) if is_own else model
 
 
 class Problem(eqx.Module):

@@ -74,7 +74,7 @@ def checksums(settings: Settings) -> dict[str, str]:
 
 
 def notes(settings: Settings) -> tuple[str, ...]:
-    return getattr(load_source(settings), "notes", ())
+    return *getattr(load_source(settings), "notes", ()), *prior_files.on_scale(settings)
 
 
 @functools.lru_cache(maxsize=8)

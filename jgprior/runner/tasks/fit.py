@@ -272,6 +272,8 @@ def _as_table_fit(
         is_of_these_rows=count_rows(problem.train) == len(data),
     )
     likelihood, about = outcome.details.get("likelihood", "auto"), About(lam=float(choice.lam))
+    if catalog.is_import_path(settings.model.name):
+        about = about.but(noise_scale=prior_files.header(settings).record.noise_scale)
     blank = Fitted(batches.encoding, likelihood, described=outcome.details["model"], about=about)
     prior = batches.carried and prior_files.carried(settings, data)
     return table.record_fit(outcome, settings, adoption.adopted(blank, data, study, prior, batches.carried))

@@ -29,12 +29,12 @@ def run(settings: Settings, job: Job) -> Outcome:
         prior, warnings, advice, plan, *_ = learn_from_table(training, request, compare=True, progress=job.progress)
     metrics = {"tilt_weight": prior.tilt_weight, "lam": prior.lam, "worth": prior.worth}
     metrics |= {"converged": bool(prior.converged), "log_evidence": prior.log_evidence}
-    metrics |= {metric: (prior.record.scores or {})[name] for name, metric in _METRICS.items()}
+    metrics |= {metric: score for name, score in (prior.record.scores or {}).items() if (metric := _METRICS.get(name))}
     metrics |= losses_of_new_groups(prior, training, testing, request) if len(testing) else {}
     files = tuple(Path(name).name for name in (settings.data.name, *settings.data.files))
-    prior = prior.with_record(data=files, held_out=metrics, input_names=input_names(training))
+    prior = prior.with_record(data=files, held_out=metrics, input_names=input_names(plan.data))
     details = {
-        "prior_report": portrait(prior, old_groups(plan)) | {"reading": training.notes},
+        "prior_report": portrait(prior, old_groups(plan)) | {"reading": plan.data.notes},
         "about": {"advice": list(dict.fromkeys([*restarts, *prior.notes, *advice]))},
         "statements": [f"This is {prior.description}."],
     }

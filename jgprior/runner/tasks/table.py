@@ -97,7 +97,7 @@ def run(settings: Settings, job: Job) -> Outcome:
     tested = assessment.scores(fitted, testing, is_test=True) if len(testing) else {}
     outcome = Outcome(tested | assessment.scores(fitted, fit.data, is_test=False) | fit.metrics)
     outcome.warnings += advice.on_unused({"prior.vague": settings.prior.vague and not fit.prior}, advice.NO_PRIOR)
-    if fitted.is_linear:  # draws for `load_run` and the figures of a study
+    if fitted.is_linear and fitted.curve is None:  # draws for `load_run` and the figures of a study
         draws = named_draws(
             fitted.draws(settings.draws, settings.seed), linear_like(fitted.likelihood, fitted.encoding.num_features)
         )
