@@ -76,7 +76,7 @@ def _from_poor_starts(name: str) -> None:
         silent = sum(converged and not evidence > best - _REACHED for evidence, converged in fits)
         reached = sum(evidence > best - _REACHED for evidence, _ in fits)
         print(
-            f"  {form:8} reaches the optimum from {reached} of {_NUM_STARTS} starts; {silent} stop elsewhere in silence",
+            f"  {form:8} reaches the optimum from {reached} of {_NUM_STARTS} starts; {silent} miss it in silence",
             flush=True,
         )
     if shutil.which("Rscript"):

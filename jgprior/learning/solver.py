@@ -123,7 +123,6 @@ class Solver:
             value, gradient = evidence.pooled(np.pad(vector, (0, size)), is_centred=True)
             return value, gradient[:-size]
 
-        evidence.compile(start)
         if not np.isfinite(pooled(start)[0]):
             raise InputError(
                 "The loss is NaN or infinite at the centre of the family, where learning starts. Start its parameters "

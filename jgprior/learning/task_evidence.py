@@ -150,16 +150,8 @@ class TaskEvidence:
         return self.tasks.mask.size * (4 * self.num_effects + num_nodes / 4) / 1e4
 
     def _over_blocks(self, call: Callable[[np.ndarray, Tasks], Any]) -> list[Any]:
-        first = call(self._blocks[0], self._padded[0])  # alone, or several threads would each compile it
+        first = call(self._blocks[0], self._padded[0])  # alone, since only one thread may trace a NumPyro model
         return [first, *threads().map(call, self._blocks[1:], self._padded[1:])]
-
-    def compile(self, vector: np.ndarray) -> None:
-        """The pooled loss and the evidence, side by side."""
-        pooled = threads().submit(
-            _compiled_pooled, self.problem, np.pad(vector, (0, self.num_effects)), self._padded[0], np.asarray(True)
-        )
-        self.integrals(vector, 1)
-        pooled.result()
 
     def integrals(self, vector: np.ndarray, num_nodes: int) -> Integrals:
         nodes = compiled_nodes(num_nodes, self.num_effects)
