@@ -256,7 +256,9 @@ def _by_fold(settings: Settings, batches: Batches, inputs: _Inputs, choice: _Cho
 def _as_table_fit(
     outcome: Outcome, settings: Settings, batches: Batches, inputs: _Inputs, choice: _Choice, thetas: Thetas
 ) -> Outcome:
-    data, problem = batches.training, inputs.problem
+    data, problem, noise = batches.training, inputs.problem, None
+    if catalog.is_import_path(settings.model.name) and (noise := prior_files.header(settings).record.noise_scale):
+        outcome.details["about"] = About(noise_scale=noise).to_json()
     if data is None or batches.encoding is None or not isinstance(problem.model, Conditional):
         return outcome
     is_mode = isinstance(inputs.method, MAP | Newton)
@@ -271,9 +273,7 @@ def _as_table_fit(
         by_fold=(lambda: _by_fold(settings, batches, inputs, choice)) if inputs.average or can_refit else None,
         is_of_these_rows=count_rows(problem.train) == len(data),
     )
-    likelihood, about = outcome.details.get("likelihood", "auto"), About(lam=float(choice.lam))
-    if catalog.is_import_path(settings.model.name):
-        about = about.but(noise_scale=prior_files.header(settings).record.noise_scale)
+    likelihood, about = outcome.details.get("likelihood", "auto"), About(lam=float(choice.lam), noise_scale=noise)
     blank = Fitted(batches.encoding, likelihood, described=outcome.details["model"], about=about)
     prior = batches.carried and prior_files.carried(settings, data)
     return table.record_fit(outcome, settings, adoption.adopted(blank, data, study, prior, batches.carried))
