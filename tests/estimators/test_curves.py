@@ -98,6 +98,17 @@ def test_a_file_holds_no_code_and_knows_its_curve(theoph, tmp_path):
     np.testing.assert_allclose(whole.predict(new), theoph.predict(X[:11]), atol=0.1)
 
 
+@pytest.mark.parametrize("name", ["grouped", "one_group", "prior"])
+def test_a_stored_curve_predicts_the_same(name):
+    folder = Path(__file__).parents[1] / "samples" / "curves_3"
+    wanted, model = pd.read_csv(folder / "predictions.csv"), estimators.load(folder / f"{name}.npz", like=first_order)
+    x = wanted[["Subject", "Dose", "Time", "Wt"][name != "grouped" :]]
+    if name == "prior":
+        model = Regressor(model).fit(x[:0], np.zeros(0))
+    # A prior and a grouped model draw afresh, so they agree only to the Monte Carlo error.
+    np.testing.assert_allclose(model.predict(x), wanted[name], rtol=0.02)
+
+
 def line(p, x):
     return p["level"] + p["slope"] * x["age"]
 
