@@ -256,9 +256,7 @@ def _by_fold(settings: Settings, batches: Batches, inputs: _Inputs, choice: _Cho
 def _as_table_fit(
     outcome: Outcome, settings: Settings, batches: Batches, inputs: _Inputs, choice: _Choice, thetas: Thetas
 ) -> Outcome:
-    data, problem, noise = batches.training, inputs.problem, None
-    if catalog.is_import_path(settings.model.name) and (noise := prior_files.header(settings).record.noise_scale):
-        outcome.details["about"] = About(noise_scale=noise).to_json()
+    data, problem = batches.training, inputs.problem
     if data is None or batches.encoding is None or not isinstance(problem.model, Conditional):
         return outcome
     is_mode = isinstance(inputs.method, MAP | Newton)
@@ -273,7 +271,7 @@ def _as_table_fit(
         by_fold=(lambda: _by_fold(settings, batches, inputs, choice)) if inputs.average or can_refit else None,
         is_of_these_rows=count_rows(problem.train) == len(data),
     )
-    likelihood, about = outcome.details.get("likelihood", "auto"), About(lam=float(choice.lam), noise_scale=noise)
+    likelihood, about = outcome.details.get("likelihood", "auto"), About(lam=float(choice.lam))
     blank = Fitted(batches.encoding, likelihood, described=outcome.details["model"], about=about)
     prior = batches.carried and prior_files.carried(settings, data)
     return table.record_fit(outcome, settings, adoption.adopted(blank, data, study, prior, batches.carried))
@@ -318,5 +316,8 @@ def _outcome(settings: Settings, batches: Batches, inputs: _Inputs, choice: _Cho
         outcome.metrics |= {name: np.asarray(value).item() for name, value in zip(names, values, strict=True)}
     if settings.prior.name == "cov_yx" and batches.simulator is None:
         outcome.arrays["cov_yx"] = np.float32(cov_yx_matrix(problem.reference or problem.train))
-    is_own_table = settings.data.is_table and not outcome.error and not catalog.is_import_path(settings.model.name)
+    is_own_model = catalog.is_import_path(settings.model.name)
+    if is_own_model and (noise := prior_files.header(settings).record.noise_scale):
+        outcome.details["about"] = About(noise_scale=noise).to_json()
+    is_own_table = settings.data.is_table and not outcome.error and not is_own_model
     return _as_table_fit(outcome, settings, batches, inputs, choice, thetas) if is_own_table else outcome
