@@ -169,3 +169,17 @@ def test_a_users_model_gets_a_files_columns_in_their_own_units(cli, key):
         assert predicted.sd[0] == pytest.approx(0.68, abs=0.05)  # the learned noise
     refused = cli("fit", "new.csv", "--target=conc", "--prior=table.npz", "--out=no", "data.standardise=true", status=2)
     assert "in their own units" in refused.err
+
+
+def test_a_run_does_not_drop_a_programs_learned_parameters(cli):
+    Path("m.py").write_text(
+        "import numpy as np, jgprior as jg\n"
+        "from experiments.benchmarks.curve_models import CASES, theoph_program\n"
+        "rows = dict.fromkeys(['Dose', 'Time', 'y'], np.ones(3))\n"
+        "def model(): return jg.interop.NumPyroModel(theoph_program(CASES['Theoph'].means), rows)\n"
+    )
+    model = jg._catalog.resolve("m.py:model")()
+    jg.priors.save("prior.npz", jg.priors.DiagonalGaussian(model.init()), source={"params": {"lKe": -2.0}})
+    CASES["Theoph"].table()[["Time", "Dose", "conc"]].to_csv("t.csv", index=False)
+    refused = cli("fit", "t.csv", "--target=conc", "--prior=prior.npz", "--out=no", "model=m.py:model", status=2)
+    assert "jg.learning.load" in refused.err

@@ -159,6 +159,15 @@ def make_model(settings: Settings, batch: Batch, num_classes: int | None) -> Mod
     model = setting.build_model(
         described.model_dump(), (*np.shape(batch[0]), 1)[1] - bool(role), num_classes, likelihood
     )
+    if (
+        (file := settings.prior.file)
+        and hasattr(model, "free_params")
+        and priors.describe(file)["source"].get("params")
+    ):
+        raise InputError(
+            f"{file} holds a NumPyro program's learned `param` sites, which a run cannot apply. Open it in Python, "
+            "with jg.learning.load."
+        )
     is_own = catalog.is_import_path(described.name)  # a built-in has its noise among its arguments
     return with_noise(model, prior_files.header(settings).record.noise_scale) if is_own else model
 
