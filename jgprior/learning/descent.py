@@ -21,6 +21,7 @@ from jgprior.learning.learner import STEPS_PER_ROUND, Learner
 from jgprior.learning.objective import InnerName, Setting, choose_inner, theta_like
 from jgprior.learning.solver import Solver, serves
 from jgprior.learning.tasks import Tasks, arrange, count_held_out
+from jgprior.models.base import noise_of
 from jgprior.models.simulators import Simulator
 
 
@@ -58,7 +59,7 @@ def make_learner(
         raise InputError(
             "λ can be learned only at tilt_weight=1, where the objective is a bound. At other weights it runs away."
         )
-    if learn_noise and getattr(getattr(model, "likelihood", None), "noise_scale", None) is None:
+    if learn_noise and noise_of(model) is None:
         raise InputError("learn_noise needs a built-in regression model with a starting `noise_scale`.")
     family = family.prior if hasattr(family, "row_sites") else family
     model = model.__self__ if hasattr(getattr(model, "__self__", None), "row_sites") else model

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from jgprior._core.types import Scalar
 from jgprior.learning.objective import Setting
+from jgprior.models.base import with_noise
 
 
 def trainable(family: Any) -> Any:
@@ -29,7 +30,7 @@ class Shared(NamedTuple):
 
     def into(self, model: Any) -> Any:
         if self.log_noise is not None:
-            model = eqx.tree_at(lambda each: each.likelihood.noise_scale, model, jnp.exp(self.log_noise))
+            model = with_noise(model, jnp.exp(self.log_noise))
         return model if self.params is None else eqx.tree_at(lambda each: each.free_params, model, self.params)
 
 

@@ -28,6 +28,7 @@ from jgprior.inference.vi import VI
 from jgprior.learning.comparison import Comparison
 from jgprior.learning.hyper import Hyper, Shared
 from jgprior.learning.objective import Setting, given
+from jgprior.models.base import noise_of
 from jgprior.models.simulators import gap_under
 from jgprior.priors import Prior, Tilted
 
@@ -231,7 +232,7 @@ def load(path: str | os.PathLike[str], model: Any, *, like: Any = None) -> Learn
         like = model.init(jax.random.key(0))
     base, noise = priors.load(path, like=like, base_only=True), source.get("noise_scale")
     params = {name: jnp.asarray(value) for name, value in source.get("params", {}).items()}
-    has_noise = getattr(getattr(model, "likelihood", None), "noise_scale", None) is not None
+    has_noise = noise_of(model) is not None
     if (noise is not None and not has_noise) or params.keys() != getattr(model, "free_params", {}).keys():
         raise InputError(f"{path} was learned for a model with other shared parameters. Give the model that it was.")
     stored, blank = source.get("convergence"), jnp.zeros((0, 0))

@@ -53,9 +53,14 @@ def predicted(model: Model, theta: Theta, x: Any) -> Any:
     return found
 
 
-def with_noise(model: Any, noise_scale: float | None) -> Any:
+def noise_of(model: Any) -> Any:
+    """Its one noise scale, or None if it has no set one."""
+    return getattr(getattr(model, "likelihood", None), "noise_scale", None)
+
+
+def with_noise(model: Any, noise_scale: Any) -> Any:
     """With that noise, if the model has a set one."""
-    if noise_scale is None or getattr(getattr(model, "likelihood", None), "noise_scale", None) is None:
+    if noise_scale is None or noise_of(model) is None:
         return model
     return eqx.tree_at(lambda each: each.likelihood.noise_scale, model, jnp.asarray(noise_scale))
 

@@ -21,6 +21,7 @@ from jgprior.learning.learner import Learner
 from jgprior.learning.solver import Solver
 from jgprior.learning.tasks import HeldOut
 from jgprior.models import Simulator
+from jgprior.models.base import noise_of
 from jgprior.runner.config.schema import Settings
 from jgprior.runner.execution.job import Job
 from jgprior.runner.recipes.bases import make_learner_from
@@ -92,7 +93,7 @@ def run(settings: Settings, job: Job) -> Outcome:
         outcome.metrics |= {"no_pooling_loss": losses[1], "complete_pooling_loss": losses[2]} | (
             {"test_loss": losses[0]} if test else {}
         )
-    noise = getattr(getattr(learned.model, "likelihood", None), "noise_scale", None)
+    noise = noise_of(learned.model)
     record = Provenance(
         jgprior=jgprior.__version__,
         data=tuple(Path(name).name for name in settings.data.files or [settings.data.name]),
