@@ -37,6 +37,8 @@ class Family(NamedTuple):
             "negative_binomial": lambda: stats.nbinom(2, 2 / (2 + extra * np.exp(outputs))),
             "binomial": lambda: stats.binom(extra.astype(int), special.expit(outputs)),
             "weibull": lambda: stats.weibull_min(1.5, scale=np.exp(outputs)),
+            "lognormal": lambda: stats.lognorm(0.7, scale=np.exp(outputs)),
+            "gamma": lambda: stats.gamma(3, scale=np.exp(outputs) / 3),
             "ordinal": lambda: None,
         }[self.likelihood]()
 
@@ -71,6 +73,8 @@ FAMILIES = {
     "negative_binomial": Family("negative_binomial", "exposure"),
     "binomial": Family("binomial", "trials"),
     "weibull": Family("weibull", "event"),
+    "lognormal": Family("lognormal"),
+    "gamma": Family("gamma"),
     "ordinal": Family("ordinal"),
 }
 
@@ -81,6 +85,22 @@ def patients(seed, n, shift=0.0):
     x = pd.DataFrame({"age": rng.normal(50, 10, n).round(2), "city": rng.choice(["Lima", "Oslo", "Pune"], n)})
     logits = shift + (x.age - 50) / 6 + (x.city == "Oslo") - 0.3
     return x, pd.Series(np.where(logits + rng.logistic(size=n) > 0, "yes", "no"), name="y")
+
+
+def kernel(times, amplitudes, lengths):
+    """Of a rough and a smooth Matérn process."""
+    gaps = np.abs(times[:, None] - times)
+    reach = 3**0.5 * gaps / lengths[1]
+    return amplitudes[0] ** 2 * np.exp(-gaps / lengths[0]) + amplitudes[1] ** 2 * (1 + reach) * np.exp(-reach)
+
+
+def visits(seed, count, size, amplitudes=(0.0, 1.0), lengths=(1.0, 3.0), span=20):
+    """Irregular times `t` of `count` groups `g`, and each row's wandering."""
+    rng = np.random.default_rng(seed)
+    times = np.sort(rng.uniform(0, span, (count, size)))
+    roots = np.linalg.cholesky([kernel(each, amplitudes, lengths) + 1e-9 * np.eye(size) for each in times])
+    frame = pd.DataFrame({"t": times.ravel(), "g": np.arange(count).repeat(size)})
+    return frame, (roots @ rng.normal(size=(count, size, 1))).ravel()
 
 
 def printed_table(printed, **options):

@@ -1,1 +1,1 @@
-"""Learned priors beside mixed models and boosting, on ten real grouped tables."""
+"""Learned priors beside mixed, additive and boosted models and Gaussian processes, on twelve real grouped tables."""

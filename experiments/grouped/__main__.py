@@ -1,31 +1,51 @@
 """python -m experiments.grouped [TABLE ...] [--seeds 5] [--out DIR]. It resumes, from a file for each result."""
 
 import argparse
+import functools
 import itertools
 import json
-import time
+import shutil
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from experiments.grouped.ours import learned
+from experiments.grouped import ours
+from experiments.grouped.experts import experts_for
 from experiments.grouped.rivals import RIVALS
 from experiments.grouped.tables import TABLES, split
 
 MIXED = ["intercepts", "slopes", "correlated"]
-OURS = ["linear", "flexible"]
+OURS = ["linear", "flexible", "over time"]
+"""The last is flexible too, with `time=`."""
 
 
-def result(folder: Path, name: str, seed: int, seen: str, method: str) -> dict[str, Any]:
-    if not (path := folder / f"{name}-{seed}-{seen}-{method}.json").exists():
-        rows, began = split(name, seed, forecast=seen == "first"), time.perf_counter()
-        if method in RIVALS:
-            found = {"loss": float(RIVALS[method](rows).mean()), "seconds": time.perf_counter() - began}
-        else:
-            found = learned(rows, TABLES[name].n, seed, flexible=method == "flexible")
-        path.write_text(json.dumps(found))
-    return {"table": name, "seed": seed, "seen": seen, "method": method, **json.loads(path.read_text())}
+def _kept(path: Path, compute: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    if not path.exists():
+        path.write_text(json.dumps(compute()))
+    return json.loads(path.read_text())
+
+
+def results_of(folder: Path, name: str, seed: int) -> Iterator[dict[str, Any]]:
+    """The old groups are the same whichever rows the new ones show, so each prior is learned once."""
+    table = TABLES[name]
+
+    @functools.cache
+    def prior(method: str) -> Any:
+        time = table.time if method == "over time" else None
+        return ours.learned(split(name, seed), table.n, seed, flexible=method != "linear", time=time)
+
+    for seen in ["random"] + ["first"] * bool(table.time):
+        rows = split(name, seed, forecast=seen == "first")
+        rivals = RIVALS | experts_for(rows)
+
+        def compute(method: str, rows: Any = rows, rivals: Any = rivals) -> dict[str, Any]:
+            return {"loss": rivals[method](rows).mean()} if method in rivals else ours.scores(rows, prior(method))
+
+        for method in [*rivals, *OURS[: 2 + bool(table.time)]]:
+            figures = _kept(folder / f"{name}-{seed}-{seen}-{method}.json", functools.partial(compute, method))
+            yield {"table": name, "seed": seed, "seen": seen, "method": method, **figures}
 
 
 def beside_the_best(results: pd.DataFrame) -> pd.DataFrame:
@@ -33,23 +53,29 @@ def beside_the_best(results: pd.DataFrame) -> pd.DataFrame:
     rows = {}
     for name, table in results.groupby("table", sort=False):
         losses = table.pivot(index="seed", columns="method", values="loss")
-        best, mixed = (losses[list(names)].mean().idxmin() for names in (RIVALS, MIXED))
-        gain, linear_gain = losses[best] - losses.flexible, losses[mixed] - losses.linear
+        means, own = losses.mean(), "over time" if "over time" in losses else "flexible"
+        best, mixed = means.drop(OURS, errors="ignore").idxmin(), means[MIXED].idxmin()
+        gain, linear_gain = losses[best] - losses[own], losses[mixed] - losses.linear
         rows[name] = {
-            **losses[[*RIVALS, *OURS]].mean(),
             "best": best,
+            "its loss": means[best],
+            **means.reindex(OURS),
             "gain": gain.mean(),
             "±": gain.sem(),
             "linear over mixed": linear_gain.mean(),
             "± ": linear_gain.sem(),
+            **table[table.method == own][["coverage", "far_coverage"]].mean(),
         }
     return pd.DataFrame.from_dict(rows, orient="index")
 
 
 def report(results: pd.DataFrame) -> None:
-    for seen, part in results.groupby("seen", sort=False):
+    has_time = results.table.map(lambda name: bool(TABLES[name].time))
+    for (is_over_time, seen), part in results.groupby([has_time, "seen"], sort=False):
         table = beside_the_best(part)
-        print(f"\nFrom n {seen} rows\n{table.round(3).to_string()}\nMean gain {table.gain.mean():.3f}")
+        table = table if seen == "first" else table.drop(columns="far_coverage")
+        title = f"{'Tables over time' if is_over_time else 'Other tables'}, from n {seen} rows"
+        print(f"\n{title}\n{table.round(3).to_string()}\nMean gain {table.gain.mean():.3f}")
     for method, part in results.query("seen == 'random' and method in @OURS").groupby("method"):
         print(
             f"\n{method}: 90% intervals hold {part.groupby('table').coverage.mean().mean():.1%}; conflict warnings "
@@ -59,19 +85,16 @@ def report(results: pd.DataFrame) -> None:
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description="Learned priors beside six rivals.")
+    parser = argparse.ArgumentParser(description="Learned priors beside their rivals.")
     parser.add_argument("tables", nargs="*", default=list(TABLES), help=f"any of {', '.join(TABLES)}")
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--out", type=Path, default=Path("runs/grouped"))
     arguments = parser.parse_args(argv)
+    if not shutil.which("Rscript"):
+        parser.error("The strongest rivals need Rscript with mgcv on the PATH. conda-forge has it as r-mgcv.")
     arguments.out.mkdir(parents=True, exist_ok=True)
-    results = [
-        result(arguments.out, name, seed, seen, method)
-        for name, seed in itertools.product(arguments.tables, range(arguments.seeds))
-        for seen in ["random"] + ["first"] * bool(TABLES[name].time)
-        for method in [*RIVALS, *OURS]
-    ]
-    report(pd.DataFrame(results))
+    cases = itertools.product(arguments.tables, range(arguments.seeds))
+    report(pd.DataFrame([result for name, seed in cases for result in results_of(arguments.out, name, seed)]))
 
 
 if __name__ == "__main__":

@@ -20,12 +20,12 @@ _SHAPES = [(depth, rate) for depth in (2, 3, 5) for rate in (0.01, 0.1)]
 _TREES = {"min_data_in_leaf": 10, "num_leaves": 32, "verbose": -1, "num_threads": 1}
 
 
-def _design(split: Split) -> np.ndarray:
+def design(split: Split) -> np.ndarray:
     x = pd.get_dummies(split.x, drop_first=True).to_numpy(float)
     return np.column_stack([np.ones(len(x)), (x - x[split.old].mean(0)) / (x[split.old].std(0) + 1e-12)])
 
 
-def _losses(y: np.ndarray, mean: np.ndarray, variance: Any, noise: float | None) -> np.ndarray:
+def row_losses(y: np.ndarray, mean: np.ndarray, variance: Any, noise: float | None) -> np.ndarray:
     """Of rows whose linear predictor is normal."""
     if noise is not None:
         return -stats.norm.logpdf(y, mean, np.sqrt(variance + noise))
@@ -52,12 +52,12 @@ def _scored(split: Split, fixed: np.ndarray, z: np.ndarray, noise: float | None)
     for seen, scored in split.new:
         mode, covariance = _effects(split.y[seen], fixed[seen], z[seen], noise)
         mean, variance = fixed[scored] + z[scored] @ mode, np.sum(z[scored] @ covariance * z[scored], axis=1)
-        found.append(_losses(split.y[scored], mean, variance, noise).mean())
+        found.append(row_losses(split.y[scored], mean, variance, noise).mean())
     return np.array(found)
 
 
 def pooled(split: Split) -> np.ndarray:
-    x, y, old = _design(split), split.y, split.old
+    x, y, old = design(split), split.y, split.old
     if split.is_binary:
         return _scored(split, LogisticRegression(max_iter=1000).fit(x[old], y[old]).decision_function(x), 0 * x, None)
     fixed = LinearRegression().fit(x[old], y[old]).predict(x)
@@ -78,14 +78,14 @@ def _variances(split: Split, model: Any) -> tuple[float | None, np.ndarray]:
 
 
 def _mixed(split: Split, with_slopes: bool) -> np.ndarray:
-    x, old = _design(split), split.old
+    x, old = design(split), split.old
     model = _random_effects(split, old, x[old, 1:] if with_slopes else None).fit(y=np.float64(split.y[old]), X=x[old])
     noise, variances = _variances(split, model)
     return _scored(split, x @ np.asarray(model.get_coef()).ravel(), x[:, : len(variances)] * variances**0.5, noise)
 
 
 def correlated(split: Split) -> np.ndarray:
-    x, y, old = _design(split), split.y, split.old
+    x, y, old = design(split), split.y, split.old
     members = [old[split.groups[old] == group] for group in np.unique(split.groups[old])]
     unit = 1.0 if split.is_binary else y[old].std()
     mean, root, noise = np.zeros(x.shape[1]), unit * np.eye(x.shape[1]), None if split.is_binary else unit**2
@@ -105,7 +105,7 @@ def correlated(split: Split) -> np.ndarray:
 def _boosted(split: Split, with_groups: bool) -> np.ndarray:
     unit = 1.0 if split.is_binary else split.y[split.old].std()  # GPBoost's steps depend on the target's scale
     split = split if split.is_binary else split._replace(y=split.y / unit)
-    x, y, old = _design(split)[:, 1:], np.float64(split.y), split.old
+    x, y, old = design(split)[:, 1:], np.float64(split.y), split.old
     held, kept = np.split(np.random.default_rng(0).permutation(old), [len(old) // 5])
     objective = {} if with_groups else {"objective": "binary" if split.is_binary else "regression_l2"}
 

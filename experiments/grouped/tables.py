@@ -19,6 +19,7 @@ class Split(NamedTuple):
     old: np.ndarray
     new: list[tuple[np.ndarray, np.ndarray]]
     """For each new group, the rows that are seen and the rows that are scored."""
+    time: str | None = None
 
     @property
     def is_binary(self) -> bool:
@@ -36,4 +37,4 @@ def split(name: str, seed: int, *, forecast: bool = False) -> Split:
         rows = rng.permutation(np.flatnonzero(groups == group))
         rows = rows[np.argsort(x[table.time].to_numpy()[rows], kind="stable")] if forecast else rows
         new.append((rows[: table.n], rows[table.n :][:MAX_SCORED_ROWS]))
-    return Split(x, y, groups, np.flatnonzero(~np.isin(groups, chosen)), new)
+    return Split(x, y, groups, np.flatnonzero(~np.isin(groups, chosen)), new, table.time)

@@ -21,7 +21,10 @@ Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...",
 _column = lambda text: typer.Option(metavar="COL", help=text)
 Likelihood = Annotated[
     str | None,
-    typer.Option(metavar="NAME", help="normal, student_t, poisson, negative_binomial, binomial, weibull or ordinal."),
+    typer.Option(
+        metavar="NAME",
+        help="normal, student_t, lognormal, gamma, poisson, negative_binomial, binomial, weibull or ordinal.",
+    ),
 ]
 Exposure = Annotated[str | None, _column("Each count's exposure.")]
 Trials = Annotated[str | None, _column("The binomial's trials.")]
@@ -29,6 +32,10 @@ Event = Annotated[str | None, _column("1 if a time's event was seen, 0 if it is 
 Stderr = Annotated[str | None, _column("Each estimate's known standard error.")]
 Weight = Annotated[str | None, _column("How many times each row counts.")]
 Flexible = Annotated[bool, typer.Option("--flexible", help="Learn curves and features too.")]
+Time = Annotated[str | None, _column("The time along which each group wanders: numbers, dates or durations.")]
+TimeOrigin = Annotated[
+    str | None, typer.Option(metavar="calendar|first", help="`first` counts the time from each group's first row.")
+]
 Varying = Annotated[
     str | None, typer.Option(metavar="COL,COL", help="The slopes that differ between groups; '' for none.")
 ]
@@ -88,9 +95,14 @@ def _curve(curve: str | None, start: str | None, covariate: list[str] | None) ->
     return {"learn.curve": curve, "learn.start": dict(starts) or None, "learn.covariates": covariates or None}
 
 
-def _learning(varying: str | None, flexible: bool) -> dict[str, Any]:
+def _learning(varying: str | None, flexible: bool, time: str | None, time_origin: str | None) -> dict[str, Any]:
     slopes = None if varying in (None, "auto") else [name.strip() for name in str(varying).split(",") if name.strip()]
-    return {"learn.flexible": flexible or None, "learn.varying": slopes}
+    return {
+        "learn.flexible": flexible or None,
+        "learn.varying": slopes,
+        "learn.time": time,
+        "learn.time_origin": time_origin,
+    }
 
 
 @app.command()
@@ -114,6 +126,8 @@ def fit(
     ] = None,
     varying: Varying = None,
     flexible: Flexible = False,
+    time: Time = None,
+    time_origin: TimeOrigin = None,
     curve: Curve = None,
     start: Start = None,
     covariate: Covariate = None,
@@ -132,12 +146,14 @@ def fit(
     options["prior.name" if prior in ("wide", "ml") and not Path(prior).exists() else "prior.file"] = prior
     if (
         not by
-        and (flexible or varying is not None)
+        and (flexible or varying is not None or time)
         and not any(each.startswith("data.by=") for each in overrides or ())
     ):
-        raise InputError("--varying and --flexible are for a model of all groups. Name their column with --by COL.")
+        raise InputError(
+            "--varying, --flexible and --time are for a model of all groups. Name their column with --by COL."
+        )
     options |= {"data.by": by or None, "prior.allow_code": allow_code or None}
-    options |= _learning(varying, flexible) | _curve(curve, start, covariate)
+    options |= _learning(varying, flexible, time, time_origin) | _curve(curve, start, covariate)
     raise typer.Exit(tables.fit(table, out, options | {"task": "certify" if certify else "fit"}, overrides or []))
 
 
@@ -184,7 +200,7 @@ def summary(
         typer.Option(
             metavar="WHAT",
             help="For a model of all groups: population (the default), spread, correlations, groups or new-group. "
-            "For a prior: new-group (the default) or population.",
+            "For a prior: new-group (the default) or population. For any: profile, the curve along each input.",
         ),
     ] = None,
     allow_code: AllowCode = False,
@@ -236,6 +252,8 @@ def learn_prior(
     group: Annotated[str | None, _column("The column that names each row's group.")] = None,
     flexible: Flexible = False,
     varying: Varying = None,
+    time: Time = None,
+    time_origin: TimeOrigin = None,
     curve: Curve = None,
     start: Start = None,
     covariate: Covariate = None,
@@ -254,7 +272,8 @@ def learn_prior(
         tables.learn_prior(
             arguments,
             out,
-            options | {"task": "learn", **_learning(varying, flexible), **_curve(curve, start, covariate)},
+            options
+            | {"task": "learn", **_learning(varying, flexible, time, time_origin), **_curve(curve, start, covariate)},
         )
     )
 

@@ -19,6 +19,7 @@ from jgprior.estimators.results.carried import CarriedPrior
 from jgprior.estimators.results.fitted import Fitted
 from jgprior.estimators.results.mixed import MixedFit
 from jgprior.estimators.results.opening import opened
+from jgprior.estimators.results.pictures import profile
 from jgprior.estimators.results.stored_curves import WITHOUT_CODE
 from jgprior.runner.config.schema import Run
 from jgprior.runner.execution import devices
@@ -143,16 +144,19 @@ def _summaries(saved: Fitted | CarriedPrior, mass: float) -> dict[str, Callable[
 
 
 def summary(path: Path, mass: float, trial: str | None, of: str | None = None, code: Code = _NO_CODE) -> None:
-    saved = _opened(path, trial, code, needs_curve=of == "groups")
-    summaries = _summaries(saved, mass)
+    saved = _opened(path, trial, code, needs_curve=of in ("groups", "profile"))
+    shown = saved.without_rows() if isinstance(saved, CarriedPrior) else saved.of_one_group
+    summaries = _summaries(saved, mass) | {"profile": lambda: profile(shown, mass)}
     if of is not None and of not in summaries:
         raise InputError(f"{path} has no summary of {of!r}. Choose --of from: {', '.join(summaries)}.")
     frame = summaries[of or next(iter(summaries))]()
-    if "coefficients" in summaries and frame.sd.isna().any():
+    if of != "profile" and "coefficients" in summaries and frame.sd.isna().any():
         say("This fit kept only its mode, so there are no intervals. Fit it again to get them.")
+    if shown.is_flexible and of != "profile":
+        say("This model bends, so slopes do not describe it. --of profile gives its curve along each input.")
     if "groups" in summaries and of is None:
         say("--of spread gives the variation between groups, and --of groups each group's own coefficients.")
-    for name, value in (saved.without_rows() if isinstance(saved, CarriedPrior) else saved).parameters.items():
+    for name, value in saved.parameters.items():
         say(f"{name.capitalize()}: {value:.4g}")
     if not sys.stdout.isatty():
         _write(frame)

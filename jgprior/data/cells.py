@@ -31,6 +31,8 @@ class Layout:
     missing: Sequence[str] | None = None
     quotes: str | None = None
     """`text`: a quotation mark is an ordinary character. `enclose`: quotes hold one cell, whatever is in them."""
+    dates: str | None = None
+    """The order of day, month and year, such as `dmy`. With `text`, dates and durations are words like any others."""
 
 
 class Grid(NamedTuple):

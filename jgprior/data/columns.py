@@ -11,7 +11,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jgprior.data import spellings
+from jgprior.data import dates, spellings
 from jgprior.data.cells import Cells, Layout, matches, tidy
 from jgprior.data.dataset import Format
 from jgprior.data.numbers import MISSING, MISSING_NUMBERS, Survey, listed_numbers, plain_numbers
@@ -58,6 +58,39 @@ class ColumnReader:
             return None
         is_clear = matches(text[:1000], r"\.(\d{0,2}|\d{4,})$|^-?0\.").any() or not matches(text, r"\.").any()
         return found if is_clear else None
+
+    def _filled(self, name: str, rows: Any = slice(None)) -> Any:
+        """As text, with nulls for what is missing."""
+        text = self._text(name).combine_chunks()
+        text = text[rows] if isinstance(rows, slice) else text.take(rows)
+        missing = pa.array(self._missing(MISSING_NUMBERS))
+        return pc.if_else(pc.is_in(pc.utf8_lower(pc.utf8_trim_whitespace(text)), missing), None, text)
+
+    def kind_of_days(self, name: str, rows: Any = slice(None)) -> Any:
+        """ "date", "duration" or None, judged by these rows alone."""
+        column = self.cells.column(name)
+        if self.layout.dates == "text" or self.is_declared(name) or self._plain(name) is not None:
+            return None
+        if (typed := dates.of_arrow(column[:1])) is not None:
+            return typed.format.days
+        return dates.kind_of(self._filled(name, rows))
+
+    def days(self, name: str, known: Format) -> pd.Series:
+        """`known` says whether they are dates or durations."""
+        naming = dates.Naming(
+            lambda row: self.cells.where(name, row),
+            f"Correct it, list it in data.read.missing=[...], or set data.types.{name}=category or =ignore.",
+            "Say which, with data.read.dates=dmy, mdy or ymd.",
+        )
+        days = dates.of_arrow(self.cells.column(name))
+        if days is None or days.format.days != known.days:
+            days = dates.of_text(self._filled(name), known, self.layout.dates, naming)
+        self.formats[name] = days.format
+        return pd.Series(days.values, name=name)
+
+    def amounts(self, name: str) -> pd.Series:
+        """Numbers, or durations in days."""
+        return self.days(name, Format(days="duration")) if self.kind_of_days(name) == "duration" else self.numbers(name)
 
     def is_declared(self, name: str) -> bool:
         return pa.types.is_dictionary(self.cells.column(name).type)
@@ -149,6 +182,8 @@ class ColumnReader:
 
     def numbers(self, name: str, known: Format = _UNKNOWN) -> pd.Series:
         """`known` is how the model's own table had them."""
+        if known.days:
+            return self.days(name, known)
         values, found = self._parsed(name, known)
         units = {known.unit, found.unit}
         if None not in units and len(units) > 1 and ("%" in units or "" not in units) and not np.isnan(values).all():

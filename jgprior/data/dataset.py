@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import hashlib
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -21,6 +21,10 @@ class Format:
     """%, a currency sign, or empty."""
     exact: bool = False
     """Its categories were declared, so another spelling is another category."""
+    days: Literal["date", "duration"] | None = None
+    """Its numbers are days: for a date, since 1970."""
+    order: str | None = None
+    """Of a date's day, month and year, such as `dmy`, if its spelling leaves a choice."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -52,6 +56,8 @@ class Dataset:
     """The identifiers that are no features, as a DataFrame."""
     factors: Any = None
     """The columns that name each row's groups, for a model of all of them, as a DataFrame of categoricals."""
+    is_counted: bool = False
+    """Its time already counts from each group's first row."""
 
     def place(self, index: Any) -> str:
         return f"row {index} (from 0)" if self.lines is None else f"row {self.lines[index]}"

@@ -8,12 +8,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jgprior.data import spellings
+from jgprior.data import dates, spellings
 from jgprior.data.dataset import Dataset, Format, as_array, columns_of
 from jgprior.errors import InputError, suggest
 
 MAX_FEATURES = 5000
 MAX_ENTRIES = 250_000_000
+_OPTIONAL = "is_raw", "is_relative", "days", "order"
+"""Fields that are stored only when set, so that a file keeps the lowest version that can hold it."""
 MAX_LEVELS = 200
 """Per column. Rarer categories than these are treated as unseen."""
 
@@ -53,6 +55,8 @@ class Column:
     format: Format = dataclasses.field(default_factory=Format)
     is_raw: bool = False
     """A number stays in its own units, and a category's indicators are not centred."""
+    is_relative: bool = False
+    """A time that counts from each group's first row."""
 
     @classmethod
     def fit(cls, name: str, values: Any, declared: bool, weights: Any = None) -> "Column":
@@ -81,6 +85,20 @@ class Column:
     def feature_names(self) -> list[str]:
         names = [self.name] if self.levels is None else [f"{self.name} = {level}" for level in self.levels]
         return names + [f"{self.name} is missing"] * (self.missing_share > 0)
+
+    @property
+    def range(self) -> tuple[float, float]:
+        """An encoding of format 1 does not have it, so there two standard deviations stand in."""
+        if self.low is None or self.high is None:
+            return self.mean - 2 * self.scale, self.mean + 2 * self.scale
+        return self.low, self.high
+
+    @property
+    def is_date(self) -> bool:
+        return self.format.days == "date" and not self.is_relative
+
+    def shown(self, value: float) -> str:
+        return dates.as_text(value) if self.is_date else f"{value:g}"
 
     def codes(self, values: Any) -> np.ndarray:
         """The index of each value among the levels; −1 if it is missing or unseen."""
@@ -167,6 +185,15 @@ class Encoding:
     @property
     def is_raw(self) -> bool:
         return any(column.is_raw for column in self.columns)
+
+    @property
+    def has_days(self) -> bool:
+        return any(column is not None and column.format.days for column in (*self.columns, self.target, self.extra))
+
+    @property
+    def relative(self) -> str | None:
+        """The name of the time, if that counts from each group's first row."""
+        return next((column.name for column in self.columns if column.is_relative), None)
 
     @property
     def classes(self) -> tuple[str, ...] | None:
@@ -267,7 +294,7 @@ class Encoding:
         return found
 
     def to_json(self) -> dict[str, Any]:
-        without_default = lambda pairs: {key: value for key, value in pairs if key != "is_raw" or value}
+        without_default = lambda pairs: {key: value for key, value in pairs if key not in _OPTIONAL or value}
         return dataclasses.asdict(self, dict_factory=without_default)
 
     @classmethod

@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
-from jgprior.data import meanings
+from jgprior.data import dates, meanings
 from jgprior.data.cells import match_names, tidy
 from jgprior.data.columns import MAX_NUMBER
 from jgprior.data.dataset import Format, columns_of
@@ -36,6 +37,46 @@ def _typed(values: pd.Series) -> pd.Series:
         return as_categories(values)
     except TypeError as error:
         raise InputError(f"Column {values.name!r} holds neither numbers nor text ({error}). Drop it.") from None
+
+
+def _days_of(values: pd.Series, known: Format | None) -> dates.Days | None:
+    """A categorical stays one, unless the model knows it as days."""
+    if values.dtype.kind in "fiub" or (known is None and isinstance(values.dtype, pd.CategoricalDtype)):
+        return None
+    values = values.astype(object) if isinstance(values.dtype, pd.CategoricalDtype) else values
+    if (days := dates.of_series(values)) is not None or pd.api.types.infer_dtype(values) != "string":
+        return days
+    text = pa.array(values.mask(values == "").to_numpy(object), pa.string(), from_pandas=True)
+    if (known := known or Format(days=dates.kind_of(text))).days is None:
+        return None
+    naming = dates.Naming(
+        lambda row: f"In column {values.name!r}, row {row} (from 0), {values.iloc[row]!r:.60}",
+        "Correct it, or make the column categorical.",
+        "Convert the column first, as in pd.to_datetime(column, dayfirst=True).",
+    )
+    return dates.of_text(text, known, None, naming)
+
+
+def with_days(frame: pd.DataFrame) -> tuple[pd.DataFrame, dict[str, Format]]:
+    """With its dates and durations as numbers of days, and those columns' formats."""
+    formats = {}
+    for place in [place for place, dtype in enumerate(frame.dtypes) if dtype.kind not in "fiub"]:
+        if (days := _days_of(frame.iloc[:, place], None)) is not None:
+            frame = frame.copy(deep=False)
+            frame.isetitem(place, days.values)
+            formats[tidy(str(frame.columns[place]))] = days.format
+    return frame, formats
+
+
+def _as_known_days(values: pd.Series, known: Format) -> np.ndarray:
+    if values.isna().all() or (known.days == "duration" and holds_numbers(values)):
+        return np.full(len(values), np.nan) if values.isna().all() else values.to_numpy(float, na_value=np.nan)
+    if (days := _days_of(values, known)) is None or days.format.days != known.days:
+        raise InputError(
+            f"Column {values.name!r} held {known.days}s when the model was fitted, but has {values.dropna().iloc[0]!r:.60}. "
+            f"Give it {known.days}s."
+        )
+    return days.values
 
 
 def typed(frame: pd.DataFrame) -> pd.DataFrame:
@@ -92,7 +133,13 @@ def as_known(frame: pd.DataFrame, columns: dict[str, Column]) -> pd.DataFrame:
             f"{suggest(absent[0], names)}"
         )
     used = set(found.values())
-    frame = typed(frame.iloc[:, [place for place, name in enumerate(names) if name in used]])
+    frame = frame.iloc[:, [place for place, name in enumerate(names) if name in used]]
+    formats = {found[name]: column.format for name, column in columns.items() if column.format.days}
+    for place, name in enumerate(name for name in names if name in used):
+        if name in formats:
+            frame = frame.copy(deep=False)
+            frame.isetitem(place, _as_known_days(frame.iloc[:, place], formats[name]))
+    frame = typed(frame)
     frame = frame.rename(columns={match: name for name, match in found.items()})
     for name, dtype in frame.dtypes.items():
         if columns[name].levels is not None and dtype.kind == "f":

@@ -27,6 +27,8 @@ TABLES = {
     "chick_weight": Table("datasets::ChickWeight", "Chick", "weight", "Time Diet", 4, time="Time", factors="Diet"),
     "milk": Table("nlme::Milk", "Cow", "protein", "Time Diet", 5, time="Time"),
     "guns": Table("AER::Guns", "state", "violent", "year afam male income law", 5, log=True, time="year"),
+    "pbcseq": Table("survival::pbcseq", "id", "bili", "day age sex", 3, log=True, time="day"),
+    "spruce": Table("geepack::spruce", "id", "logsize", "time ozone", 4, time="time"),
     "computers": Table("Ecdat::Computers", "trend", "price", "speed hd ram screen cd multi premium", 10, log=True),
     "verbagg": Table("lme4::VerbAgg", "id", "r2", "Anger Gender btype situ mode", 10),
     "contraception": Table("mlmRev::Contraception", "district", "use", "livch age urban", 10),

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from jgprior.data import dates
 from jgprior.data.dataset import Dataset
 from jgprior.errors import InputError
 
@@ -42,7 +43,7 @@ def why_useless(name: str, values: Any) -> str | None:
     if is_code and is_number and distinct == count >= 10:
         return "it is an identifier: a serial number"
     if not is_number and count >= 10 and distinct > 0.8 * count:
-        return "it is an identifier, a date or free text: nearly every value is different"
+        return "it is an identifier or free text: nearly every value is different"
     return None
 
 
@@ -76,11 +77,18 @@ def check_target(data: Dataset, has_prior: bool) -> None:
         )
 
 
-def describe(values: Any) -> str:
+def describe(values: Any, days: str | None = None) -> str:
     missing = f", {count} missing" if (count := int(pd.isna(values).sum())) else ""
     if not isinstance(values, pd.Categorical):
+        if count == len(values):
+            return "empty"
+        low, high = np.nanmin(values), np.nanmax(values)
+        if days == "date":
+            return f"dates from {dates.as_text(low)} to {dates.as_text(high)}, counted in days{missing}"
         return (
-            "empty" if count == len(values) else f"numbers from {np.nanmin(values):g} to {np.nanmax(values):g}{missing}"
+            f"durations from {low:g} to {high:g} days{missing}"
+            if days
+            else f"numbers from {low:g} to {high:g}{missing}"
         )
     levels = list(values.categories)
     examples = ", ".join(level[:20] for level in levels[:4]) + ", …" * (len(levels) > 4)

@@ -13,6 +13,8 @@ _WILD = 10
 """Times as far from the median as any other value."""
 _FAR = 5
 """Standard deviations beyond the range."""
+_EDGE = 0.02
+"""A share of the range. New rows like the old ones often pass its end by a hair."""
 
 
 def _wild_row(values: np.ndarray, column: Column) -> int | None:
@@ -40,7 +42,7 @@ def _wild_row(values: np.ndarray, column: Column) -> int | None:
 def _wild_row_under_a_prior(values: np.ndarray, known: Column) -> int | None:
     """Only a value well outside the range of the prior's data can be."""
     row = _wild_row(values, Column.fit(known.name, values, True))
-    low, high = _range(known)
+    low, high = known.range
     return None if row is None or abs(values[row] - (low + high) / 2) <= high - low else row
 
 
@@ -58,7 +60,9 @@ def among_labels(counts: Mapping[str, int]) -> Iterator[str]:
         )
 
 
-def in_training(data: Dataset, encoding: Encoding, with_target: bool, known: Encoding | None = None) -> Iterator[str]:
+def in_training(
+    data: Dataset, encoding: Encoding, with_target: bool, known: Encoding | None = None, time: str | None = None
+) -> Iterator[str]:
     """`known` is the encoding of any carried prior, whose own data say what is usual."""
     yield from in_groups(data)
     target = {encoding.target.name: as_array(data.target)} if with_target else {}
@@ -77,45 +81,49 @@ def in_training(data: Dataset, encoding: Encoding, with_target: bool, known: Enc
                 f"In {data.place(row)}, column {name!r} has {values[row]:g}, far beyond all its other values, and "
                 f"that cell rules the fit. If it means missing, {mark}; else correct it, or transform the column."
             )
-        if name not in target and known is None and meanings.counts_rows(values):
+        if (
+            name not in target
+            and known is None
+            and name != time
+            and not column.format.days
+            and meanings.counts_rows(values)
+        ):
             way = f"set data.types.{name}=ignore" if data.lines is not None else "drop it"
             yield f"Column {name!r} counts up by one from row to row, and is used. If it is a serial number, {way}."
 
 
-def _range(column: Column) -> tuple[float, float]:
-    """An encoding of format 1 does not have it, so there two standard deviations stand in."""
-    if column.low is None or column.high is None:
-        return column.mean - 2 * column.scale, column.mean + 2 * column.scale
-    return column.low, column.high
-
-
-def far_values(data: Dataset, encoding: Encoding) -> Iterator[str]:
+def far_values(data: Dataset, encoding: Encoding, *, is_flexible: bool = False) -> Iterator[str]:
+    """A line may be followed a good way past the training rows, but a flexible curve may not."""
     for name, column in encoding.by_name.items():
         if column.levels is None and (column.scale or column.low is not None):
-            (low, high), values = _range(column), data.arrays[name]
-            margin = max(_FAR * column.scale, 1e-6 * abs(column.mean))
-            if (far := (values < low - margin) | (values > high + margin)).any():
-                yield (
-                    f"Column {name!r} has {far.sum()} value(s) far outside the training rows' {low:g} to {high:g}, "
-                    f"such as {values[far.argmax()]:g} in {data.place(far.argmax())}. "
-                    + (
-                        "Do not trust those predictions."
-                        if column.scale or column.is_raw
-                        else "It was constant there, so is not used."
-                    )
-                )
+            (low, high), values = column.range, data.arrays[name]
+            margin = _EDGE * (high - low) if is_flexible else _FAR * column.scale
+            margin = margin or 1e-6 * abs(column.mean)
+            if not (far := (values < low - margin) | (values > high + margin)).any():
+                continue
+            if not (column.scale or column.is_raw):
+                advice = "It was constant there, so is not used."
+            elif is_flexible:
+                advice = "The flexible curve is unknown there, so those predictions are guesses, with wider intervals."
+            else:
+                advice = "Do not trust those predictions."
+            yield (
+                f"Column {name!r} has {far.sum()} value(s) {'far ' * (not is_flexible)}outside the training rows' "
+                f"{column.shown(low)} to {column.shown(high)}, such as {column.shown(values[far.argmax()])} in "
+                f"{data.place(far.argmax())}. {advice}"
+            )
 
 
 def shifts(data: Dataset, encoding: Encoding) -> Iterator[str]:
     """Of a new group's columns, against the rows that its prior was learned from."""
     for name, column in encoding.by_name.items():
         if column.levels is None and column.scale and not pd.isna(values := data.arrays[name]).all():
-            (low, high), middle = _range(column), float(np.nanmedian(values))
+            (low, high), middle = column.range, float(np.nanmedian(values))
             # Smaller units crowd the values against zero, which may be little more than one deviation away.
             is_shrunk = low > 0 and np.nanmax(values) < low / 3 and low > column.scale / 2
             if is_shrunk or not low - 2 * column.scale <= middle <= high + 2 * column.scale:
                 yield (
-                    f"Column {name!r} has shifted: its values are around {middle:g}, but the prior's data ran from "
-                    f"{low:g} to {high:g}. Check that its units are the same, and convert it if not; otherwise the "
+                    f"Column {name!r} has shifted: its values are around {column.shown(middle)}, but the prior's data ran from "
+                    f"{column.shown(low)} to {column.shown(high)}. Check that its units are the same, and convert it if not; otherwise the "
                     "prior is being extrapolated, so fit without it too."
                 )

@@ -13,7 +13,7 @@ import pandas as pd
 from jgprior.data import meanings
 from jgprior.data.cells import Cells, Layout, match_names
 from jgprior.data.columns import ColumnReader
-from jgprior.data.dataset import Dataset, as_array
+from jgprior.data.dataset import Dataset, Format, as_array
 from jgprior.data.encoding import Column, Encoding
 from jgprior.data.factors import columns_in, named_factors
 from jgprior.data.formats import read_cells
@@ -90,6 +90,8 @@ def read_features(
 def _read_target(reader: ColumnReader, name: str, kind: str | None, judges: Any) -> pd.Series:
     if kind == "ignore":
         raise InputError(f"The target {name!r} cannot be ignored.")
+    if kind != "category" and reader.kind_of_days(name, judges) == "duration":
+        return reader.amounts(name)
     if kind == "category" or (kind is None and not reader.looks_numeric(name, judges)):
         return reader.categories(name, exact=kind is not None)
     values = reader.numbers(name)
@@ -110,6 +112,10 @@ def _guess_features(
             notes.append(f"  {name}: ignored, as asked")
             if meanings.names_subjects(name) and reader.cells.names.count(name) == 1:
                 ignored[name] = reader.categories(name)
+            continue
+        if kind != "category" and (days := reader.kind_of_days(name, judges)):
+            features[name] = reader.days(name, Format(days=days))
+            notes.append(f"  {name}: {meanings.describe(as_array(features[name]), days)}")
             continue
         is_guess = kind is None and not reader.is_declared(name)
         is_number = kind == "number" or (is_guess and reader.looks_numeric(name, judges))
@@ -173,7 +179,10 @@ def _read_one(
     else:
         features, labels = _known_features(reader, encoding, f"The {owner}"), _read_as(reader, name, encoding.target)
         used = set(match_names(list(features), others).values())
-        notes += [f"  {each}: {meanings.describe(as_array(values))}" for each, values in features.items()]
+        notes += [
+            f"  {each}: {meanings.describe(as_array(features[each]), column.format.days)}"
+            for each, column in encoding.by_name.items()
+        ]
         notes += [f"  {each}: ignored, because the {owner} does not have it" for each in others if each not in used]
         subjects = [each for each in others if each not in used and meanings.names_subjects(each)]
         ignored = _frame({each: reader.categories(each) for each in subjects}, reader)
@@ -183,8 +192,10 @@ def _read_one(
     task = "regression" if labels.dtype.kind == "f" else "multiclass" if classes > 2 else "binary"
     notes += [f"  {each}: the {part}" for part, each in named.items() if part != "target"]
     notes += [f"  {each}: names the groups" for each in labelling]
-    notes.append(f"  {name}: the target ({task}): {meanings.describe(as_array(labels))}")
-    column = reader.numbers(named[role]) if role else None
+    notes.append(
+        f"  {name}: the target ({task}): {meanings.describe(as_array(labels), reader.formats.get(name, Format()).days)}"
+    )
+    column = reader.amounts(named[role]) if role else None
     weights = reader.numbers(named["weight"]).to_numpy() if "weight" in named else None
     advice = "To read a column otherwise: data.types.NAME=number, category or ignore."
     notes = [*dict.fromkeys(cells.notes), f"{path.name}: {len(cells.rows):,} rows. {advice}", *notes]
@@ -212,6 +223,11 @@ def _joined(parts: Sequence[Dataset], paths: Sequence[Path]) -> Dataset:
             f"{name!r} is in {each.unit or 'no unit'} in one and in {other or 'no unit'} in the other"
             for name, each in part.formats.items()
             if (other := parts[0].formats.get(name, each).unit) != each.unit and None not in (other, each.unit)
+        ]
+        faults += [
+            f"{name!r} is {each.days or 'number'}s in one and {other or 'number'}s in the other"
+            for name, each in part.formats.items()
+            if (other := parts[0].formats.get(name, each).days) != each.days
         ]
         if faults:
             raise InputError(

@@ -33,6 +33,8 @@ class _Grouped(_Estimator):
     by: Any
     varying: Any
     flexible: Any
+    time: Any
+    time_origin: str
     curve: Any
     start: Any
     covariates: Any
@@ -62,6 +64,9 @@ class _Grouped(_Estimator):
             levels=tuple(frames.labelled(levels)),
             seed=frames.seed_of(self.random_state),
             curve=None if is_of_prior and not self.start else CurveRequest.of(self.curve, self.start, self.covariates),
+            time=self.time,
+            time_origin=self.time_origin,
+            warp=getattr(self, "warp", Request.warp),
         )
         given = to_pandas(X)
         by = frames.factor_names(pd.DataFrame(columns=about.input_names) if given is None else given, self.by)
@@ -166,7 +171,7 @@ class GroupedRegressor(_Grouped, Regressor):
             Intercepts always do. `"auto"` is every input that varies within a group, or none with several factors.
         prior: None learns the population, with the doubt about it. `"ml"` learns it by maximum likelihood with one
             level of noise, as lme4 does with `REML=FALSE`. A learned prior, or its file, is held fixed.
-        flexible: As in `learn_prior`. It takes one factor.
+        flexible, time, time_origin, warp: As in `learn_prior`, for one factor.
         curve, start, covariates: As in `learn_prior`, for one factor. With a prior's file, give just its `curve`.
         center_scale, spread_scale: As in `learn_prior`.
 
@@ -183,7 +188,10 @@ class GroupedRegressor(_Grouped, Regressor):
         varying: Any = "auto",
         prior: Any = None,
         flexible: Any = False,
+        time: Any = None,
         *,
+        time_origin: str = Request.time_origin,
+        warp: Any = Request.warp,
         curve: Any = None,
         start: Any = None,
         covariates: Any = None,
@@ -199,6 +207,7 @@ class GroupedRegressor(_Grouped, Regressor):
     ) -> None:
         self.by, self.varying, self.prior, self.flexible = by, varying, prior, flexible
         self.curve, self.start, self.covariates = curve, start, covariates
+        self.time, self.time_origin, self.warp = time, time_origin, warp
         self.likelihood, self.random_state, self.vague = likelihood, random_state, vague
         self.exposure, self.trials, self.event, self.stderr = exposure, trials, event, stderr
         self.center_scale, self.spread_scale = center_scale, spread_scale
@@ -217,7 +226,9 @@ class GroupedClassifier(_Grouped, Classifier):
         varying: Any = "auto",
         prior: Any = None,
         flexible: Any = False,
+        time: Any = None,
         *,
+        time_origin: str = Request.time_origin,
         curve: Any = None,
         start: Any = None,
         covariates: Any = None,
@@ -230,6 +241,7 @@ class GroupedClassifier(_Grouped, Classifier):
     ) -> None:
         self.by, self.varying, self.prior, self.flexible = by, varying, prior, flexible
         self.curve, self.start, self.covariates = curve, start, covariates
+        self.time, self.time_origin = time, time_origin
         self.likelihood, self.random_state, self.levels, self.vague = likelihood, random_state, levels, vague
         self.center_scale, self.spread_scale = center_scale, spread_scale
 

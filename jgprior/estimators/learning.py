@@ -31,6 +31,9 @@ def learn_prior(
     sample_weight: Any = None,
     vague: float = 0.0,
     varying: Any = "auto",
+    time: Any = None,
+    time_origin: str = Request.time_origin,
+    warp: Any = Request.warp,
     curve: Any = None,
     start: Any = None,
     covariates: Any = None,
@@ -56,6 +59,11 @@ def learn_prior(
         vague: The weight of a wide component, which lets a fit leave a prior that its rows conflict with.
         varying: The columns whose slopes differ between groups, or [] for none. The intercept always does.
             `"auto"` is every column that varies within a group.
+        time: The column of numbers, dates or durations along which a group's rows arrive. Each group then wanders
+            about the mean by a Gaussian process of its own, and held-out groups are also forecast from their first rows.
+        time_origin: `"calendar"` takes the times as they are. `"first"` counts them from each group's first row.
+        warp: Whether a flexible prior learns a Box–Cox warp of a positive target, which keeps predictions above zero.
+            With `"auto"`, held-out groups decide.
         curve: A mean of your own in JAX, `curve(p, x)`, on the link scale. `p` maps the names in `start` to numbers,
             and `x` maps columns to one group's values, in their own units. `varying` then names parameters, and the
             others are shared.
@@ -87,6 +95,9 @@ def learn_prior(
         levels=tuple(labelled(levels)),
         seed=seed_of(random_state),
         curve=CurveRequest.of(curve, start, covariates),
+        time=time,
+        time_origin=time_origin,
+        warp=warp,
     )
     roles = {"exposure": exposure, "trials": trials, "event": event, "stderr": stderr}
     if y is None and isinstance(X, list | tuple):

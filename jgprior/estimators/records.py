@@ -125,6 +125,9 @@ class About(Naming):
     noise_scale: float | None = None
     """Learned with the prior, for a user's own model."""
     curve: CurveRecord | None = None
+    time: str | None = None
+    origins: tuple[float, ...] | None = None
+    """Each group's first time, if the time counts from that."""
 
     nested: ClassVar[Mapping[str, Any]] = {"certificate": Certified.from_json, "curve": CurveRecord.from_json}
 
@@ -155,6 +158,7 @@ class Grouping(Record):
     covariates: Mapping[str, Sequence[str]] | None = None
     center_scale: float | None = None
     spread_scale: float | None = None
+    warp: bool | None = None
     blocks: tuple[int, ...] = ()
     """The effects of each factor, if there are several."""
     log_evidence: float = 0.0
@@ -214,6 +218,8 @@ class Provenance(Naming):
     """The median sd of the intercept between groups."""
     overview: Overview | None = None
     curve: CurveRecord | None = None
+    time: str | None = None
+    """The column along which each group wanders."""
     worth: float | None = None
     information: tuple[Sequence[float], ...] | None = None
     """One row's Fisher information about the coefficients, if they are few. The worth follows from it."""

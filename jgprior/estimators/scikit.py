@@ -23,6 +23,7 @@ from jgprior.estimators.fits.fitting import fit_table
 from jgprior.estimators.inputs.frames import announce, labelled, labels_of, new_data, seed_of, training_data
 from jgprior.estimators.inputs.setting import ROLES, check_rows, fit_encoding, likelihood_name
 from jgprior.estimators.records import About
+from jgprior.estimators.results import pictures
 from jgprior.estimators.results.carried import FROM_ARRAYS, CarriedPrior, is_from_arrays
 from jgprior.estimators.results.fitted import Fitted
 from jgprior.inference import predictive
@@ -147,9 +148,14 @@ class _Estimator(BaseEstimator):
         check_is_fitted(self)
         return self.fitted_.summary(mass)
 
+    def profile(self, mass: float = _defaults.MASS) -> pd.DataFrame:
+        """The curve along each numeric input, as in `CarriedPrior.profile`. A grouped model's is that of a new group."""
+        check_is_fitted(self)
+        return pictures.profile(self.fitted_.of_one_group, mass)
+
     @property
     def likelihood_parameters_(self) -> dict[str, float]:
-        """The noise, dispersion or shape, at the posterior's centre."""
+        """The noise, dispersion or shape, at the posterior's centre; and those of any process in time or warp."""
         check_is_fitted(self)
         return self.fitted_.parameters
 
@@ -177,9 +183,10 @@ class _Estimator(BaseEstimator):
         terms = fitted.terms.values(draws)
         groups = {"posterior": {str(name): by_chain(values) for name, values in terms.items()}}
         if y is not None:
-            if any(member.warp for member in fitted.members):
+            if not all(member.is_plain for member in fitted.members):
                 raise InputError(
-                    "A flexible prior's draws are average slopes, which have no log-likelihood. Leave out X and y."
+                    "Under a flexible prior or one over time, the coefficients' draws are not the whole model, so they "
+                    "have no log-likelihood. Leave out X and y."
                 )
             data, encoding = self._rows(X, y), fitted.encoding
             rows = LinearRows.of(encoding.inputs(data.features), encoding.labels(data.target), encoding.extras(data))
@@ -326,8 +333,8 @@ class Regressor(RegressorMixin, _Estimator):
     The other arguments are those of `Classifier`. The last four each name a column of X that is no input.
 
     Args:
-        likelihood: normal, student_t, poisson, negative_binomial, binomial or weibull. `"auto"` is the prior's,
-            else the first that takes the column that is named, else normal.
+        likelihood: normal, student_t, lognormal, gamma, poisson, negative_binomial, binomial or weibull. `"auto"` is
+            the prior's, else the first that takes the column that is named, else normal.
         exposure: For counts.
         trials: For the binomial, whose target is the count of events.
         event: For the Weibull: 1 or True if the event was seen, else the time is censored.

@@ -31,6 +31,9 @@ MAX_BYTES = 2 * 10**9
 """Of the packed rows, together with the working memory of two calls."""
 _CHUNKS_OF_COPIES = 16
 _CALLS_AT_ONCE = 16
+_ROWS_OVER_TIME = 1024
+"""In a chunk."""
+_MAX_PADDING = 6
 
 
 class _Flat(NamedTuple):
@@ -67,6 +70,8 @@ def _evaluate(
     @functools.partial(jax.jit, inline=True)  # so that finding its shapes does not trace it a second time
     def of_chunk(rows: Rows, inputs: Any) -> Any:
         signs, start = jnp.split(inputs[:, size:], 2, axis=1)
+        if flat.unpack(inputs).process is not None and len(rows.y) == len(rows.counts):
+            rows = rows._replace(group=None)  # each group is a tile, so the filter runs them side by side
         mirrored = nodes and nodes._replace(signs=signs)
 
         def total(populations: Population) -> Any:
@@ -132,6 +137,16 @@ def _layout_of_curves(sizes: np.ndarray, num_columns: int) -> tuple[Shape, np.nd
     return Shape(packing.CHUNKS, count, count, tile), np.ones_like(sizes)
 
 
+def _layout_over_time(sizes: np.ndarray, shape: Shape | None) -> tuple[Shape, np.ndarray]:
+    """Each group is one tile, unless their sizes are so unequal that most would be padding."""
+    tile = 2 * math.ceil(2 ** (math.ceil(2 * math.log2(max(sizes.max(), 4))) / 2 - 1))
+    if shape is None and tile <= max(_MAX_PADDING * sizes.mean(), 2 * TILE):
+        count = max(_ROWS_OVER_TIME // tile, min(len(sizes), 4))
+        shape = Shape(packing.CHUNKS if count > 4 else 1, count, count, tile)
+    shape = shape or Shape.of(sizes, None)
+    return shape, -(-sizes // shape.tile)
+
+
 class Chunks:
     """A table, ready to be evaluated under populations shaped as `like`, which has one lane.
 
@@ -154,11 +169,16 @@ class Chunks:
     ) -> None:
         self.likelihood, self.curve, self._flat = likelihood, curve, _Flat.of(like)
         self.num_groups, self.total_weight = len(table.sizes), float(table.weights.sum())
-        self.counts, self.has_quadrature = (self.num_groups,), curve is not None or not likelihood.is_normal
+        self.counts, self.is_exact = (self.num_groups,), curve is None and likelihood.is_normal
+        self._wanders = like.process is not None
+        self.has_quadrature = not (self.is_exact or self._wanders)
         self.num_inputs, self.num_effects = like.mean.shape[1], evidence.count_effects(likelihood, like)
         self._has_tie = like.levels is not None and like.levels.tie is not None
         self._num_loadings = like.root.size // self.num_inputs
-        if curve is None:
+        if like.process is not None:
+            table = Table._make(leaf[np.argsort(table.x[:, like.process.feature], kind="stable")] for leaf in table)
+            self.shape, num_tiles = _layout_over_time(table.sizes, shape)
+        elif curve is None:
             check_memory(likelihood, table.sizes, self.num_inputs, like.root.shape[-1], table.x.itemsize)
             self.shape, num_tiles = _layout(likelihood, table.sizes, self.num_inputs, shape)
         else:
@@ -166,7 +186,8 @@ class Chunks:
         self._chunks_a_lane = max(num_tiles.sum() / self.shape.tiles, self.num_groups / self.shape.groups)
         self._num_copies = int(np.clip(_CHUNKS_OF_COPIES // self._chunks_a_lane, 1, max_lanes))
         cuts = self.shape.cuts(np.tile(num_tiles, self._num_copies))
-        stacks = packing.stacks(table, cuts, self.shape, compress=not self.has_quadrature, intercept=intercept)
+        compress = self.is_exact and not self._wanders
+        stacks = packing.stacks(table, cuts, self.shape, compress=compress, intercept=intercept)
         available = devices()
         self._stacks = [
             stack._replace(rows=jax.device_put(stack.rows, available[index % len(available)]))
@@ -187,6 +208,8 @@ class Chunks:
         elif self.has_quadrature:
             passes = 0.4 + self.num_effects**2 / 250 + (num_nodes > 1) * num_nodes / 22
             by_row += passes * (1 + len(self.likelihood.parameters()))
+        elif self._wanders:
+            by_row += (1 + self._num_loadings / 6) * (1 if self.is_exact else 6) * (1 if self.shape.groups > 8 else 2)
         by_group = 0.2 + self.num_effects**3 / (600 if self._has_tie else 1700)
         rows, groups = self.shape.tiles * self.shape.tile / (packing.TILES * TILE), self.shape.groups / packing.GROUPS
         return self._chunks_a_lane * (rows * by_row + groups * by_group)

@@ -19,6 +19,7 @@ from jaxtyping import Bool, Float
 from jgprior.grouped.model import NoiseLevels, Population
 from jgprior.inference.linear import count_own, own_parameters
 from jgprior.models.likelihoods import Likelihood
+from jgprior.models.process import Process
 
 MAX_FULL = 12
 """Varying coefficients that may all correlate freely. More have an sd each and share a few factors."""
@@ -34,6 +35,8 @@ class Parts(NamedTuple):
     own: Any
     levels: Any
     """ln of the levels' spread, and any tie."""
+    process: Any
+    """ln of its amplitudes and of its lengths."""
     diagonal: Any
     lower: Any
 
@@ -65,6 +68,9 @@ class Coordinates:
     """To that of the noise levels, which caps their spread."""
     blocks: tuple[int, ...] = ()
     """The effects of each factor, if there are several."""
+    process: Process | None = None
+    is_process_free: bool = False
+    """If so, `process` is where a search starts. Otherwise it is fixed."""
 
     @property
     def sizes(self) -> tuple[int, ...]:
@@ -106,6 +112,7 @@ class Coordinates:
             self.mean_basis.shape[1],
             count_own(self.likelihood)[1],
             num_levels,
+            4 * self.is_process_free,
             self.is_free.shape[1],
             self.is_free.sum(),
         )
@@ -142,6 +149,24 @@ class Coordinates:
     def _level_spreads(self, parts: Parts) -> np.ndarray:
         return (np.exp(-2 * parts.levels[:, 0]) + 2 * self.added_freedom) ** -0.5
 
+    def _processes(self, parts: Parts) -> Process | None:
+        if self.process is None:
+            return None
+        fixed = Process._make(
+            None if leaf is None else np.broadcast_to(leaf, (len(parts.mean), *np.shape(leaf))) for leaf in self.process
+        )
+        if not self.is_process_free:
+            return fixed
+        return fixed._replace(log_amplitudes=parts.process[:, :2], log_lengths=parts.process[:, 2:])
+
+    def with_process_of(self, vector: np.ndarray) -> tuple["Coordinates", np.ndarray]:
+        """With that vector's process held fixed; and the places of the coordinates that are left."""
+        assert self.process is not None
+        log_amplitudes, log_lengths = self.split(vector).process.reshape(2, 2)
+        process = self.process._replace(log_amplitudes=log_amplitudes, log_lengths=log_lengths)
+        left = np.delete(np.arange(self.size), self.places.process)
+        return dataclasses.replace(self, process=process, is_process_free=False), left
+
     def populations(self, vectors: np.ndarray) -> Population:
         parts, shape = self.split(vectors), (len(vectors), -1, *self.likelihood.output_shape)
         root = self.effect_basis @ self.triangles(vectors)
@@ -152,6 +177,7 @@ class Coordinates:
             root.reshape(*shape, root.shape[-1]),
             own_parameters(self.likelihood, parts.own),
             NoiseLevels(self._level_spreads(parts), tie) if self.has_levels else None,
+            self._processes(parts),
         )
 
     def pull_back(self, vectors: np.ndarray, gradient: Population) -> np.ndarray:
@@ -167,6 +193,8 @@ class Coordinates:
                 gradient.levels.spread * self._level_spreads(parts) ** 3 * np.exp(-2 * parts.levels[:, 0])
             )
             slopes.levels[:, 1:] = 0 if gradient.levels.tie is None else gradient.levels.tie[:, None]
+        if self.is_process_free and gradient.process is not None:
+            slopes.process[:] = np.hstack([gradient.process.log_amplitudes, gradient.process.log_lengths])
         rank = self.is_free.shape[1]
         in_triangle = self.effect_basis.T @ gradient.root.reshape(count, len(self.effect_basis), -1)[..., :rank]
         if self.resolution is None:
@@ -186,6 +214,8 @@ class Coordinates:
         parts = self.split(vector)
         parts.mean[:], parts.own[:] = mean, own
         parts.levels[:] = [np.log(level_spread), 0.5][: len(parts.levels)]
+        if self.is_process_free and self.process is not None:
+            parts.process[:] = np.r_[self.process.log_amplitudes, self.process.log_lengths]
         sds = sds[: len(parts.diagonal)]
         parts.diagonal[:] = sds if self.resolution is None else np.arcsinh(sds / self.resolution)
         return vector

@@ -10,7 +10,7 @@ from jgprior._core.checks import check_counts
 from jgprior._core.precision import precisely
 from jgprior._core.types import Scalar
 from jgprior.errors import InputError
-from jgprior.grouped import laplace, normal
+from jgprior.grouped import laplace, normal, serial
 from jgprior.grouped.laplace import Nodes
 from jgprior.grouped.model import Outputs, Population, Posteriors, for_every_group, has_noise
 from jgprior.grouped.rows import Rows
@@ -22,9 +22,11 @@ NUM_NODES = 64
 def posteriors(
     likelihood: Likelihood, outputs: Outputs, rows: Rows, start: Any = None, nodes: Nodes | None = None
 ) -> Posteriors:
-    """Exact for normal noise, and otherwise Laplace's, corrected at any `nodes`."""
+    """Exact for normal noise, and otherwise Laplace's, corrected at any `nodes` unless the groups wander in time."""
     if likelihood.is_normal:
         return normal.posteriors(likelihood, outputs, rows)
+    if outputs.wander is not None:
+        return serial.Problem(likelihood, outputs, rows).posteriors()
     return laplace.posteriors(likelihood, outputs, rows, start, nodes)
 
 
@@ -48,6 +50,8 @@ def _check(likelihood: Likelihood, population: Population, rows: Rows) -> None:
         raise InputError(f"This {likelihood.name} likelihood has no noise scale to vary. Leave `levels` out.")
     if population.levels is not None and population.levels.tie is not None and not likelihood.is_normal:
         raise InputError("Effects can be tied to the noise only if that is normal. Leave `tie` out.")
+    if population.process is not None:
+        raise InputError("`log_evidence` takes no process in time. Fit one with the estimators' `time`.")
     likelihood.check_labels(rows.y.ravel(), rows.column.ravel())
 
 

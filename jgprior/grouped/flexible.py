@@ -9,7 +9,6 @@ import dataclasses
 import math
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -17,16 +16,16 @@ import optax
 
 from jgprior._core.compiling import SHORT_AXES, quick_jit
 from jgprior._core.types import Scalar
-from jgprior.grouped import evidence
 from jgprior.grouped.basis import class_contrasts
 from jgprior.grouped.coordinates import Coordinates
 from jgprior.grouped.forecast import Forecast, NewRows, predictions, scored
-from jgprior.grouped.model import NoiseLevels, Outputs, Population, Posteriors, for_every_group, has_noise
-from jgprior.grouped.rows import Rows, Table
+from jgprior.grouped.model import Posteriors, has_noise
+from jgprior.grouped.rows import Table
+from jgprior.grouped.trained import Frame, Trained, as_feature_prior, penalties
 from jgprior.grouped.windows import MAX_SEEN, HeldOut, Windows
 from jgprior.grouped.workers import devices, threads
-from jgprior.inference.updating import warped
-from jgprior.models.likelihoods import Likelihood
+from jgprior.models.box_cox import Amounts, BoxCox
+from jgprior.models.process import Process
 from jgprior.priors.features import NUM_FEATURES, FeaturePrior, Warp
 
 NUM_ROUNDS = 10
@@ -46,78 +45,10 @@ _LAST_SHARE, _LAST_RATE = 0.2, 0.01
 _ADAM = optax.scale_by_adam(0.9, 0.99, 1e-6)
 
 
-class Trained(NamedTuple):
-    """What descends. The linear part is in whitened coordinates, and the learned inputs follow it."""
-
-    mean: Any
-    root: Any
-    own: dict[str, Any]
-    log_spread: Any
-    """Of the noise levels."""
-    tie: Any
-    warp: Warp
-
-
-class Frame(NamedTuple):
-    """What stays fixed."""
-
-    likelihood: Likelihood
-    mean_basis: Any
-    effect_basis: Any
-    like: Trained
-    """Its arrays give the shapes, and its other leaves are the network's own."""
-    num_intercepts: int
-
-    def unravel(self, position: Any) -> Trained:
-        leaves, structure = jax.tree.flatten(eqx.filter(self.like, eqx.is_inexact_array))
-        parts = position.__array_namespace__().split(position, np.cumsum([leaf.size for leaf in leaves])[:-1])
-        shaped = [part.reshape(leaf.shape).astype(leaf.dtype) for part, leaf in zip(parts, leaves, strict=True)]
-        return eqx.combine(jax.tree.unflatten(structure, shaped), self.like)
-
-    def population(self, trained: Trained) -> Population:
-        """Over the coefficients of [1, x, learned inputs]."""
-        shape = -1, math.prod(self.likelihood.output_shape)
-        exp = trained.mean.__array_namespace__().exp
-        levels = NoiseLevels(exp(trained.log_spread), trained.tie) if has_noise(self.likelihood) else None
-        root = (self.effect_basis @ trained.root).reshape(*shape, trained.root.shape[1])
-        return Population((self.mean_basis @ trained.mean).reshape(shape), root, trained.own, levels)
-
-
-def _ravel(trained: Trained) -> np.ndarray:
-    return np.concatenate(
-        [np.ravel(leaf) for leaf in jax.tree.leaves(eqx.filter(trained, eqx.is_inexact_array))], dtype=float
-    )
-
-
-def posteriors_of_tiles(likelihood: Likelihood, population: Population, warp: Warp | None, tiles: Table) -> Posteriors:
-    """Where each tile is a group, and `population` is over [1, x, any learned inputs]."""
-    shape, dtype = tiles.y.shape, population.mean.dtype
-    x, offset, log_noise = tiles.x.reshape(math.prod(shape), -1), 0.0, None
-    if warp is not None:
-        inputs, offset, log_noise = warp(x.astype(warp.head.dtype))
-        x, log_noise = jnp.hstack([x, inputs[:, x.shape[1] :]]), log_noise.reshape(shape).astype(dtype)
-    design = jnp.hstack([jnp.ones((len(x), 1), dtype), x.astype(dtype)])
-    base, loadings = design @ population.mean + offset, jnp.tensordot(design, population.root, 1)
-    own, levels = for_every_group((population.own, population.levels), shape[0])
-    log_noise = log_noise if has_noise(likelihood) else None
-    outputs = Outputs(base.reshape(*shape, -1), loadings.reshape(*shape, *loadings.shape[1:]), own, levels, log_noise)
-    return evidence.posteriors(likelihood, outputs, Rows.of_tiles(tiles.x, tiles.y, tiles.column, tiles.weights))
-
-
-def _penalties(frame: Frame, trained: Trained, start: Trained) -> tuple[Any, Any]:
-    """−ln of a hyperprior on the population, and of one that pulls the network to its start and its head to nothing."""
-    squares = lambda tree: sum(jnp.sum(leaf**2) for leaf in jax.tree.leaves(eqx.filter(tree, eqx.is_inexact_array)))
-    slopes = trained.mean[frame.num_intercepts :] - start.mean[frame.num_intercepts :]
-    linear = squares(slopes) / 4 + 12 * squares(trained.root[frame.num_intercepts :]) + (trained.log_spread + 2) ** 2
-    linear += 0 if trained.tie is None else 4 * (trained.tie - 0.5) ** 2
-    network = trained.warp.network
-    moved = jax.tree.map(
-        jnp.subtract, *(eqx.filter(each.warp.network, eqx.is_inexact_array) for each in (trained, start))
-    )
-    learned = 20 * squares(trained.warp.head) + (
-        network.penalty(moved) if hasattr(network, "penalty") else squares(moved)
-    )
-    return linear / 2, learned / 2
+class Finished(NamedTuple):
+    prior: FeaturePrior
+    process: Process | None
+    box_cox: BoxCox | None
 
 
 class Member(NamedTuple):
@@ -133,6 +64,8 @@ class _Schedule(NamedTuple):
     averaging: Any
     shares: Any
     """Of the two penalties, beside one group's energy."""
+    is_free: Any
+    """For each entry of the position."""
 
 
 def _descend(
@@ -142,9 +75,9 @@ def _descend(
 
     def objective(position: Any, tiles: Table, shares: Any) -> tuple[Scalar, Posteriors]:
         trained = frame.unravel(position)
-        groups = posteriors_of_tiles(frame.likelihood, frame.population(trained), trained.warp, tiles)
-        penalty = shares @ jnp.stack(_penalties(frame, trained, frame.unravel(start)))
-        return penalty - groups.log_evidence.mean(), groups._replace(bends=None)
+        groups = frame.posteriors(trained, tiles)
+        penalty = shares @ jnp.stack(penalties(frame, trained, frame.unravel(start)))
+        return penalty - groups.log_evidence.mean(), groups
 
     slope_of = jax.jit(jax.grad(objective, has_aux=True), inline=True)  # traced once, for its shapes and for the loop
 
@@ -152,7 +85,7 @@ def _descend(
         old, logs = state
         slope, groups = slope_of(old.position, jax.tree.map(lambda leaf: leaf[index], batches), schedule.shares[index])
         direction, adam = _ADAM.update(slope, old.adam)
-        position = old.position - schedule.rates[index] * direction
+        position = old.position - schedule.rates[index] * schedule.is_free * direction
         logs = jax.tree.map(lambda log, new: jax.lax.dynamic_update_index_in_dim(log, new, index, 0), logs, groups)
         return Member(position, adam, old.average + schedule.averaging * (position - old.average)), logs
 
@@ -190,17 +123,31 @@ class Descent:
     held: HeldOut
     num_steps: int
     seed: int
+    is_free: np.ndarray
+    """For each entry of a position. Descents that differ only in this share one compiled program."""
 
     @classmethod
     def of(
-        cls, coordinates: Coordinates, vectors: np.ndarray, networks: Any, held: HeldOut, num_steps: int, seed: int
+        cls,
+        coordinates: Coordinates,
+        vectors: np.ndarray,
+        networks: Any,
+        held: HeldOut,
+        num_steps: int,
+        seed: int,
+        amounts: Amounts | None = None,
+        *,
+        learns_power: bool = False,
     ) -> "Descent":
-        """`vectors` are the linear optima without each fold, and `networks` has one for each fold."""
+        """`vectors` are the linear optima without each fold, and `networks` has one for each fold.
+
+        With `amounts` the target is warped, by a power of 1 unless that is learned.
+        """
         likelihood, parts = coordinates.likelihood, coordinates.split(vectors)
         populations, num_inputs = coordinates.populations(vectors), held.shuffled.table.x.shape[1]
         contrasts = class_contrasts(math.prod(likelihood.output_shape))
         num_intercepts, num_effects = contrasts.shape[1], coordinates.effect_basis.shape[1]
-        members = []
+        members, process = [], coordinates.process
         for fold, network in enumerate(networks):
             rng = np.random.default_rng([seed, fold])
             directions, sds, _ = np.linalg.svd(coordinates.triangles(vectors)[fold], full_matrices=False)
@@ -216,13 +163,19 @@ class Descent:
                     {name: np.asarray(value[fold]) for name, value in populations.own.items()},
                     np.asarray(log_spread),
                     np.asarray(tie) if likelihood.is_normal and has_noise(likelihood) else None,
-                    Warp.start(network, num_inputs, len(contrasts)),
+                    Warp.start(network, num_inputs, len(contrasts), wanders=process is not None),
+                    process and np.array([process.log_amplitudes, process.log_lengths]),
+                    None if amounts is None else np.asarray(0.5 if learns_power else 1.0),
                 )
             )
         mean_basis = _with_learned_inputs(coordinates.mean_basis, contrasts, True)
         effect_basis = _with_learned_inputs(coordinates.effect_basis, contrasts, num_effects > num_intercepts)
-        frame = Frame(likelihood, mean_basis, effect_basis, members[0], num_intercepts)
-        return cls(frame, tuple(map(_ravel, members)), held, num_steps, seed)
+        frame = Frame(
+            likelihood, mean_basis, effect_basis, members[0], num_intercepts, process and process.clock, amounts
+        )
+        is_free = np.ones(len(members[0].ravel()))
+        is_free[-1] = amounts is None or learns_power  # any power comes last
+        return cls(frame, tuple(member.ravel() for member in members), held, num_steps, seed, is_free)
 
     @property
     def _length(self) -> int:
@@ -243,13 +196,15 @@ class Descent:
         """For at most `_STEPS_A_CALL` steps."""
         shuffled = self.held.shuffled
         padded = Windows._make(np.resize(leaf, (_STEPS_A_CALL, leaf.shape[1])) for leaf in windows)
-        batches = shuffled.tiles(padded, self._length)._replace(groups=None)
+        time = None if self.frame.clock is None else round(float(self.frame.clock)) - 1
+        batches = shuffled.tiles(padded, self._length, time)._replace(groups=None)
         risen = np.minimum((member.adam.count + np.arange(_STEPS_A_CALL)) / (_FREE_START * self._steps_in_rounds), 1)
         # The network's share is by the rows of typical groups, of which a batch sees only a run.
         of_network = _NETWORK_PENALTY * risen * min(self._length / np.median(shuffled.sizes), 1)
         shares = np.column_stack([np.ones(_STEPS_A_CALL), of_network]) / np.sum(shuffled.folds != fold)
         averaging = np.clip(3 * NUM_ROUNDS / self._steps_in_rounds, 0.05, 1)
-        schedule = _Schedule(np.asarray(len(rates)), np.resize(rates, _STEPS_A_CALL), np.asarray(averaging), shares)
+        count, rates = np.asarray(len(rates)), np.resize(rates, _STEPS_A_CALL)
+        schedule = _Schedule(count, rates, np.asarray(averaging), shares, self.is_free)
         batches = jax.device_put(batches, (available := devices())[fold % len(available)])
         return jax.tree.map(np.asarray, _compiled(self.frame, member, self.starts[fold], batches, schedule))
 
@@ -262,7 +217,7 @@ class Descent:
         rng = np.random.default_rng([self.seed, fold, index])
         for first in range(0, len(rates), _STEPS_A_CALL):
             some = rates[first : first + _STEPS_A_CALL]
-            windows = self.held.shuffled.training(groups, (len(some), _ROWS_A_STEP // self._length), rng)
+            windows = self.held.shuffled.training(groups, (len(some), _ROWS_A_STEP // self._length), self._length, rng)
             member = self._call(fold, member, windows, some)[0]
         return member
 
@@ -291,10 +246,13 @@ class Descent:
         (places, owners), table = self.held.scored_rows(fold), self.held.shuffled.table
         groups = jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:])[owners], groups)
         trained = self.frame.unravel(position)
-        population, learned = self.frame.population(trained), warped(trained.warp, table.x[places])
-        rows = NewRows.of(population, np.column_stack([np.ones(len(places)), learned.inputs]), table.column[places])
-        rows = rows._replace(base=rows.base + learned.offset, log_noise=learned.log_noise)
-        mixture = predictions(self.frame.likelihood, population.own, population.levels, rows, groups)
+        likelihood, population, box_cox = (
+            self.frame.likelihood,
+            self.frame.population(trained),
+            self.frame.box_cox(trained),
+        )
+        rows = NewRows.held_out(likelihood, population, self.held, fold, trained.warp, box_cox)
+        mixture = predictions(likelihood, population.own, population.levels, rows, groups).unwarped(box_cox)
         return scored(mixture, table.y[places], groups.log_evidence)
 
     @np.errstate(all="ignore")
@@ -315,14 +273,8 @@ class Descent:
         is_best = state.scores[index] < so_far.min(initial=np.inf)
         return State(members, averages if is_best else state.best, state.scores)
 
-    def prior(self, position: np.ndarray) -> FeaturePrior:
+    def result(self, position: np.ndarray) -> Finished:
         trained = self.frame.unravel(np.asarray(position))
-        return as_feature_prior(self.frame.likelihood, self.frame.population(trained), trained.warp)
-
-
-def as_feature_prior(likelihood: Likelihood, population: Population, warp: Warp | None = None) -> FeaturePrior:
-    mean = population.mean.reshape(len(population.mean), -1)
-    root, levels = population.root.reshape(*mean.shape, -1), population.levels or NoiseLevels(0.01)
-    log_spread = np.full(mean.shape, math.log(1e-6 * max(np.abs(root).max(), 1e-3)))
-    static = jax.tree.map(float, likelihood)
-    return FeaturePrior(static, mean, log_spread, root, population.own, np.log(levels.spread), warp, levels.tie)
+        population = self.frame.population(trained)
+        prior = as_feature_prior(self.frame.likelihood, population, trained.warp)
+        return Finished(prior, population.process, self.frame.box_cox(trained))

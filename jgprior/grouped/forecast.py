@@ -8,16 +8,20 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from jgprior.grouped import optimum
+from jgprior.grouped import optimum, series
 from jgprior.grouped.chunks import Chunks
 from jgprior.grouped.model import NoiseLevels, Population, Posteriors
 from jgprior.grouped.rows import Table
+from jgprior.grouped.series import Series
 from jgprior.grouped.solution import Solution
 from jgprior.grouped.windows import MAX_SEEN, HeldOut
 from jgprior.inference import predictive
+from jgprior.inference.linear import LinearRows
 from jgprior.inference.predictive import Predictive
 from jgprior.inference.quadrature import normal_rule
+from jgprior.models.box_cox import BoxCox
 from jgprior.models.likelihoods import Likelihood
+from jgprior.priors.features import Warp
 
 _NUDGE = 1e-4
 _REFIT_STEPS = 20
@@ -38,10 +42,11 @@ class Forecast(NamedTuple):
         return Forecast._make(map(np.concatenate, zip(*parts, strict=True)))
 
     @staticmethod
-    def mixed(parts: Sequence["Forecast"], shares: Sequence[float]) -> "Forecast":
+    def mixed(parts: Sequence["Forecast"], shares: Any) -> "Forecast":
         """Each group's own rows reweigh the parts, as they will for a new group."""
         log_evidence, losses, residuals = np.stack(parts, axis=1)
-        joint = log_evidence + np.log(np.add(shares, 1e-300))[:, None]
+        joint = np.nan_to_num(log_evidence, nan=-1e300) + np.log(np.add(shares, 1e-300))[:, None]
+        losses = np.where(np.equal(shares, 0)[:, None], np.inf, losses)
         log_weights = joint - (total := np.logaddexp.reduce(joint))
         return Forecast(total, -np.logaddexp.reduce(log_weights - losses), np.sum(np.exp(log_weights) * residuals, 0))
 
@@ -53,12 +58,43 @@ class NewRows(NamedTuple):
     loadings: Float[Any, "rows outputs effects"]
     log_noise: Float[Any, "rows"]
     column: Float[Any, "rows"]
+    variance: Any = 0.0
+    """That a process in time adds to the outputs."""
 
     @classmethod
-    def of(cls, population: Population, design: np.ndarray, column: np.ndarray) -> "NewRows":
+    def of(cls, population: Population, rows: LinearRows, taken: np.ndarray | None = None) -> "NewRows":
+        design = np.column_stack([np.ones(len(rows.x)), rows.x])
         mean = population.mean.reshape(design.shape[1], -1)
-        loadings = np.tensordot(design, population.root.reshape(*mean.shape, -1), 1)
-        return cls(design @ mean, loadings, np.zeros(len(design)), column)
+        root = population.root.reshape(*mean.shape, -1)
+        base, loadings = design @ mean + rows.offset, np.tensordot(design, root, 1)
+        if taken is not None:
+            base, loadings = base - taken @ mean.ravel(), loadings - taken @ root.reshape(mean.size, -1)
+        return cls(base, loadings, rows.log_noise, rows.column)
+
+    @classmethod
+    def held_out(
+        cls,
+        likelihood: Likelihood,
+        population: Population,
+        held: HeldOut,
+        fold: int,
+        warp: Warp | None = None,
+        box_cox: BoxCox | None = None,
+    ) -> "NewRows":
+        """The scored rows of one fold."""
+        table = held.shuffled.table
+
+        def series_of(places: np.ndarray, owners: np.ndarray) -> Series:
+            y = table.y[places] if box_cox is None else box_cox(table.y[places])[0]
+            rows = LinearRows.of(table.x[places], y, table.column[places], table.weights[places])
+            return Series.of(rows, owners, warp, table.x.shape[1])
+
+        new = series_of(*held.scored_rows(fold))
+        if population.process is None:
+            return cls.of(population, new.rows)
+        borrowed = series.borrowed(likelihood, population, series_of(*held.seen_rows(fold)), new)
+        rows, variance = borrowed.applied(likelihood, new.rows)
+        return cls.of(population, rows, borrowed.taken)._replace(variance=variance)
 
 
 def predictions(
@@ -75,7 +111,8 @@ def predictions(
         log_weights, log_noise, outputs = groups.log_weights.T, groups.level.T, means
     else:
         nodes, log_shares = normal_rule(16, base.shape[1])
-        roots = np.linalg.cholesky(spreads[0] @ spreads[0].mT + 1e-12 * np.eye(base.shape[1]))
+        added = np.reshape(rows.variance, (-1, 1)) * (np.arange(base.shape[1]) < num_outputs) + 1e-12
+        roots = np.linalg.cholesky(spreads[0] @ spreads[0].mT + added[..., None] * np.eye(base.shape[1]))
         outputs = means + np.einsum("nab,kb->kna", roots, nodes)
         log_weights, log_noise = log_shares[:, None], outputs[..., -1] * is_level_an_effect
     shape = outputs.shape[:2]
@@ -130,7 +167,7 @@ def linear_forecast(solution: Solution, held: HeldOut, populations: Population) 
         places, owners = held.scored_rows(fold)
         population = jax.tree.map(lambda leaf, fold=fold: leaf[fold], populations)
         own = jax.tree.map(lambda leaf, at=fold * count + owners: leaf[at], groups)
-        rows = NewRows.of(population, np.column_stack([np.ones(len(places)), table.x[places]]), table.column[places])
+        rows = NewRows.held_out(likelihood, population, held, fold)
         mixture = predictions(likelihood, population.own, population.levels, rows, own)
         parts.append(scored(mixture, table.y[places], own.log_evidence, with_residuals=True))
     return Forecast.joined(parts)

@@ -7,7 +7,8 @@
 
 With a finite `freedom` ν, the slopes share an unknown scale, which is integrated out. That gives a multivariate
 Student t, whose energy for k entries is (ν + k)/2·ln(1 + ‖z‖²/ν). So do the slopes' sds.
-Every factor's sds and correlations have these same priors.
+Every factor's sds and correlations have these same priors. The logarithms of a process's amplitudes and lengths are
+normal about where their search starts.
 """
 
 import dataclasses
@@ -25,6 +26,7 @@ _LKJ_SHAPE = 1.0
 _OPEN_NOISE = -0.7, 0.5
 """The centre and scale of ln σ where no row is left over to show it. A wide prior would then have its mode at σ = 0."""
 _LEVEL_CENTRES, _LEVEL_SCALES = np.array([-2.0, 0.5]), np.array([1.0, 0.5])
+PROCESS_SCALE = 1.5
 _CONFLICT_SDS = 3.0
 _CONFLICT_PULL = 0.5
 """How far the hyperprior must move an answer to matter, in the answer's own sds."""
@@ -116,6 +118,9 @@ class Density:
             _Block(index.own[: int(is_noise_open)], *_OPEN_NOISE),
             _Block(index.own[int(is_noise_open) :], 0, coordinates.likelihood.prior_scale),
             _Block(index.levels, _LEVEL_CENTRES[: len(index.levels)], _LEVEL_SCALES[: len(index.levels)]),
+            _Block(
+                index.process, coordinates.split(coordinates.vector(0, 0, 0 * index.diagonal, 1)).process, PROCESS_SCALE
+            ),
         )
         has_places = lambda blocks: tuple(block for block in blocks if len(block.places))
         return cls(coordinates, has_places(settings), has_places(others))

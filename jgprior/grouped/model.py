@@ -2,7 +2,8 @@
 
     outputs of row i in group g = xᵢᵀ·(mean + root·u_g),        u_g ~ N(0, I)
 
-A likelihood with a noise scale may also give each group a level of its own, ln σ_g = ln σ + level_g.
+A likelihood with a noise scale may also give each group a level of its own, ln σ_g = ln σ + level_g. Over time, each
+group may add a Gaussian process of its own to its outputs.
 """
 
 from typing import Any, NamedTuple
@@ -12,8 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float
 
+from jgprior.grouped.kalman import Wander
 from jgprior.grouped.rows import Rows
 from jgprior.models.likelihoods import Likelihood
+from jgprior.models.process import Process
 
 
 class NoiseLevels(NamedTuple):
@@ -45,6 +48,8 @@ class Population(NamedTuple):
     """The likelihood's parameters, named as in its `parameters()`."""
     levels: NoiseLevels | None = None
     """None for one noise level."""
+    process: Process | None = None
+    """With one, each group's rows must be in the order of time."""
 
 
 class Outputs(NamedTuple):
@@ -56,6 +61,7 @@ class Outputs(NamedTuple):
     levels: NoiseLevels | None
     log_noise: Float[Any, "tiles tile"] | None = None
     """Added to `log_scale`."""
+    wander: Wander | None = None
 
     @classmethod
     def of(cls, populations: Population, rows: Rows) -> "Outputs":
@@ -67,7 +73,17 @@ class Outputs(NamedTuple):
         loadings = jnp.sum(x[..., None, None] * root.reshape(num_tiles, 1, num_inputs, -1, num_effects), axis=2)
         slopes = populations.levels and populations.levels.slopes
         log_noise = None if slopes is None else jnp.sum(x * rows.spread(slopes)[:, None], axis=-1)
-        return cls(base, loadings, populations.own, populations.levels, log_noise)
+        wander = populations.process and wander_of(rows.spread(populations.process), x)
+        return cls(base, loadings, populations.own, populations.levels, log_noise, wander)
+
+
+def wander_of(processes: Process, x: Float[Any, "tiles tile inputs"]) -> Wander:
+    """`processes` has one for each tile, and x its column of ones."""
+    is_time = np.arange(x.shape[-1]) == jnp.round(processes.clock)[:, None, None]
+    log_amplitudes = jnp.broadcast_to(processes.log_amplitudes[:, None], (*x.shape[:2], 2))
+    if processes.slopes is not None:
+        log_amplitudes += jnp.sum(x[..., None] * processes.slopes[:, None], axis=2)
+    return Wander(jnp.sum(x * is_time, axis=-1), log_amplitudes, processes.log_lengths)
 
 
 class Posteriors(NamedTuple):
@@ -86,7 +102,7 @@ class Posteriors(NamedTuple):
     bends: Float[Any, "tiles tile outputs outputs"] | None = None
     """The second derivatives of each row's weighted loss in its outputs, at the mode."""
     design: Float[Any, "tiles tile coefficients"] | None = None
-    """Under a curve, the outputs' slopes in the coefficients there. A linear model's are its inputs."""
+    """A linear model's is its inputs. A curve's is the outputs' slopes in the coefficients; over time it is whitened."""
 
     @classmethod
     def of_one_level(cls, log_evidence: Any, mode: Any, root: Any) -> "Posteriors":

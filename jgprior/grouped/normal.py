@@ -7,6 +7,8 @@ Divide each row by its noise. With residuals e from the population's mean, loadi
 If a group's noise and effects share an inverse-gamma factor with f degrees of freedom, the rows are a multivariate
 Student t. If the effects take only the power `tie` of that factor, then at each level the formula above holds with a
 ridge a = exp(2·(1 − tie)·level) in place of I, and Gauss–Hermite nodes integrate over the level.
+
+A process in time is part of the noise. Kalman's filter whitens the rows, and gives that noise's determinant.
 """
 
 import math
@@ -17,6 +19,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
+from jgprior.grouped.kalman import Filter
 from jgprior.grouped.model import Outputs, Posteriors
 from jgprior.grouped.rows import Rows
 from jgprior.inference.elimination import Elimination, solved, times
@@ -115,6 +118,13 @@ def posteriors(likelihood: Any, outputs: Outputs, rows: Rows) -> Posteriors:
     scales = jnp.sqrt(rows.weights) * jnp.exp(-log_noise) / rows.column
     loadings = outputs.loadings[:, :, 0] * scales[..., None]
     residuals = (rows.y - outputs.base[..., 0]) * scales
+    design = None
+    if outputs.wander is not None:
+        kalman = Filter.of(outputs.wander, (scales * jnp.exp(rows.spread(log_scale))[:, None])[..., None, None], rows)
+        whitened = kalman.whiten(jnp.concatenate([loadings, residuals[..., None]], axis=-1)[:, :, None])[:, :, 0]
+        loadings, residuals = whitened[..., :-1], whitened[..., -1]
+        constant += rows.total(kalman.log_determinants) / 2
+        design, scales = kalman.whiten((rows.x * scales[..., None])[:, :, None])[:, :, 0], jnp.ones_like(scales)
 
     gram = rows.total(jnp.sum(loadings[..., None] * loadings[..., None, :], axis=1))
     pull = rows.total(jnp.sum(loadings * residuals[..., None], axis=1))
@@ -129,4 +139,4 @@ def posteriors(likelihood: Any, outputs: Outputs, rows: Rows) -> Posteriors:
         groups = solution.over_levels(outputs.levels.freedom, outputs.levels.tie)
     precision = jnp.sum(jnp.exp(groups.log_weights - 2 * groups.level), axis=1)
     bends = scales**2 * rows.spread(precision)[:, None]
-    return groups._replace(log_evidence=groups.log_evidence - constant, bends=bends[..., None, None])
+    return groups._replace(log_evidence=groups.log_evidence - constant, bends=bends[..., None, None], design=design)

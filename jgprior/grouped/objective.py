@@ -74,6 +74,7 @@ class Objective:
         diagonal[places.diagonal.start :] += np.concatenate(coordinates.rough_curvature(vector, by_effect))
         diagonal[places.own] += self.evidence.total_weight
         diagonal[places.levels] += self.evidence.num_groups / 4
+        diagonal[places.process] += self.evidence.total_weight / 20
         mean_block = basis.T @ survey.mean_curvature @ basis + np.diag(diagonal[places.mean])
         scales = np.sqrt(np.abs(np.diag(mean_block)) + 1e-300)
         head = len(vector) if len(vector) - len(scales) <= MAX_PROBED else places.lower.start

@@ -37,7 +37,7 @@ class Part(NamedTuple):
     doubts: Float[Any, "components coefficients doubts"]
     """Of the flattened mean."""
     member: Member | None = None
-    """A flexible prior's, whose network adds inputs."""
+    """Where a network adds inputs, or the target is warped."""
     curve: Curve | None = None
 
     def population(self, component: int) -> Population:
@@ -45,7 +45,7 @@ class Part(NamedTuple):
         return jax.tree.map(lambda leaf: leaf[component : component + 1], self.populations)
 
 
-def _stacked(populations: Sequence[Population]) -> Population:
+def _stacked(populations: Sequence[Any]) -> Any:
     return jax.tree.map(lambda *leaves: np.array(leaves), *populations)
 
 
@@ -115,6 +115,7 @@ def parts_of_prior(likelihood: Likelihood, members: Sequence[Member], curve: Cur
         grids = np.split(np.arange(len(gaussians.means)), np.flatnonzero(starts_anew) + 1)
         log_weights = np.array([np.logaddexp.reduce(gaussians.log_weights[grid]) for grid in grids])
         populations = _stacked([_one_population(likelihood, gaussians.take(grid)) for grid in grids])
+        populations = populations._replace(process=member.process and _stacked([member.process] * len(grids)))
         if curve is not None:  # its groups have one level of noise
             populations = populations._replace(levels=None)
         parts.append(
@@ -122,7 +123,7 @@ def parts_of_prior(likelihood: Likelihood, members: Sequence[Member], curve: Cur
                 log_weights,
                 populations,
                 np.zeros((len(grids), len(places), 0)),
-                None if member.warp is None else member,
+                None if member.is_plain else member,
                 curve,
             )
         )

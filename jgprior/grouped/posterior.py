@@ -8,17 +8,22 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jaxtyping import Float, Int
 
 from jgprior.errors import InputError
+from jgprior.grouped import series
 from jgprior.grouped.chunks import MAX_BYTES
 from jgprior.grouped.crossed import Crossed
 from jgprior.grouped.factor import Factor
 from jgprior.grouped.history import Batch, History
 from jgprior.grouped.parts import Part
 from jgprior.grouped.rows import Table
+from jgprior.grouped.series import Borrowed, Series
 from jgprior.grouped.states import States, states_of
+from jgprior.inference.linear import LinearRows
+from jgprior.inference.updating import on_own_scale
 from jgprior.models.likelihoods import Likelihood
 
 _LEAST_DRAWS = 10
@@ -51,6 +56,8 @@ class OneFactor:
     """For each part, with the evidence less that of `learned_from`. The last group is unseen, so its code is −1."""
     learned_from: tuple[np.ndarray, ...]
     """For each part, the ln evidence of the groups' first rows, if the populations were learned from them."""
+    history: History
+    """A process in time is worked out from the rows, where a prediction needs it."""
 
     @classmethod
     def of(cls, likelihood: Likelihood, parts: Sequence[Part], history: History, *, is_learned: bool) -> "OneFactor":
@@ -61,7 +68,7 @@ class OneFactor:
         for each, own in zip(states, learned_from, strict=True):
             each.log_evidence[:-1] -= own
             each.log_evidence[-1] = 0
-        first = cls(likelihood, tuple(parts), tuple(states), learned_from)
+        first = cls(likelihood, tuple(parts), tuple(states), learned_from, history)
         return first.updated(history, Batch.joined(*history.later)) if history.later else first
 
     def updated(self, history: History, added: Batch) -> "OneFactor":
@@ -77,7 +84,7 @@ class OneFactor:
             states.append(States._make(leaf.take(kept, axis=0) for leaf in old))
             for leaf, values in zip(states[-1], fresh, strict=True):
                 leaf[touched] = values
-        return dataclasses.replace(self, states=tuple(states))
+        return dataclasses.replace(self, states=tuple(states), history=history)
 
     @property
     def log_evidence(self) -> float:
@@ -101,6 +108,24 @@ class OneFactor:
         shares = np.exp(self.parts[0].log_weights + states.log_evidence - states.log_evidence.max(1, keepdims=True))
         weights = np.exp(states.draw_log_weights) * (shares / shares.sum(1, keepdims=True))[..., None]
         return int(np.sum(~(np.sum(weights**2, axis=(1, 2)) < 1 / _LEAST_DRAWS)))
+
+    def borrowed(self, rows: LinearRows, codes: Int[Any, "rows 1"]) -> list[Borrowed | None]:
+        """For each part that has a process."""
+        if all(part.populations.process is None for part in self.parts):
+            return [None] * len(self.parts)
+        batch = self.history.of_groups(np.unique(codes))
+        own = LinearRows.of(*batch[:-1])
+
+        def of_part(part: Part) -> Borrowed:
+            member, component = part.member, part.log_weights.argmax()
+            seen, network = (
+                (own, (None, 0)) if member is None else (on_own_scale(member, own)[0], (member.warp, member.num_known))
+            )
+            population = jax.tree.map(lambda leaf: leaf[component], part.populations)
+            both = Series.of(seen, batch.codes[:, 0], *network), Series.of(rows, codes[:, 0], *network)
+            return series.borrowed(self.likelihood, population, *both)
+
+        return [None if part.populations.process is None else of_part(part) for part in self.parts]
 
     def means(self, codes: Int[Any, "rows 1"]) -> list[tuple[np.ndarray, np.ndarray]]:
         """For each part, just the `log_evidence` and the `mean` of `at`."""
@@ -159,6 +184,9 @@ class SeveralFactors:
         return (
             0 if all(each.converged for each in self.components) else int(self.components[0].factor.pattern.counts[0])
         )
+
+    def borrowed(self, rows: LinearRows, codes: Int[Any, "rows factors"]) -> list[Borrowed | None]:
+        return [None]
 
     def _gathered(self, name: str, places: np.ndarray) -> np.ndarray:
         return np.stack([getattr(each, name)[places.T] for each in self.components], axis=1)

@@ -19,6 +19,7 @@ from jgprior.grouped import curve_draws, curved
 from jgprior.grouped.parts import Part
 from jgprior.grouped.posterior import Posterior
 from jgprior.grouped.rows import Table
+from jgprior.grouped.series import Borrowed
 from jgprior.grouped.states import States
 from jgprior.inference import predictive
 from jgprior.inference.linear import LinearRows, count_own
@@ -100,12 +101,16 @@ def _seen(part: Part, rows: LinearRows) -> tuple[LinearRows, np.ndarray]:
 
 
 def _moments(
-    likelihood: Likelihood, part: Part, states: States, rows: LinearRows, doubt: np.ndarray
+    likelihood: Likelihood, part: Part, states: States, rows: LinearRows, doubt: np.ndarray, borrowed: Borrowed | None
 ) -> tuple[Moments, LinearRows]:
     (seen, design), num_outputs, populations = _seen(part, rows), count_own(likelihood)[0], part.populations
-    base, loadings, doubts = (
-        _times(design, each, num_outputs) for each in (populations.mean[..., None], populations.root, part.doubts)
-    )
+    coefficients = populations.mean[..., None], populations.root, part.doubts
+    base, loadings, doubts = products = [_times(design, each, num_outputs) for each in coefficients]
+    if borrowed is not None:
+        seen, variance = borrowed.applied(likelihood, seen)
+        doubt = doubt + variance
+        for product, each in zip(products, coefficients, strict=True):
+            product -= borrowed.taken @ each.reshape(len(each), 1, borrowed.taken.shape[-1], each.shape[-1])
     moments = Moments.of(part, states, base[..., 0] + seen.offset, loadings, doubts)
     shared = moments.shared_covariance + doubt[:, None, None] * np.eye(num_outputs)
     return moments._replace(shared_covariance=shared), seen
@@ -185,17 +190,19 @@ def _when_linear(
     posterior: Posterior, rows: LinearRows, codes: np.ndarray, question: Any, doubt: np.ndarray
 ) -> Iterator[tuple[np.ndarray, Predictive]]:
     """Blocks of rows: their places, and their atoms."""
-    likelihood, parts = posterior.likelihood, posterior.parts
+    likelihood, parts, borrowed = posterior.likelihood, posterior.parts, posterior.borrowed(rows, codes)
     for block in _blocks(len(codes), _entries_a_row(posterior)):
         by_part = [
-            _moments(likelihood, part, states, rows.take(block), doubt[block])
-            for part, states in zip(parts, posterior.at(codes[block]), strict=True)
+            _moments(likelihood, part, states, rows.take(block), doubt[block], own and own.take(block))
+            for part, states, own in zip(parts, posterior.at(codes[block]), borrowed, strict=True)
         ]
         num_atoms = sum(moments.level[..., 0].size for moments, _ in by_part)
         for chosen, rule in _rules(likelihood, parts[0], *by_part[0], question):
             for some in (chosen[each] for each in _blocks(len(chosen), num_atoms * rule.nodes.size)):
                 mixtures = [
-                    moments.take(some).atoms(likelihood, part.populations.own, seen.take(some), rule)
+                    moments.take(some)
+                    .atoms(likelihood, part.populations.own, seen.take(some), rule)
+                    .unwarped(part.member and part.member.box_cox)
                     for part, (moments, seen) in zip(parts, by_part, strict=True)
                 ]
                 yield block.start + some, mixtures[0] if len(mixtures) == 1 else Predictive.joined(mixtures)
@@ -220,7 +227,7 @@ def ask(
 
 
 def mean_outputs(posterior: Posterior, rows: LinearRows, codes: Int[Any, "rows factors"]) -> Float[Any, "rows"]:
-    """For one output. It needs no covariance, and so is far quicker than `ask`."""
+    """For one output, no process and no warp. It needs no covariance, and so is far quicker than `ask`."""
     means = np.zeros(len(codes))
     for block in _blocks(len(codes), _entries_a_row(posterior)):
         log_weights, outputs = [], []

@@ -25,6 +25,7 @@ from jgprior.grouped.survey import Survey
 from jgprior.inference.linear import count_own
 from jgprior.models.curves import Curve
 from jgprior.models.likelihoods import Likelihood
+from jgprior.models.process import Process
 
 _START_SDS = 0.5, 0.2
 """Of an intercept and of a slope."""
@@ -69,6 +70,16 @@ class OtherFactor(NamedTuple):
     varying: Bool[Any, "inputs"]
 
 
+def _first_process(likelihood: Likelihood, table: Table, time: int) -> Process:
+    """Its lengths lie between a typical gap and a typical group's span."""
+    order = np.lexsort((table.x[:, time], table.groups))
+    gaps = np.diff(table.x[order, time]) * (np.diff(table.groups[order]) == 0)
+    spans = np.bincount(table.groups[order][1:], gaps)
+    length = math.sqrt(np.median(gaps[gaps > 0]) * np.median(spans[spans > 0]))
+    amplitude = 1.0 if likelihood.is_normal and has_noise(likelihood) else 0.3
+    return Process(np.log([amplitude, amplitude]), np.log([length, 2 * length]), np.asarray(1.0 + time))
+
+
 @dataclasses.dataclass(frozen=True)
 class Model:
     """Which coefficients there are, which of them vary, and where a search starts."""
@@ -93,12 +104,17 @@ class Model:
         noise_levels: bool,
         is_pool: bool = False,
         others: Sequence[OtherFactor] = (),
+        time: int | None = None,
     ) -> "Model":
-        """In a pool nothing varies, so its groups only divide the work. Several factors have one level of noise."""
+        """In a pool nothing varies, so its groups only divide the work. Several factors have one level of noise.
+
+        `time` is the place of the input along which each group wanders.
+        """
         moments, (num_outputs, num_own) = Moments.of(likelihood, table), count_own(likelihood)
         contrasts, whitening = class_contrasts(num_outputs), moments.whitening()
         effects = moments.whitening(moments.varies_within if varying is None else varying)[:, : 0 if is_pool else None]
         has_levels = noise_levels and has_noise(likelihood) and not (is_pool or others)
+        has_levels = has_levels and (time is None or likelihood.is_normal)
         by_factor = [effects, *(moments.whitening(other.varying) for other in others)]
         blocks = tuple(basis.shape[1] * contrasts.shape[1] for basis in by_factor) if others else ()
         if max(blocks, default=0) > MAX_FULL or sum(blocks) > MAX_DIAGONAL:
@@ -109,6 +125,9 @@ class Model:
         bases = np.kron(whitening, contrasts), np.kron(np.hstack(by_factor), contrasts)
         coordinates = Coordinates(likelihood, *bases, len(table.sizes), has_levels, blocks=blocks)
         coordinates = coordinates.with_bounded_evidence(table.sizes)
+        if time is not None:
+            process = _first_process(likelihood, table, time)
+            coordinates = dataclasses.replace(coordinates, process=process, is_process_free=True)
         mean, noise = moments.rough_fit(whitening)
         unit = (math.sqrt(moments.total[-1, -1]) or 1.0) if likelihood.is_location else 1.0
         own = np.zeros(num_own)
@@ -116,7 +135,7 @@ class Model:
         if likelihood.is_location and has_noise(likelihood):
             within = np.maximum(np.bincount(table.groups, table.weights) - effects.shape[1], 0).sum()
             is_noise_open = within - (whitening.shape[1] - effects.shape[1]) < _LEAST_SPARE_ROWS
-            own[0] = math.log(max(noise, is_noise_open * unit / 4) or unit)
+            own[0] = math.log(max(noise, is_noise_open * unit / 4) or unit) - (time is not None) * math.log(2)
         num_intercepts = contrasts.shape[1]
         sds = unit * np.where(ranks(coordinates.factor_of_effect) < num_intercepts, *_START_SDS)
         if (
@@ -150,6 +169,16 @@ def _laplace_bias(objective: Objective, state: optimum.State) -> float:
     return float(np.abs(np.array([*map(error, state.vector + steps)]) - error(state.vector)).max() / _BIAS_PROBE)
 
 
+def _given_the_process(model: Model, solution: Solution) -> Solution:
+    """A prior has one process, and σ may be known only together with it. So the doubt is that given the process."""
+    coordinates, left = solution.objective.coordinates.with_process_of(solution.vector)
+    density = model.density and model.density(coordinates)
+    objective = dataclasses.replace(solution.objective, coordinates=coordinates, density=density)
+    whitening = np.linalg.inv(solution.curvature.dense)[:, left[left < len(solution.curvature.dense)]]
+    curvature = Curvature(np.linalg.inv(np.linalg.qr(whitening, mode="r")), solution.curvature.diagonal)
+    return dataclasses.replace(solution, objective=objective, vector=solution.vector[left], curvature=curvature)
+
+
 def solve(model: Model, table: Table, num_nodes: int | None, max_steps: int, tick: Callable[[], Any]) -> Solution:
     coordinates, begin = model.coordinates, (model.mean, model.own, model.sds, _START_LEVEL_SPREAD)
     first = coordinates.populations(coordinates.vector(*begin)[None])
@@ -181,4 +210,5 @@ def solve(model: Model, table: Table, num_nodes: int | None, max_steps: int, tic
         num_nodes=objective.num_nodes,
         bias=bias if bias > optimum.allowed_bias(objective) else 0.0,
     )
-    return Solution(objective, state.vector, state.curvature, at_end, convergence)
+    solution = Solution(objective, state.vector, state.curvature, at_end, convergence)
+    return _given_the_process(model, solution) if coordinates.is_process_free else solution

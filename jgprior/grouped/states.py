@@ -16,10 +16,11 @@ from jgprior.grouped.chunks import Chunks
 from jgprior.grouped.model import Population, has_noise
 from jgprior.grouped.parts import Part
 from jgprior.grouped.rows import Table
+from jgprior.grouped.series import Series
 from jgprior.grouped.survey import Result
 from jgprior.inference.linear import LinearRows, count_own
 from jgprior.inference.quadrature import normal_rule
-from jgprior.inference.updating import seen_by
+from jgprior.inference.updating import on_own_scale
 from jgprior.models.likelihoods import Likelihood
 
 _LEVEL_NODES = 3
@@ -82,13 +83,19 @@ def _of_result(
 
 
 def _with_learned_inputs(likelihood: Likelihood, part: Part, table: Table) -> tuple[Table, Population]:
-    """A network's mean and noise become inputs too, whose coefficients are 1 in every group."""
+    """A network's mean, noise and amplitudes become inputs too, whose coefficients are 1 in every group."""
     assert part.member is not None
-    seen, populations = seen_by(part.member, LinearRows.of(*table[:-1])), part.populations
+    series = Series.of(LinearRows.of(*table[:-1]), table.groups, part.member.warp, part.member.num_known)
+    seen, populations, process = series.rows, part.populations, part.populations.process
     num_outputs, num_components = count_own(likelihood)[0], len(part.log_weights)
     is_noise_an_input = has_noise(likelihood) and not likelihood.is_normal
-    x = np.hstack([seen.x, seen.offset, *[seen.log_noise[:, None]] * is_noise_an_input])
-    fixed = np.eye(num_outputs + is_noise_an_input, num_outputs).reshape(-1, *likelihood.output_shape)
+    added = [
+        seen.offset,
+        *[series.log_amplitudes] * (process is not None),
+        *[seen.log_noise[:, None]] * is_noise_an_input,
+    ]
+    x = np.hstack([seen.x, *added])
+    fixed = np.eye(x.shape[1] - seen.x.shape[1], num_outputs).reshape(-1, *likelihood.output_shape)
     mean = np.concatenate([populations.mean, np.broadcast_to(fixed, (num_components, *fixed.shape))], axis=1)
     root = np.concatenate([populations.root, np.zeros((num_components, *fixed.shape, populations.root.shape[-1]))], 1)
     levels, column = populations.levels, table.column
@@ -96,12 +103,19 @@ def _with_learned_inputs(likelihood: Likelihood, part: Part, table: Table) -> tu
         levels = levels._replace(slopes=np.tile(np.eye(mean.shape[1])[-1], (num_components, 1)))
     elif levels is not None:
         column = column * np.exp(seen.log_noise)
-    return table._replace(x=x, column=column), Population(mean, root, populations.own, levels)
+    if process is not None:
+        slopes = np.eye(mean.shape[1], 2, -(1 + seen.x.shape[1] + num_outputs))
+        process = process._replace(slopes=np.tile(slopes, (num_components, 1, 1)))
+    return table._replace(x=x, column=column), Population(mean, root, populations.own, levels, process)
 
 
 def states_of(likelihood: Likelihood, part: Part, table: Table) -> States:
     """Of each group of one factor. A group's does not depend on which others the table has."""
+    log_slopes = np.zeros(len(table.sizes))
     if part.member is not None:
+        rows, by_row = on_own_scale(part.member, LinearRows.of(*table[:-1]))
+        table, log_slopes = table._replace(y=rows.y), np.bincount(table.groups, by_row)
+    if part.member is not None and part.member.warp is not None:
         table, populations = _with_learned_inputs(likelihood, part, table)
         part = Part(part.log_weights, populations, np.zeros((len(part.log_weights), populations.mean[0].size, 0)))
     chunks = Chunks(likelihood, table, part.population(0), intercept=part.curve is None, curve=part.curve)
@@ -112,12 +126,12 @@ def states_of(likelihood: Likelihood, part: Part, table: Table) -> States:
         population = jax.tree.map(lambda leaf: leaf[0], lane)
         results = chunks.results(lane, chunks.first_rule)
         states = States.joined(
-            [_of_result(likelihood, population, doubt, each, not chunks.has_quadrature) for each in results], 0
+            [_of_result(likelihood, population, doubt, each, chunks.is_exact) for each in results], 0
         )
         if part.curve is not None:
             log_weights = curve_draws.log_weights(
                 likelihood, part, component, table, states.mode[:, 0], states.covariance[:, 0]
             )
             states = states._replace(draw_log_weights=log_weights[:, None])
-        by_component.append(states)
+        by_component.append(states._replace(log_evidence=states.log_evidence + log_slopes[:, None]))
     return States.joined(by_component, 1)

@@ -13,11 +13,13 @@ _MAX_SCORED = 32
 
 
 class Windows(NamedTuple):
-    """Runs of a group's shuffled rows, which wrap around at its end."""
+    """Runs of a group's rows, which wrap around at its end."""
 
     group: Int[Any, "*windows"]
     offset: Int[Any, "*windows"]
     count: Int[Any, "*windows"]
+    stride: Int[Any, "*windows"]
+    """Through the rows in the order of time. 0 takes them one by one in their shuffled order."""
 
 
 class Shuffled(NamedTuple):
@@ -29,30 +31,42 @@ class Shuffled(NamedTuple):
     starts: Int[Any, "groups"]
     sizes: Int[Any, "groups"]
     folds: Int[Any, "groups"]
+    by_time: Int[Any, "rows"] | None = None
+    """Group after group too."""
 
     @classmethod
-    def of(cls, table: Table, rng: np.random.Generator) -> "Shuffled":
+    def of(cls, table: Table, rng: np.random.Generator, time: int | None = None) -> "Shuffled":
         # Sorted by their values first, so that the order in which the rows came changes nothing.
         keys = np.round(table.x @ rng.normal(size=table.x.shape[1]).astype(table.x.dtype), 4), table.column, table.y
         by_value, sizes = np.lexsort((*keys, table.groups)), table.sizes
         order = by_value[np.argsort(table.groups[by_value] + rng.random(len(by_value)) / 2)]
         folds = rng.permutation(len(sizes)) % min(NUM_FOLDS, len(sizes))
-        return cls(table, order, np.cumsum(sizes) - sizes, sizes, folds)
+        by_time = None if time is None else order[np.lexsort((table.x[order, time], table.groups[order]))]
+        return cls(table, order, np.cumsum(sizes) - sizes, sizes, folds, by_time)
 
     @property
     def num_folds(self) -> int:
         return int(self.folds.max()) + 1
 
     def _whole(self, groups: np.ndarray, rng: np.random.Generator) -> Windows:
-        return Windows(groups, rng.integers(self.sizes[groups]), self.sizes[groups])
+        return Windows(groups, rng.integers(self.sizes[groups]), self.sizes[groups], np.zeros_like(groups))
 
-    def training(self, groups: np.ndarray, shape: tuple[int, int], rng: np.random.Generator) -> Windows:
-        """[steps, groups]. Each of `groups` comes as often as any other, whatever its size."""
+    def training(self, groups: np.ndarray, shape: tuple[int, int], length: int, rng: np.random.Generator) -> Windows:
+        """[steps, groups]. Each of `groups` comes as often as any other, whatever its size.
+
+        Over time, the strides are spread evenly in their logarithm, so that a long series shows every length scale.
+        """
         passes = rng.permuted(np.tile(groups, (shape[0] * shape[1] // len(groups) + 1, 1)), axis=1)
-        return self._whole(passes.ravel()[: shape[0] * shape[1]].reshape(shape), rng)
+        whole = self._whole(passes.ravel()[: shape[0] * shape[1]].reshape(shape), rng)
+        if self.by_time is None:
+            return whole
+        return whole._replace(stride=((1 + np.maximum(whole.count // length, 1)) ** rng.random(shape)).astype(int))
 
     def held_out(self, n: int, count: int, rng: np.random.Generator) -> "HeldOut":
-        """`count` groups from each fold. Each shows n rows, or half if it has no more than n."""
+        """`count` groups from each fold. Each shows n rows, or half if it has no more than n.
+
+        Over time, half of them show their first rows, and are scored on rows from all the rest.
+        """
         chosen = []
         for fold in range(self.num_folds):
             own = np.flatnonzero(self.folds == fold)
@@ -60,18 +74,27 @@ class Shuffled(NamedTuple):
             chosen.append(np.resize(rng.permutation(own[is_large]), count))
         whole = self._whole(np.array(chosen), rng)
         shown = np.minimum(np.where(whole.count > n, n, whole.count // 2), MAX_SEEN)
-        scored = Windows(whole.group, whole.offset + shown, np.minimum(whole.count - shown, _MAX_SCORED))
+        if self.by_time is not None:
+            is_forecast = np.broadcast_to(np.arange(count) >= count // 2, shown.shape)
+            whole = whole._replace(offset=whole.offset * ~is_forecast, stride=is_forecast.astype(int))
+        stride = whole.stride * np.maximum((whole.count - shown) // _MAX_SCORED, 1)
+        scored = Windows(whole.group, whole.offset + shown, np.minimum(whole.count - shown, _MAX_SCORED), stride)
         return HeldOut(self, whole._replace(count=shown), scored)
 
     def places(self, windows: Windows, length: int) -> tuple[np.ndarray, np.ndarray]:
         """Of each window's first `length` rows in the table, and which of those are within its count."""
-        group, offset, count = (leaf[..., None] for leaf in windows)
+        group, offset, count, stride = (leaf[..., None] for leaf in windows)
         steps = np.arange(length)
-        return self.order[self.starts[group] + (offset + steps) % self.sizes[group]], steps < count
+        ranks = self.starts[group] + (offset + steps * np.maximum(stride, 1)) % self.sizes[group]
+        places = self.order[ranks] if self.by_time is None else np.where(stride, self.by_time[ranks], self.order[ranks])
+        return places, steps < count
 
-    def tiles(self, windows: Windows, length: int) -> Table:
-        """With a window's rows along a last axis, where padding has no weight."""
+    def tiles(self, windows: Windows, length: int, time: int | None = None) -> Table:
+        """With a window's rows along a last axis, in the order of any `time`. Padding has no weight."""
         places, is_real = self.places(windows, length)
+        if time is not None:
+            order = np.argsort(self.table.x[places, time], axis=-1, kind="stable")
+            places, is_real = (np.take_along_axis(leaf, order, -1) for leaf in (places, is_real))
         tiles = Table._make(leaf[places] for leaf in self.table)
         return tiles._replace(weights=tiles.weights * is_real)
 
@@ -86,6 +109,11 @@ class HeldOut(NamedTuple):
     def scored_rows(self, fold: int) -> tuple[np.ndarray, np.ndarray]:
         """Their places in the table, and which of the fold's windows each is from."""
         places, is_real = self.shuffled.places(Windows._make(leaf[fold] for leaf in self.scored), _MAX_SCORED)
+        return places[is_real], np.nonzero(is_real)[0]
+
+    def seen_rows(self, fold: int) -> tuple[np.ndarray, np.ndarray]:
+        """As `scored_rows`."""
+        places, is_real = self.shuffled.places(Windows._make(leaf[fold] for leaf in self.seen), MAX_SEEN)
         return places[is_real], np.nonzero(is_real)[0]
 
     @property

@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Float
 
 from jgprior.inference.linear import coefficient_places, count_own, own_parameters
+from jgprior.models.box_cox import BoxCox, WarpedNormal
 from jgprior.models.likelihoods import Likelihood
 from jgprior.models.likelihoods.base import special
 from jgprior.priors.gaussians import Gaussians, lower_root
@@ -52,6 +53,13 @@ class Predictive(NamedTuple):
             return self._replace(column=np.sqrt(self.column**2 + variance / scale**2))
         noise = (np.sqrt(variance)[..., None] * nodes[:, None]).reshape(self.outputs.shape)
         return self._replace(outputs=self.outputs + noise)
+
+    def unwarped(self, box_cox: BoxCox | None) -> "Predictive":
+        """From the scale on which the noise is normal, to the target's own."""
+        if box_cox is None:
+            return self
+        own = self.own | {"power": np.broadcast_to(box_cox.power, self.column.shape)}
+        return self._replace(likelihood=WarpedNormal(box_cox.amounts), own=own)
 
     def without_own_rows(self, y: np.ndarray, power: Any) -> "Predictive":
         """Leave-one-out by truncated importance sampling, for draws that saw each row's likelihood to this power."""
@@ -194,18 +202,31 @@ class Atoms(NamedTuple):
         return cls(log_weights, np.concatenate(thetas), np.concatenate(noise)[:, drawn:], components, leftover)
 
     def predictive(
-        self, likelihood: Likelihood, x: Any, column: Any, offset: Any = 0.0, log_noise: Any = 0.0, doubt: Any = 0.0
+        self,
+        likelihood: Likelihood,
+        x: Any,
+        column: Any,
+        offset: Any = 0.0,
+        log_noise: Any = 0.0,
+        doubt: Any = 0.0,
+        taken: Float[Any, "rows outputs coefficients"] | None = None,
     ) -> Predictive:
+        """`taken` times the flattened coefficients is subtracted from the outputs."""
         outputs, own = count_own(likelihood)
         design = np.column_stack([np.ones(len(x)), x])
-        found = np.tensordot(design, self.thetas[:, coefficient_places(likelihood, self.thetas.shape[1])], (1, 1))
-        found = (found.swapaxes(0, 1) + offset).reshape(len(self.thetas), len(x), *likelihood.output_shape)
+        coefficients = self.thetas[:, coefficient_places(likelihood, self.thetas.shape[1])]
+        values = np.tensordot(design, coefficients, (1, 1)).swapaxes(0, 1) + offset
+        if taken is not None:
+            values -= np.tensordot(coefficients.reshape(len(coefficients), -1), taken, (1, 2))
+        values = values.reshape(len(self.thetas), len(x), *likelihood.output_shape)
         parameters = own_parameters(likelihood, self.thetas[:, outputs : outputs + own])
-        predictive = Predictive.of(likelihood, self.log_weights, found, parameters, column, log_noise)
-        if self.leftover is None and not np.any(doubt):
+        predictive = Predictive.of(likelihood, self.log_weights, values, parameters, column, log_noise)
+        if self.leftover is not None:
+            design = design if taken is None else design - taken[:, 0]
+            doubt = doubt + np.sum((design @ self.leftover) ** 2, -1)[self.components]
+        elif not np.any(doubt):
             return predictive
-        variance = 0 if self.leftover is None else np.sum((design @ self.leftover) ** 2, -1)[self.components]
-        return predictive.widened(np.broadcast_to(variance + doubt, found.shape[:2]), self.nodes)
+        return predictive.widened(np.broadcast_to(doubt, values.shape[:2]), self.nodes)
 
 
 def lam_slopes(log_weights: np.ndarray, training: np.ndarray, test: np.ndarray) -> np.ndarray:

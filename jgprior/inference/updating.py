@@ -1,18 +1,19 @@
 """A table's rows as each member of a prior sees them, and the members' posteriors."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from jgprior._core.compiling import quick_jit
-from jgprior.errors import FitError
+from jgprior.errors import FitError, InputError
 from jgprior.inference.conjugate import Sums, conjugate
 from jgprior.inference.linear import Design, LinearRows, Site, coefficient_places, count_own, linear_like, site_at
 from jgprior.inference.linear_posterior import Approximation, checked, laplace
 from jgprior.models.likelihoods import Likelihood
-from jgprior.priors.features import NUM_FEATURES, Member, Warp, Warped
+from jgprior.priors.features import NUM_FEATURES, Member, Warp
 from jgprior.priors.gaussians import Gaussians, lower_root
 
 _NEGLIGIBLE = 1e-6
@@ -41,22 +42,34 @@ def centred_prior(
     return Member(Gaussians.independent(centre, spreads, like, log_weights))
 
 
-def warped(warp: Warp, x: np.ndarray) -> Warped:
+def in_blocks(compiled: Callable[[np.ndarray], Any], x: np.ndarray) -> Any:
+    """What a network makes of the rows."""
     size = 64 if len(x) <= 256 else 4096  # the only shapes that are compiled
     padded = np.zeros((max(1, -(-len(x) // size)) * size, x.shape[1]), np.float32)
     padded[: len(x)] = x
-    blocks = [_warped(warp, padded[start : start + size]) for start in range(0, len(padded), size)]
-    return Warped._make(np.concatenate(parts, dtype=float)[: len(x)] for parts in zip(*blocks, strict=True))
+    blocks = [compiled(padded[start : start + size]) for start in range(0, len(padded), size)]
+    return jax.tree.map(lambda *parts: np.concatenate(parts, dtype=float)[: len(x)], *blocks)
+
+
+def through(warp: Warp | None, num_known: int, rows: LinearRows) -> LinearRows:
+    """The learned inputs follow the `num_known` that the network reads, and precede any that a new table added."""
+    if warp is None:
+        return rows
+    inputs, offset, log_noise = in_blocks(lambda x: _warped(warp, x), rows.x[:, :num_known])
+    x = np.hstack([rows.x[:, :num_known], inputs[:, num_known:], rows.x[:, num_known:]])
+    return rows._replace(x=x, offset=offset, log_noise=rows.log_noise + log_noise)
 
 
 def seen_by(member: Member, rows: LinearRows) -> LinearRows:
-    """The learned inputs follow those that the network reads, and precede any that a new table added."""
-    if member.warp is None or member.projection is None:
-        return rows
-    known = len(member.projection) - 1
-    inputs, offset, log_noise = warped(member.warp, rows.x[:, :known])
-    x = np.hstack([rows.x[:, :known], inputs[:, known:], rows.x[:, known:]])
-    return rows._replace(x=x, offset=offset, log_noise=rows.log_noise + log_noise)
+    return through(member.warp, member.num_known, rows)
+
+
+def on_own_scale(member: Member, rows: LinearRows) -> tuple[LinearRows, np.ndarray]:
+    """With the targets that the member takes for normal; and what that adds to each row's weighted log-likelihood."""
+    if member.box_cox is None:
+        return rows, np.zeros(len(rows.y))
+    y, log_slopes = member.box_cox(rows.y)
+    return rows._replace(y=y), rows.weights * log_slopes
 
 
 def with_projection(member: Member, rows: LinearRows) -> Member:
@@ -102,9 +115,28 @@ def _is_conjugate(likelihood: Likelihood, tilt: float) -> bool:
     return likelihood.is_normal and "log_scale" in likelihood.parameters() and not tilt
 
 
-def _exactly(sums: Sums, prior: Gaussians, lam: float) -> Approximation:
+class MemberFit(NamedTuple):
+    approximation: Approximation
+    site: Callable[[], Site]
+
+
+def fit_sums(sums: Sums, prior: Gaussians, lam: float) -> MemberFit:
     posterior = conjugate(sums, prior, lam)
-    return Approximation(posterior, posterior.take(np.isfinite(posterior.log_weights)).mean, 0.0)
+    centre = posterior.take(np.isfinite(posterior.log_weights)).mean
+    return MemberFit(Approximation(posterior, centre, 0.0), lambda: sums.site_at(centre))
+
+
+def fit_member(
+    likelihood: Likelihood, member: Member, rows: LinearRows, lam: float, tilt: float, check: bool
+) -> MemberFit:
+    if member.process is not None:
+        raise InputError("This prior has a process in time, which only the estimators' own method can fit.")
+    if _is_conjugate(likelihood, tilt):
+        return fit_sums(Sums.of(seen_by(member, rows)), member.gaussians, lam)
+    design = Design.of(likelihood, seen_by(member, rows))
+    modes, is_exact = laplace(design, member.gaussians, lam, tilt), likelihood.is_normal and not tilt
+    approximation = checked(modes) if check and not is_exact else modes.approximation()
+    return MemberFit(approximation, lambda: site_at(design, approximation.centre))
 
 
 def update(
@@ -115,19 +147,16 @@ def update(
     tilt: float = 0.0,
     *,
     check: bool = True,
+    fit: Callable[..., MemberFit] = fit_member,
 ) -> Update:
     """The posterior: exact for normal noise, and otherwise Laplace's, or sampled where that fails its `check`."""
-    summaries: list[Any] = []
-    parts = []
+    parts, sites = [], []
     for member in prior:
-        if _is_conjugate(likelihood, tilt):
-            summaries.append(Sums.of(seen_by(member, rows)))
-            parts.append(_exactly(summaries[-1], member.gaussians, lam))
-        else:
-            summaries.append(Design.of(likelihood, seen_by(member, rows)))
-            modes = laplace(summaries[-1], member.gaussians, lam, tilt)
-            is_exact = likelihood.is_normal and not tilt
-            parts.append(checked(modes) if check and not is_exact else modes.approximation())
+        own_rows, log_slopes = on_own_scale(member, rows)
+        part, site = fit(likelihood, member, own_rows, lam, tilt, check)
+        log_weights = part.gaussians.log_weights + lam * log_slopes.sum()
+        parts.append(part._replace(gaussians=dataclasses.replace(part.gaussians, log_weights=log_weights)))
+        sites.append(site)
     totals = np.array([np.logaddexp.reduce(part.gaussians.log_weights) for part in parts])
     if not np.isfinite(total := np.logaddexp.reduce(totals)):
         raise FitError("The fit met a NaN or an infinity. Look for wild values, and check the likelihood.")
@@ -147,7 +176,5 @@ def update(
             "The posterior is far from a Gaussian, and could not be sampled well, so its intervals are rough. Use a "
             "narrower prior, or inference=nuts."
         )
-    summary, centre = summaries[best], parts[best].centre
-    site = summary.site_at(centre) if isinstance(summary, Sums) else site_at(summary, centre)
-    is_linear = len(prior) == 1 and prior[0].warp is None
-    return Update(tuple(members), problems, best, site, parts[0].draws if is_linear else None)
+    is_linear = len(prior) == 1 and prior[0].is_plain
+    return Update(tuple(members), problems, best, sites[best](), parts[0].draws if is_linear else None)

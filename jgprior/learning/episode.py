@@ -8,9 +8,9 @@ import numpy as np
 from jaxtyping import Float
 
 from jgprior._core.types import Scalar
-from jgprior.grouped.flexible import posteriors_of_tiles
 from jgprior.grouped.model import NoiseLevels, Population, has_noise
 from jgprior.grouped.rows import Table
+from jgprior.grouped.trained import posteriors_of_tiles
 from jgprior.priors.features import FeaturePrior
 
 

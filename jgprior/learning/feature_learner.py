@@ -11,12 +11,13 @@ from jgprior._core.types import Progress
 from jgprior.errors import InputError
 from jgprior.grouped.convergence import Convergence
 from jgprior.grouped.fitting import Fit
-from jgprior.grouped.flexible import as_feature_prior
 from jgprior.grouped.forecast import Forecast
 from jgprior.grouped.hyperprior import Hyperprior
 from jgprior.grouped.new_group import with_doubt
 from jgprior.grouped.rows import Table
-from jgprior.learning.from_groups import Iterate, Options, learn_from_groups
+from jgprior.grouped.trained import as_feature_prior
+from jgprior.learning.candidates import Iterate
+from jgprior.learning.from_groups import Options, learn_from_groups
 from jgprior.models.likelihoods import Likelihood
 from jgprior.priors.features import FeaturePrior
 
@@ -76,7 +77,7 @@ def learn_features(
     learned.solution.convergence.report()
     priors = [
         as_feature_prior(likelihood, learned.solution.population),
-        *(learned.flexible.priors if learned.flexible else ()),
+        *(result.prior for candidate in learned.candidates for result in candidate.results),
     ]
     return LearnedFeatures(
         tuple(with_doubt(prior, learned.solution, learned.doubt) for prior in priors[: len(learned.members)]),

@@ -2,10 +2,9 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from jaxtyping import Bool
 
@@ -14,25 +13,21 @@ from jgprior._core.precision import in_float64
 from jgprior._core.resuming import resumable
 from jgprior._core.types import Progress
 from jgprior.grouped import flexible, optimum
+from jgprior.grouped.coordinates import Coordinates
 from jgprior.grouped.doubt import Doubt, doubt_about
 from jgprior.grouped.forecast import Forecast, linear_forecast, without_each_fold
 from jgprior.grouped.hyperprior import Hyperprior
-from jgprior.grouped.new_group import prior_for_a_new_group, with_doubt
+from jgprior.grouped.new_group import prior_for_a_new_group
 from jgprior.grouped.rows import Table
 from jgprior.grouped.solution import Model, Solution, solve
+from jgprior.grouped.trained import as_feature_prior
 from jgprior.grouped.windows import HeldOut, Shuffled
 from jgprior.grouped.workers import threads
-from jgprior.inference.linear import LinearRows, linear_like
-from jgprior.inference.updating import with_projection
-from jgprior.learning import refits
+from jgprior.learning import candidates, refits
+from jgprior.learning.candidates import Candidate, Iterate
+from jgprior.models.box_cox import Amounts, BoxCox
 from jgprior.models.likelihoods import Likelihood
-from jgprior.priors.features import NUM_FEATURES, FeatureNetwork, FeaturePrior, Member
-
-Iterate = Callable[[Callable[[], Any], Callable[[Any, Any, Any], Any], int], Any]
-"""Runs `advance(state, begin, end)` from `start()` for a number of steps."""
-
-_LINEAR_SHARES = (0.1, 0.5, 0.9, 1.0)
-_SAMPLED_ROWS = 20_000
+from jgprior.priors.features import FeatureNetwork, Member
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,6 +46,11 @@ class Options:
     """Score no pooling and complete pooling too."""
     progress: Progress | None = None
     iterate: Iterate | None = None
+    time: int | None = None
+    """The place of the input along which each group wanders."""
+    amounts: Amounts | None = None
+    """Of a positive target, which a flexible prior may then warp."""
+    must_warp: bool = False
 
 
 class Scores(NamedTuple):
@@ -63,6 +63,8 @@ class Scores(NamedTuple):
     """Each weight that was tried, with its loss."""
     no_pooling: float | None = None
     complete_pooling: float | None = None
+    warped: float | None = None
+    """The flexible prior's, with a warp of the target."""
 
     def by_name(self, shift: float = 0.0) -> dict[str, float]:
         named = {name.replace("_", " "): value for name, value in self._asdict().items() if name != "tilts"}
@@ -70,18 +72,10 @@ class Scores(NamedTuple):
         return {name: float(loss + shift) for name, loss in named.items() if loss is not None}
 
 
-class Flexible(NamedTuple):
-    priors: tuple[FeaturePrior, ...]
-    without_each_fold: tuple[FeaturePrior, ...]
-    """The same, before their last steps. These are what held-out groups score."""
-    forecast: Forecast
-    overflowed: bool
-
-
 class GroupsPrior(NamedTuple):
     members: tuple[Member, ...]
     """The linear one, then any flexible ones. Their weights sum to 1."""
-    flexible: Flexible | None
+    candidates: tuple[Candidate, ...]
     solution: Solution
     doubt: Doubt
     tilt_weight: float
@@ -107,38 +101,28 @@ class Meter:
             self.progress(int(self.done), 100)
 
 
-def _descent(model: Model, coordinates: Any, vectors: np.ndarray, held: HeldOut, options: Options) -> flexible.Descent:
+def _descent(
+    coordinates: Coordinates, vectors: np.ndarray, held: HeldOut, options: Options, learns_power: bool = False
+) -> flexible.Descent:
     num_rows, num_inputs = held.shuffled.table.x.shape
     is_default = isinstance(options.network, str)
+    first = held.shuffled.num_folds * learns_power  # networks that start apart make a better mixture
     networks = [
-        FeatureNetwork(num_inputs, seed=[options.seed, fold]) if is_default else options.network
+        FeatureNetwork(num_inputs, seed=[options.seed, first + fold]) if is_default else options.network
         for fold in range(len(vectors))
     ]
     num_steps = options.num_steps or int(np.clip(num_rows // 25_000 * 500, 500, 4000))
-    return flexible.Descent.of(coordinates, vectors, networks, held, num_steps, options.seed)
+    return flexible.Descent.of(
+        coordinates, vectors, networks, held, num_steps, options.seed, options.amounts, learns_power=learns_power
+    )
 
 
-def _flexible(descent: flexible.Descent, options: Options, meter: Meter) -> Flexible:
-    def advance(state: flexible.State, begin: Any, end: Any) -> flexible.State:
-        for index in range(int(begin), int(end)):
-            state = descent.round(state, index)
-            meter.tick(1 / (flexible.NUM_ROUNDS - index + 1))
-        return state
-
-    iterate = options.iterate or (lambda *loop: resumable("flexible", (), *loop))
-    state = jax.tree.map(np.asarray, iterate(descent.start, advance, flexible.NUM_ROUNDS))
-    finished = descent.finished(state)
-    is_finite = np.isfinite(finished).all()
-    priors = tuple(map(descent.prior, finished if is_finite else state.best))
-    overflowed = bool(np.isinf(state.scores).any() or not is_finite)
-    return Flexible(priors, tuple(map(descent.prior, state.best)), descent.forecast(state.best), overflowed)
-
-
-def _flexible_members(priors: Sequence[FeaturePrior], solution: Solution, doubt: Doubt, table: Table) -> list[Member]:
-    some = slice(None, None, len(table.x) // _SAMPLED_ROWS + 1)
-    rows = LinearRows.of(table.x[some], table.y[some], table.column[some])
-    like = linear_like(priors[0].likelihood, table.x.shape[1] + NUM_FEATURES)
-    return [with_projection(with_doubt(prior, solution, doubt).member(like), rows) for prior in priors]
+def _mixture(linear: Member, flexible: Sequence[Member], amounts: Amounts | None) -> tuple[Member, ...]:
+    """If any member is warped, all are kept above zero. If none is, the target is left as it was."""
+    is_warped = any(member.box_cox is not None and member.box_cox.power != 1 for member in flexible)
+    if is_warped and amounts is not None:
+        return dataclasses.replace(linear, box_cox=BoxCox(np.ones(()), amounts)), *flexible
+    return linear, *(dataclasses.replace(member, box_cox=None) for member in flexible)
 
 
 @in_float64()
@@ -146,11 +130,11 @@ def learn_from_groups(likelihood: Likelihood, table: Table, hyperprior: Hyperpri
     """`table.x` is on a scale of about 1, as is a target that has units."""
     fold_rng, doubt_rng = np.random.default_rng(options.seed).spawn(2)
     meter, is_flexible = Meter(options.progress), options.network is not None
-    model = Model.of(likelihood, table, options.varying, hyperprior, True, options.is_pool)
-    shuffled = Shuffled.of(table, fold_rng)
+    model = Model.of(likelihood, table, options.varying, hyperprior, True, options.is_pool, time=options.time)
+    shuffled = Shuffled.of(table, fold_rng, options.time)
     held = shuffled.held_out(options.n, 128 if is_flexible and len(shuffled.sizes) > 128 else 32, fold_rng)
     if is_flexible:
-        blank = _descent(model, model.coordinates, np.zeros((1, model.coordinates.size)), held, options)
+        blank = _descent(model.coordinates, np.zeros((1, model.coordinates.size)), held, options)
         compiling = threads().submit(blank.compile)
 
     meter.stage(30 if is_flexible else 60)
@@ -160,33 +144,33 @@ def learn_from_groups(likelihood: Likelihood, table: Table, hyperprior: Hyperpri
     vectors = without_each_fold(solution, shuffled.folds)
     forecast = linear_forecast(solution, held, coordinates.populations(vectors))
     score = lambda forecast: float(np.nan_to_num(held.by_group(forecast.losses).mean(), nan=math.inf, posinf=math.inf))
-    members, scores = [Member(prior_for_a_new_group(solution, doubt))], Scores(score(forecast), score(forecast))
+    scores, learned, shares = Scores(score(forecast), score(forecast)), list[Candidate](), np.ones(1)
 
-    learned, share = None, 1.0
     if is_flexible:
         compiling.result()
-        meter.stage(99)
-        learned = _flexible(_descent(model, coordinates, vectors, held, options), options, meter)
-        # If no old group is linear, the rule of succession gives the chance that the next one is.
-        shares = min(1 / (len(shuffled.sizes) + 2), _LINEAR_SHARES[0]), *_LINEAR_SHARES
-        mixtures = {share: Forecast.mixed([forecast, learned.forecast], [share, 1 - share]) for share in shares}
-        share = min(mixtures, key=lambda share: score(mixtures[share]))
-        if share < 1:
-            forecast = mixtures[share]
-            members += _flexible_members(learned.priors, solution, doubt, table)
-        scores = scores._replace(chosen=score(forecast), flexible=score(learned.forecast))
-    weights = [share, *[(1 - share) / shuffled.num_folds] * (len(members) - 1)]
-    members = [
-        dataclasses.replace(each, gaussians=each.gaussians.weighted(w))
-        for each, w in zip(members, weights, strict=True)
-    ]
+        # A descent with a power has one more parameter, so it must not meet the checkpoint of one without.
+        name = "flexible" if options.amounts is None else "warped"
+        iterate = options.iterate or (lambda *loop: resumable(name, (), *loop))
+        kinds = ["flexible"] * (not options.must_warp) + ["warped"] * (options.amounts is not None)
+        for count, kind in enumerate(kinds, start=1):
+            meter.stage(50 + 49 * count / len(kinds))
+            descent = _descent(coordinates, vectors, held, options, learns_power=kind == "warped")
+            learned.append(Candidate.of(descent, iterate, meter.tick))
+            scores = scores._replace(**{kind: score(learned[-1].forecast)})  # type: ignore[arg-type]
+        forecasts = [forecast, *(each.forecast for each in learned)]
+        shares = candidates.best_shares(forecasts, len(shuffled.sizes), score, is_flexible=options.must_warp)
+        forecast = Forecast.mixed(forecasts, shares) if shares[0] < 1 else forecast
+        scores = scores._replace(chosen=score(forecast))
+    linear = Member(prior_for_a_new_group(solution, doubt).weighted(shares[0]), process=coordinates.process)
+    chosen = [(each, share) for each, share in zip(learned, shares[1:], strict=True) if share]
+    others = [member for each, share in chosen for member in each.members(share, solution, doubt, table)]
+    members = _mixture(linear, others, options.amounts)
 
     tilt_weight = float(options.tilt_weights[0])
     if len(options.tilt_weights) > 1:
-        linear = [flexible.as_feature_prior(likelihood, solution.objective.population(vector)) for vector in vectors]
-        tilt_weight, gains = refits.best_tilt(
-            held, learned.without_each_fold if learned and share < 0.5 else linear, options.tilt_weights
-        )
+        priors = [as_feature_prior(likelihood, solution.objective.population(vector)) for vector in vectors]
+        priors = [each.prior for each in learned[0].without_each_fold] if shares[0] < 0.5 else priors
+        tilt_weight, gains = refits.best_tilt(held, priors, options.tilt_weights)
         tilts = tuple((weight, scores.chosen - gain) for weight, gain in zip(options.tilt_weights, gains, strict=True))
         scores = scores._replace(tilts=tilts, chosen=dict(tilts)[tilt_weight])
     if options.compare:
@@ -194,4 +178,4 @@ def learn_from_groups(likelihood: Likelihood, table: Table, hyperprior: Hyperpri
         scores = scores._replace(no_pooling=score(forecast) + alone, complete_pooling=score(forecast) + pooled)
     meter.stage(100)
     meter.tick(1)
-    return GroupsPrior(tuple(members), learned, solution, doubt, tilt_weight, scores, held, forecast)
+    return GroupsPrior(members, tuple(learned), solution, doubt, tilt_weight, scores, held, forecast)

@@ -11,7 +11,9 @@ from jaxtyping import Array, Float
 
 from jgprior._core.types import Scalar, Theta
 from jgprior.errors import InputError
+from jgprior.models.box_cox import BoxCox
 from jgprior.models.likelihoods import Likelihood
+from jgprior.models.process import Process
 from jgprior.priors.gaussians import Gaussians, lower_root
 
 WIDTH = 32
@@ -59,26 +61,40 @@ class Warped(NamedTuple):
     log_noise: Float[Any, "n"]
 
 
+def _bounded(log_scale: Any) -> Any:
+    """A user's network may be unbounded, and a scale that runs away costs without limit."""
+    return 3 * jnp.tanh(log_scale / 3)
+
+
 class Warp(eqx.Module):
     """What a network adds to a linear model: more inputs, a mean, and a noise level for each row."""
 
     network: Any
     head: Float[Any, "width heads"]
+    amplitudes: Float[Any, "width 2"] | None = None
+    """A head for those of a process in time."""
 
     @classmethod
-    def start(cls, network: Any, num_inputs: int, num_outputs: int) -> "Warp":
+    def start(cls, network: Any, num_inputs: int, num_outputs: int, *, wanders: bool = False) -> "Warp":
         """One that adds nothing yet."""
         try:
             width = eqx.filter_eval_shape(lambda: network(jnp.zeros(num_inputs, jnp.float32))).size
         except (TypeError, ValueError, AttributeError) as error:
             raise InputError(f"The network must map one row of {num_inputs} inputs to an array: {error}") from None
-        return cls(network, np.zeros((width, NUM_FEATURES + num_outputs + 1), np.float32))
+        head = np.zeros((width, NUM_FEATURES + num_outputs + 1), np.float32)
+        return cls(network, head, np.zeros((width, 2), np.float32) if wanders else None)
+
+    def _hidden(self, x: Float[Array, "n inputs"]) -> Float[Array, "n width"]:
+        return jax.vmap(self.network)(x).reshape(len(x), -1)
+
+    def log_amplitudes(self, x: Float[Array, "n inputs"]) -> Float[Array, "n 2"]:
+        """What each row adds to those of the process."""
+        return _bounded(self._hidden(x) @ self.amplitudes)
 
     def __call__(self, x: Float[Array, "n inputs"]) -> Warped:
-        found = jax.vmap(self.network)(x).reshape(len(x), -1) @ self.head
-        features, offset, noise = jnp.split(found, [NUM_FEATURES, found.shape[1] - 1], axis=1)
-        # A user's network may be unbounded, and a noise level that runs away costs without limit.
-        return Warped(jnp.hstack([x, features]), offset, 3 * jnp.tanh(noise[:, 0] / 3))
+        heads = self._hidden(x) @ self.head
+        features, offset, noise = jnp.split(heads, [NUM_FEATURES, heads.shape[1] - 1], axis=1)
+        return Warped(jnp.hstack([x, features]), offset, _bounded(noise[:, 0]))
 
 
 class FeaturePrior(eqx.Module):
@@ -163,9 +179,25 @@ class Member(eqx.Module):
     warp: Warp | None = None
     projection: Float[Any, "coefficients learned"] | None = None
     """The least-squares fit, on the old rows, of the learned inputs and the learned mean by [1, x]."""
+    process: Process | None = None
+    box_cox: BoxCox | None = None
+    """If one member of a mixture has one, all do."""
+
+    @property
+    def is_plain(self) -> bool:
+        """Its Gaussians are all there is to it."""
+        return self.warp is None and self.process is None and self.box_cox is None
+
+    @property
+    def num_known(self) -> int:
+        """The inputs that its network reads."""
+        return 0 if self.projection is None else len(self.projection) - 1
 
 
 class FlexiblePrior(eqx.Module):
-    """A mixture of members, each with a network of its own or none. They share no θ, so it has no `log_prob`."""
+    """A mixture of members, each of which may have a network, a process in time and a warp of the target.
+
+    They share no θ, so it has no `log_prob`.
+    """
 
     members: tuple[Member, ...]

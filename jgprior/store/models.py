@@ -17,6 +17,8 @@ GROUPED_VERSION = 2
 """Of a model of all groups, which keeps its rows. A file has the lowest version that can hold it."""
 RAW_VERSION = 3
 """Of a model that reads its columns in their own units, as a curve does."""
+TIME_VERSION = 4
+"""Of a model with dates or durations, a process in time, or a warp of the target."""
 
 
 class StoredModel(NamedTuple):
@@ -67,8 +69,8 @@ def read_model(path: str | os.PathLike[str], trial: str | None = None) -> Stored
         kind, version = header["format"], header["format_version"]
     except (KeyError, TypeError, ValueError, RecursionError):
         raise InputError(f"{path} is neither a saved model nor a prior file. Give the --out of a fit.") from None
-    if kind == FORMAT and version not in (FORMAT_VERSION, GROUPED_VERSION, RAW_VERSION):
+    if kind == FORMAT and version not in (FORMAT_VERSION, GROUPED_VERSION, RAW_VERSION, TIME_VERSION):
         raise InputError(
-            f"{path} has format version {version}, but this release reads up to {RAW_VERSION}. Upgrade jgprior."
+            f"{path} has format version {version}, but this release reads up to {TIME_VERSION}. Upgrade jgprior."
         )
     return StoredModel(dict(header), arrays) if kind == FORMAT else None

@@ -20,6 +20,8 @@ OWN = {
     "student_t": {"log_scale": np.log(0.7), "log_tail": np.log(0.5)},
     "negative_binomial": {"log_scale": -np.log(2) / 2},
     "weibull": {"log_scale": -np.log(1.5)},
+    "lognormal": {"log_scale": np.log(0.7)},
+    "gamma": {"log_scale": -np.log(3) / 2},
     "ordinal": {"log_gaps": np.log([1, 1.5])},
 }
 
@@ -79,6 +81,8 @@ def test_a_weight_counts_as_copies(family):
         ("binomial", "y", 99),
         ("weibull", "y", 0),
         ("weibull", "extra", 2),
+        ("lognormal", "y", 0),
+        ("gamma", "y", -1),
         ("known errors", "extra", -1),
     ],
 )
@@ -146,7 +150,9 @@ def test_learned_priors_serve_new_groups(family):
         assert np.mean(excess) < allowed + 2 * stats.sem(excess)
 
 
-@pytest.mark.parametrize("name", ["student_t", "poisson", "negative_binomial", "binomial", "weibull"])
+@pytest.mark.parametrize(
+    "name", ["student_t", "poisson", "negative_binomial", "binomial", "weibull", "lognormal", "gamma"]
+)
 def test_quantiles_are_scipys(x64, name):
     family, rng = FAMILIES[name], np.random.default_rng(0)
     likelihood = likelihoods.named(name, None, family.role)

@@ -43,9 +43,10 @@ def accounted(
     how = "maximum likelihood" if solution.objective.density is None else how
     convergence = solution.convergence.with_later_steps(has_mixed=doubt.converged, overflowed=overflowed)
     kind = "curve's" if blank.curve else "flexible" if is_flexible else "linear"
+    over_time = f"over time, {blank.about.time!r}, " * (blank.about.time is not None)
     source = request.curve.source if request.curve else None
     record = Provenance(
-        description=f"a {kind} prior learned from {origin}, by {how}",
+        description=f"a {kind} prior {over_time}learned from {origin}, by {how}",
         jgprior=jgprior.__version__,
         likelihood=blank.likelihood_name,
         method="integration" if is_integrated else "descent",
@@ -53,6 +54,7 @@ def accounted(
         spread=float(np.median(doubt.intercept_sds) * blank.encoding.target.scale),
         overview=overview_of(blank, solution, doubt),
         curve=record_of(blank.curve, blank.encoding, blank.likelihood, source) if blank.curve else None,
+        time=blank.about.time,
         notes=(),
     )
     prior = CarriedPrior(None, blank.encoding, record=record, curve=blank.curve).with_members(members)

@@ -16,11 +16,13 @@ from jgprior.data.dataset import Dataset
 from jgprior.errors import InputError, suggest
 from jgprior.estimators.earlier.curves import under_curve
 from jgprior.estimators.fits.fitting import prepared
+from jgprior.estimators.inputs import clock
 from jgprior.estimators.inputs.curves import CurveRequest
 from jgprior.estimators.results.fitted import Fitted
 from jgprior.grouped.chunks import check_memory
 from jgprior.grouped.coordinates import rank_of
 from jgprior.grouped.hyperprior import Hyperprior
+from jgprior.grouped.model import has_noise
 from jgprior.inference.linear import count_own
 
 MAX_PARAMETERS = 1000
@@ -63,6 +65,9 @@ class Request:
     levels: Sequence[str] = ()
     seed: int = 0
     curve: CurveRequest | None = None
+    time: Any = None
+    time_origin: str = clock.ORIGINS[0]
+    warp: bool | Literal["auto"] = "auto"
 
     def __post_init__(self) -> None:
         counts: Any = {"n": self.n, "num_steps": self.num_steps, "num_draws": self.num_draws}
@@ -78,6 +83,24 @@ class Request:
             raise InputError(
                 "A curve is the whole of the mean, and sets the hyperprior's scales itself. Leave out flexible, "
                 "tilt_weight, center_scale and spread_scale."
+            )
+        self._check_time_and_warp()
+
+    def _check_time_and_warp(self) -> None:
+        if not isinstance(self.time, str | int | np.integer | None) or isinstance(self.time, bool):
+            raise InputError(f"`time` must name a column of X, but got {self.time!r:.60}.")
+        if not isinstance(self.time_origin, str) or self.time_origin not in clock.ORIGINS:
+            raise InputError(f"`time_origin` must be 'calendar' or 'first', but got {self.time_origin!r:.60}.")
+        if self.time is None and self.time_origin != Request.time_origin:
+            raise InputError("`time_origin` says where the time counts from, so name its column too, with `time`.")
+        if self.time is not None and (self.curve or self.tilt_weight):
+            raise InputError("`time` cannot go with a curve of your own, nor with a tilt. Leave out one of them.")
+        if not isinstance(self.warp, bool | str) or self.warp not in ("auto", True, False):
+            raise InputError(f"`warp` must be 'auto', True or False, but got {self.warp!r:.60}.")
+        if self.warp is True and (self.network is None or self.tilt_weight):
+            raise InputError(
+                "A warp is learned by a flexible prior with no tilt. Set flexible=True; or, for a linear model of "
+                "positive amounts, use the likelihood lognormal or gamma."
             )
 
     @property
@@ -130,6 +153,13 @@ class Plan(NamedTuple):
     warnings: list[str]
     labels: Sequence[str] | None = None
     """Of each code, unless the data's groups are the labels."""
+    may_warp: bool = False
+
+    @property
+    def time(self) -> int | None:
+        """The place of its feature."""
+        name = self.blank.about.time
+        return None if name is None else int(self.blank.encoding.features_of([name]).argmax())
 
     def group_of(self, row: int) -> str:
         if self.data.groups is None:
@@ -202,6 +232,41 @@ def varying_columns(data: Dataset, blank: Fitted, codes: np.ndarray, request: Re
     return tuple(name for name in blank.encoding.by_name if _varies_within(data.arrays[name], leaders))
 
 
+def _over_time(data: Dataset, blank: Fitted, kind: Kind, codes: np.ndarray, request: Request) -> tuple[Dataset, Fitted]:
+    if kind is not Kind.GROUPS:
+        raise InputError("`time` orders the rows within groups. Name their column too, with `groups` or --group.")
+    name, origins = clock.time_column(request.time, blank.encoding), None
+    clock.check_times(data, name)
+    if not _varies_within(data.arrays[name], _leaders(codes)):
+        raise InputError(
+            f"The time {name!r} is the same in all the rows of each group. Name a column that orders them."
+        )
+    if request.time_origin == "first":
+        origins = clock.first_times(data, name, codes)
+        data = clock.counted_from(data, name, origins[codes])
+        blank = prepared(data, request.likelihood, None, request.levels)[1]
+        blank = blank.but(encoding=clock.as_relative(blank.encoding, name))
+    return data, blank.but(
+        about=blank.about.but(time=name, origins=None if origins is None else tuple(origins.tolist()))
+    )
+
+
+def _may_warp(data: Dataset, blank: Fitted, request: Request) -> bool:
+    is_plain = blank.likelihood.is_normal and has_noise(blank.likelihood)
+    if request.warp is True and not is_plain:
+        raise InputError(
+            "A warp is for normal noise of an unknown size. Leave out `warp`, or the likelihood's keywords."
+        )
+    if request.warp is True and (is_low := data.target.to_numpy() <= 0).any():
+        raise InputError(
+            f"A warp is for amounts above 0, but {data.target.name!r} is {data.target.iloc[is_low.argmax()]:g} in "
+            f"{data.place(is_low.argmax())}. Leave out `warp`."
+        )
+    return bool(
+        request.warp and request.network is not None and not request.tilt_weight and is_plain and data.target.min() > 0
+    )
+
+
 def planned(data: Dataset, request: Request, *, has_checked_groups: bool = False) -> Plan:
     """With `has_checked_groups`, the data's groups are codes already."""
     data, blank, _ = prepared(data, request.likelihood, None, request.levels)
@@ -211,6 +276,8 @@ def planned(data: Dataset, request: Request, *, has_checked_groups: bool = False
             raise InputError("A curve's prior is learned from groups. Name their column, with `groups` or --group.")
         data, blank = under_curve(data, blank, request.curve)
     codes = np.asarray(data.groups) if has_checked_groups else _codes(data, kind, request)
+    if request.time is not None:
+        data, blank = _over_time(data, blank, kind, codes, request)
     num_groups, (outputs, own) = codes.max() + 1, count_own(blank.likelihood)
     if (size := outputs * (1 + blank.encoding.num_features) + own) > MAX_PARAMETERS:
         raise InputError(
@@ -226,7 +293,7 @@ def planned(data: Dataset, request: Request, *, has_checked_groups: bool = False
     rank = rank_of(num_varying, num_groups)
     check_memory(blank.likelihood, np.bincount(codes), 1 + blank.encoding.num_features, rank, np.float32().itemsize)
 
-    warnings = list(oddities.in_training(data, blank.encoding, not blank.likelihood.has_classes))
+    warnings = list(oddities.in_training(data, blank.encoding, not blank.likelihood.has_classes, time=blank.about.time))
     if kind is Kind.POOL and data.role == "exposure":
         warnings.append(
             f"With no group column, these {len(data):,} counts are taken as one pool, in which nothing differs between "
@@ -242,4 +309,4 @@ def planned(data: Dataset, request: Request, *, has_checked_groups: bool = False
         warnings.append(
             "The target is constant within every group, so one row of a new group all but settles its others."
         )
-    return Plan(data, blank, kind, codes, varying, warnings)
+    return Plan(data, blank, kind, codes, varying, warnings, may_warp=_may_warp(data, blank, request))

@@ -140,6 +140,8 @@ def _on_unused(blank: Fitted, request: Request, for_rows: Mapping[str, object]) 
         "flexible": request.network is not None,
         "likelihood": request.likelihood not in ("auto", blank.likelihood.name),
         "levels": tuple(request.levels) not in ((), blank.encoding.classes),
+        "time": request.time is not None,
+        "warp": request.warp != Request.warp,
         "tilt_weight": bool(request.tilt_weight),
         **{name: value is not None and name != blank.encoding.role for name, value in for_rows.items()},
     }

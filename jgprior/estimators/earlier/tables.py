@@ -12,6 +12,7 @@ from jgprior.data.dataset import Dataset
 from jgprior.estimators.earlier import curves
 from jgprior.estimators.earlier.accounts import accounted
 from jgprior.estimators.earlier.groups import Kind, Plan, Request, planned
+from jgprior.estimators.earlier.serial import on_serial_residuals
 from jgprior.estimators.fits import advice
 from jgprior.estimators.inputs.checksums import checksums
 from jgprior.estimators.inputs.curves import check_covariates
@@ -24,6 +25,7 @@ from jgprior.grouped.optimum import MAX_STEPS
 from jgprior.grouped.rows import Table
 from jgprior.grouped.solution import Model, OtherFactor, Solution, solve
 from jgprior.learning.from_groups import GroupsPrior, Meter, Options, learn_from_groups
+from jgprior.models.box_cox import Amounts
 from jgprior.priors.features import Member
 
 _MANY_GROUPS = 25
@@ -48,14 +50,21 @@ def _curves(plan: Plan, table: Table, learned: GroupsPrior) -> list[str]:
     )
 
 
+def _on_time(plan: Plan, solution: Solution, table: Table) -> list[str]:
+    is_plain = plan.kind is Kind.GROUPS and plan.blank.curve is None and not solution.objective.coordinates.blocks
+    return on_serial_residuals(plan.blank.encoding, solution, table) if is_plain and plan.time is None else []
+
+
 def _remarks(plan: Plan, learned: GroupsPrior) -> list[str]:
     remarks = []
-    if learned.flexible is not None:
+    if learned.candidates:
         remarks.append(
             "A flexible prior holds no rows, but one that was fitted to few rows may reveal something about them."
             if learned.members[1:]
             else "Held-out groups preferred the linear prior to the flexible one, so it is linear."
         )
+    if learned.members[0].box_cox is not None:
+        remarks.append("Held-out groups favoured a warp of the target, so all predictions are above 0.")
     return remarks + _on_doubt(plan, learned.solution, learned.doubt)
 
 
@@ -75,7 +84,7 @@ def _on_doubt(plan: Plan, solution: Solution, doubt: Doubt) -> list[str]:
 
 
 def _encoded(plan: Plan, request: Request) -> tuple[Table, Hyperprior]:
-    rows = linear_rows(plan.data, plan.blank.encoding, np.float64 if request.curve else None)
+    rows = linear_rows(plan.data, plan.blank.encoding, np.float64 if request.curve or plan.time is not None else None)
     intercept = float(np.average(plan.blank.likelihood.link(rows.y, rows.column), weights=rows.weights))
     return Table(rows.x, rows.y, rows.column, rows.weights, plan.codes), request.hyperprior(plan.blank, intercept)
 
@@ -101,7 +110,7 @@ def learn_by_plan(plan: Plan, request: Request, *, compare: bool = False, progre
         unused = advice.on_unused({"n": request.n != Request.n}, "no groups are held out under a curve")
         return solved._replace(warnings=solved.warnings + unused)
     blank, encoding, likelihood = plan.blank, plan.blank.encoding, plan.blank.likelihood
-    table, hyperprior = _encoded(plan, request)
+    (table, hyperprior), target = _encoded(plan, request), encoding.target
     options = Options(
         n=request.n,
         network=request.network,
@@ -113,13 +122,17 @@ def learn_by_plan(plan: Plan, request: Request, *, compare: bool = False, progre
         seed=request.seed,
         compare=compare,
         progress=progress,
+        time=plan.time,
+        amounts=Amounts.of(table.y, table.weights, -target.mean / target.scale) if plan.may_warp else None,
+        must_warp=request.warp is True,
     )
     learned = learn_from_groups(likelihood, table, hyperprior, options)
     solution, doubt = learned.solution, learned.doubt
 
-    overflowed = learned.flexible is not None and learned.flexible.overflowed
+    overflowed = any(candidate.overflowed for candidate in learned.candidates)
     prior, warnings = accounted(blank, learned.members, solution, doubt, request, plan.origin, overflowed)
     bends = _curves(plan, table, learned) if request.network is None else []
+    bends += _on_time(plan, solution, table)
     is_binary = getattr(likelihood, "log_odds", False)
     prior = _with_facts(prior, plan, table, solution, request).with_record(
         scores=learned.scores.by_name(float(np.log(encoding.target.scale))),
@@ -159,13 +172,16 @@ def solve_by_plan(
         plan = plan._replace(blank=blank)
     else:
         varying = blank.encoding.features_of(plan.varying)
-        model = Model.of(blank.likelihood, table, varying, None if is_ml else hyperprior, False, others=others)
+        model = Model.of(
+            blank.likelihood, table, varying, None if is_ml else hyperprior, False, others=others, time=plan.time
+        )
         solution = solve(model, table, None, max_steps, meter.tick)
     meter.stage(99)
     doubt = about_the_mean(solution, rng) if is_ml else doubt_about(solution, rng, request.num_draws)
-    members = [Member(prior_for_a_new_group(solution, doubt))]
+    members = [Member(prior_for_a_new_group(solution, doubt), process=solution.objective.coordinates.process)]
     prior, warnings = accounted(blank, members, solution, doubt, request, plan.origin)
     prior = _with_facts(prior, plan, table, solution, request).with_record(
         notes=tuple(_on_doubt(plan, solution, doubt))
     )
-    return Learned(prior, plan.warnings + warnings, _on_target(plan, request), plan, table, solution, doubt)
+    notes = [*_on_target(plan, request), *_on_time(plan, solution, table)]
+    return Learned(prior, plan.warnings + warnings, notes, plan, table, solution, doubt)

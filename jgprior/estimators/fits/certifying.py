@@ -211,7 +211,9 @@ def certify_table(
             fitted = dataclasses.replace(fitted, site=None)
         else:
             if carried and isinstance(carried.base, FlexiblePrior):
-                raise InputError("PAC-Bayes needs a linear prior. For a flexible one, use the method hold_out.")
+                raise InputError(
+                    "PAC-Bayes needs a linear prior. For a flexible one or one over time, use the method hold_out."
+                )
             if carried and risk.name == "error" and (error := carried.record.held_out_error) is not None:
                 plan = dataclasses.replace(
                     plan, certifier=dataclasses.replace(plan.certifier, expected_risk=np.asarray(error))

@@ -19,6 +19,7 @@ from jgprior.errors import InputError
 from jgprior.estimators.fits import defaults, incomplete
 from jgprior.estimators.fits.conflict import conflicts
 from jgprior.estimators.fits.curves import fit_under_curve
+from jgprior.estimators.inputs import clock
 from jgprior.estimators.inputs.setting import (
     check_rows,
     check_weights,
@@ -30,11 +31,12 @@ from jgprior.estimators.inputs.setting import (
 )
 from jgprior.estimators.records import PRIOR_WORDS, About, PriorKind
 from jgprior.estimators.results.carried import CarriedPrior
-from jgprior.estimators.results.fitted import Fitted, named_draws
+from jgprior.estimators.results.fitted import WITHOUT_WARP, Fitted, named_draws, not_positive
 from jgprior.estimators.results.terms import doubts
+from jgprior.grouped.series_update import update
 from jgprior.inference import predictive
 from jgprior.inference.linear import Design, LinearRows, Site, count_own, linear_like, ridge_path
-from jgprior.inference.updating import Update, centred_prior, update
+from jgprior.inference.updating import Update, centred_prior
 from jgprior.models.likelihoods import Likelihood
 from jgprior.priors.features import Member
 from jgprior.priors.gaussians import Gaussians
@@ -93,9 +95,10 @@ def _averaged_modes(
     return found, with_fit, float(strengths[best])
 
 
-def _updated(blank: Fitted, posterior: Update) -> Fitted:
+def _updated(blank: Fitted, posterior: Update, rows: LinearRows, lam: float) -> Fitted:
     if posterior.draws is None:
-        return blank.with_results(members=posterior.members)
+        series = rows._replace(weights=lam * rows.weights) if blank.about.time else None
+        return blank.with_results(members=posterior.members, series=series)
     some = posterior.draws[:: len(posterior.draws) // _defaults.NUM_AVERAGED + 1]
     fitted = blank.with_results(members=posterior.members)
     shuffled = fitted.generator(0).permutation(some)  # or else two fits' draws would rise and fall together
@@ -108,7 +111,7 @@ def _discount(
     """By the prior's slopes and noise, and then by the group's own."""
     first = incomplete.discount(prior.without_rows(), data, rows, missing)
     posterior = update(prior.template.likelihood, prior.members, first.applied(rows), lam, check=False)
-    return incomplete.discount(_updated(prior.template, posterior), data, rows, missing)
+    return incomplete.discount(_updated(prior.template, posterior, rows.take(slice(0)), lam), data, rows, missing)
 
 
 def _endless(fitted: Fitted, rows: LinearRows) -> list[str]:
@@ -180,7 +183,8 @@ def check_against_prior(
     """Warnings of a shift in the inputs and of a conflict in the coefficients. `found` is the update, if at hand."""
     if prior.encoding is None or not len(data):
         return []
-    warnings, likelihood = list(oddities.shifts(data, prior.encoding)), adapted.template.likelihood
+    warnings = [*oddities.shifts(data, prior.encoding), *on_lost_warp(data, prior, adapted)]
+    likelihood = adapted.template.likelihood
     for column in (adapted.encoding or prior.encoding).columns[len(prior.encoding.columns) :]:
         new = "was constant" if column.levels is None else f"never had {', '.join(map(repr, column.levels[:5]))}"
         warnings.append(
@@ -204,6 +208,22 @@ def on_gaps_taken_as_average(data: Dataset, blank: Fitted) -> list[str]:
     ] * bool(missing)
 
 
+def _counted(data: Dataset, blank: Fitted) -> tuple[Dataset, tuple[float, ...] | None]:
+    """And the group's first time, if its time counts from that."""
+    counted, name = blank.counted(data), blank.encoding.relative
+    weighty = data if data.weights is None else data.take(data.weights > 0)
+    if name is None or not len(weighty):
+        return counted, None
+    origin = float(weighty.arrays[name].min())
+    return clock.counted_from(data, name, origin), (origin,)
+
+
+def on_lost_warp(data: Dataset, prior: CarriedPrior, adapted: CarriedPrior) -> list[str]:
+    if not prior.is_warped or adapted.is_warped:
+        return []
+    return [f"{not_positive(data)} So only the part of the prior that has no warp is used. {WITHOUT_WARP}"]
+
+
 def fit_table(
     data: Dataset,
     likelihood: str = "auto",
@@ -218,7 +238,9 @@ def fit_table(
     """`prior` is None for the default, `wide`, or a carried one, whose λ holds unless `lam` is given."""
     original = prior.with_vague_component(vague) if isinstance(prior, CarriedPrior) else None
     data, blank, carried = prepared(data, likelihood, original, levels)
-    rows, family = linear_rows(data, blank.encoding, np.float64 if blank.curve else None), blank.likelihood
+    data, origins = _counted(data, blank)
+    dtype = np.float64 if blank.curve or blank.about.time else None
+    rows, family = linear_rows(data, blank.encoding, dtype), blank.likelihood
     folds = functools.cache(
         lambda: fold_weights(data, rows.y.astype(int) if family.has_classes else rows.y, _defaults.NUM_FOLDS, seed)
     )
@@ -260,15 +282,15 @@ def fit_table(
             wide = lambda: centred_prior(family, rows, defaults.WIDE_SCALE, defaults.WIDE_SCALE)
             members = carried.members if carried else [wide() if prior else shared_scale_prior(family, rows)]
             found = update(family, members, counted(rows), lam, tilt)
-            site = found.site if members[found.best].warp is None else None
-            fitted = _updated(blank, found).with_results(site=site, warnings=tuple(found.problems))
+            site = found.site if members[found.best].is_plain else None
+            fitted = _updated(blank, found, counted(rows), lam).with_results(site=site, warnings=tuple(found.problems))
             is_sampled = found.draws is not None
             how = "the exact posterior" if family.is_normal and not tilt else "Laplace's approximation"
             how = "sampling, since Laplace's approximation failed its check" if is_sampled else how
 
             def refitted(index: int) -> Fitted:
-                kept = rows._replace(weights=rows.weights - folds()[:, index])
-                return _updated(blank, update(family, members, counted(kept), lam, tilt, check=False))
+                kept = counted(rows._replace(weights=rows.weights - folds()[:, index]))
+                return _updated(blank, update(family, members, kept, lam, tilt, check=False), kept, lam)
 
             without_fold = None if is_sampled else refitted
 
@@ -283,7 +305,10 @@ def fit_table(
             f"With only {total:g} rows, the prior decides most of this fit. A prior from earlier data would help."
         )
     about = About(lam=lam, tilt_weight=tilt, prior_kind=kind, levels=tuple(levels) or None, curve=fitted.about.curve)
+    about = about.but(time=blank.about.time, origins=origins)
     fitted = dataclasses.replace(fitted, about=about, warnings=(*fitted.warnings, *warnings))
     fitted = described(fitted, data, words, how, known=original.encoding if original else None)
     notes = [f"{incomplete.described(missing)} Those rows count for less."] * bool(missing)
+    if fitted.is_flexible and original:
+        notes += oddities.far_values(data, original.template.encoding, is_flexible=True)
     return TableFit(fitted, data, rows, folds, without_fold, original, metrics, notes=tuple(notes))

@@ -98,7 +98,9 @@ def fit_by_method(
     make = lambda prior, weights=rows.weights: Posterior(model.loss, prior, batch, lam, weights=weights)
     if isinstance(prior, CarriedPrior):
         if isinstance(prior.base, FlexiblePrior):
-            raise InputError("A flexible prior has a solver of its own. Leave the method out, or learn a linear prior.")
+            raise InputError(
+                "A flexible prior, or one over time, has a solver of its own. Leave the method out, or learn a linear prior."
+            )
         chosen, init = prior.base, getattr(prior.base, "loc", init)
         if prior.tilt_weight:
             from jgprior.regularizers import JensenGap

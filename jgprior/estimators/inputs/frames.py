@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jgprior.data import frames, meanings
+from jgprior.data import dates, frames, meanings
 from jgprior.data.cells import match_names, tidy
-from jgprior.data.dataset import Dataset
+from jgprior.data.dataset import Dataset, Format
 from jgprior.data.encoding import Encoding
 from jgprior.data.factors import columns_in, named_factors
 from jgprior.data.spellings import as_text
@@ -88,6 +88,9 @@ def as_series(given: Any, name: str, count: int) -> pd.Series:
 
 
 def as_numbers(values: pd.Series) -> pd.Series:
+    """Durations are in days."""
+    if (days := dates.of_series(values)) is not None and days.format.days == "duration":
+        return pd.Series(days.values, values.index, name=values.name)
     try:
         found = values.astype(float)
     except (TypeError, ValueError) as error:
@@ -149,6 +152,8 @@ def text_columns(frame: pd.DataFrame) -> list[str]:
 def _has_classes(labels: pd.Series, likelihood: str, role: str | None) -> bool:
     if likelihood != "auto":
         return likelihoods.family_named(likelihood).has_classes
+    if labels.dtype.kind == "m":
+        return False
     return not role and (not frames.holds_numbers(labels) or meanings.are_classes(labels.to_numpy(float)))
 
 
@@ -207,6 +212,7 @@ def training_data(
         naming = naming.but(classes=labelled(levels) | seen)
     else:
         target = as_numbers(labels)
+    day_formats: dict[str, Format] = {}
     if known:
         features, notes = frames.as_known(frame, known.by_name), _on_unknown_columns(frame, known)
         ignored = frames.typed(
@@ -214,11 +220,12 @@ def training_data(
         )
     else:
         declared = {tidy(str(name)) for name, dtype in frame.dtypes.items() if isinstance(dtype, pd.CategoricalDtype)}
+        frame, day_formats = frames.with_days(frame)
         features, ignored, notes = frames.usable(
-            frames.typed(frame), declared, judges(count, groups) if judges else slice(None)
+            frames.typed(frame), declared | set(day_formats), judges(count, groups) if judges else slice(None)
         )
     frames.check_finite(features)
-    formats = frames.declared_formats(features)
+    formats = frames.declared_formats(features) | day_formats
     data = Dataset(
         features,
         target,

@@ -15,7 +15,7 @@ from jgprior.errors import InputError
 from jgprior.estimators.earlier.groups import Request
 from jgprior.estimators.earlier.tables import Learned, learn_by_plan, solve_by_plan
 from jgprior.estimators.fits import advice
-from jgprior.estimators.fits.fitting import prepared
+from jgprior.estimators.fits.fitting import on_lost_warp, prepared
 from jgprior.estimators.mixed.design import Design, designed, empty_factors, with_weight
 from jgprior.estimators.mixed.residuals import on_residuals
 from jgprior.estimators.mixed.updating import updated
@@ -66,6 +66,7 @@ def _of_learned(design: Design, grouping: Grouping, progress: Progress | None) -
         rows=len(plan.data),
         weight=plan.data.total_weight,
         prior=f"a {kind} population learned from these rows",
+        origins=blank.about.origins,
         notes=plan.data.notes,
         advice=tuple(dict.fromkeys([*learned.advice, *prior.notes, *on_residuals(fit)])),
     )
@@ -73,11 +74,15 @@ def _of_learned(design: Design, grouping: Grouping, progress: Progress | None) -
     return fit.but(about=about, warnings=warnings, grouping=fit.grouping.but(log_evidence=log_evidence))
 
 
-def _on_unused_with(prior: CarriedPrior, grouping: Grouping, levels: Sequence[str]) -> list[str]:
+def _on_unused_with(prior: CarriedPrior, grouping: Grouping, request: Request) -> list[str]:
+    levels = request.levels
     given = {
         "varying": grouping.varying != "auto",
         "flexible": grouping.flexible,
         "start": grouping.start,
+        "time": request.time is not None and str(request.time) != prior.record.time,
+        "time_origin": request.time_origin != Request.time_origin and prior.template.encoding.relative is None,
+        "warp": grouping.warp is not None,
         "center_scale": grouping.center_scale,
         "spread_scale": grouping.spread_scale,
         "levels": levels and tuple(levels) != prior.template.encoding.classes,
@@ -116,14 +121,14 @@ def _of_held(
     adapted = check_held(data, factors, request.likelihood, prior.with_vague_component(request.vague))
     blank = adapted.without_rows()
     no_rows = Batch._make([np.zeros((0, blank.encoding.num_features)), *np.zeros((3, 0)), np.zeros((0, 1), int)])
-    warnings = _on_unused_with(prior, grouping, request.levels)
-    warnings += list(oddities.shifts(data, prior.template.encoding)) if len(data) else []
+    warnings = [*_on_unused_with(prior, grouping, request), *on_lost_warp(data, prior, adapted)]
     about = blank.about.but(rows=0, weight=0.0, prior=prior.description, prior_kind="carried", notes=data.notes)
     blank = dataclasses.replace(blank, about=about, warnings=tuple(warnings))
     fit = MixedFit.of(
         blank, factors=tuple(factors), history=History(no_rows), prior=adapted, part=None, grouping=grouping
     )
-    return updated(fit, data)
+    shifts = oddities.shifts(fit.counted(data), prior.template.encoding) if len(data) else ()
+    return updated(fit.but(warnings=(*fit.warnings, *shifts)), data)
 
 
 @in_float64()
@@ -148,6 +153,7 @@ def fit_groups(
         prior="held" if isinstance(prior, CarriedPrior) else "ml" if prior else None,
         varying=varying,
         flexible=request.network is not None,
+        warp=None if isinstance(request.warp, str) else request.warp,
         start=request.curve.start if request.curve else None,
         covariates=(request.curve.covariates or None) if request.curve else None,
         center_scale=request.center_scale,

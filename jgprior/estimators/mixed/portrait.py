@@ -1,5 +1,6 @@
 """A model of all groups as its report shows it, in plain JSON of a bounded size."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from jgprior._defaults import MASS
 from jgprior.data.encoding import Column
 from jgprior.estimators.fits.advice import curved_column
 from jgprior.estimators.mixed.residuals import quantile_residuals, some_rows
+from jgprior.estimators.results import pictures
 from jgprior.estimators.results.mixed import MixedFit
 from jgprior.estimators.results.terms import encoded
 from jgprior.grouped import prediction
@@ -100,6 +102,7 @@ def _curve(fit: MixedFit, column: Column, groups: dict[int, Batch]) -> dict[str,
     return {
         "input": column.name,
         "levels": levels,
+        "is_date": column.is_date,
         "population": line(everywhere, fit.encoding.average, -1),
         "groups": lines,
     }
@@ -112,6 +115,15 @@ def _curves(fit: MixedFit) -> list[dict[str, Any]]:
     main = sorted(usable, key=lambda column: -fit.about.doubts.get(column.name, 0))[:_MAX_INPUTS]
     groups = {group: fit.history.of_groups(np.array([group])) for group in (_shown_groups(fit) if main else ())}
     return [_curve(fit, column, groups) for column in main]
+
+
+def _forecasts(fit: MixedFit) -> list[dict[str, Any]]:
+    drawn = []
+    for group in _shown_groups(fit) if fit.about.time and len(fit.factors[0].labels) else ():
+        rows = pictures.in_time_order(fit, LinearRows.of(*fit.history.of_groups(np.array([group]))[:-1]))
+        ask = functools.partial(fit.ask_groups, np.array(group))
+        drawn.append(pictures.series_picture(fit, ask, fit.factors[0].shown[group], rows))
+    return drawn
 
 
 def _checks(fit: MixedFit) -> dict[str, Any]:
@@ -135,7 +147,7 @@ def portrait(fit: MixedFit) -> dict[str, Any]:
         "likelihood": fit.likelihood.name,
         "factors": {factor.name: len(factor.labels) for factor in fit.factors},
         "later_rows": sum(len(batch.y) for batch in fit.history.later) * bool(len(fit.history.first.y)),
-        "is_flexible": any(member.warp is not None for member in fit.prior.members),
+        "is_flexible": fit.is_flexible,
         "has_curve": fit.curve is not None,
         "effects": fit.summary(MASS).to_dict("index"),
         "spread": fit.spread(MASS).to_dict("records"),
@@ -144,5 +156,7 @@ def portrait(fit: MixedFit) -> dict[str, Any]:
         "rankings": _rankings(fit.group_summary(MASS)),
         "outcome": _outcome_name(fit),
         "curves": _curves(fit),
+        "profiles": pictures.profile_pictures(fit.of_one_group),
+        "forecasts": _forecasts(fit),
         "checks": _checks(fit),
     }

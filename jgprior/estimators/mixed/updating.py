@@ -9,12 +9,14 @@ import numpy as np
 from jgprior._core.precision import in_float64
 from jgprior.data import oddities
 from jgprior.data.dataset import Dataset
+from jgprior.errors import InputError
+from jgprior.estimators.inputs import clock
 from jgprior.estimators.inputs.curves import check_covariates
 from jgprior.estimators.inputs.setting import check_rows, linear_rows
 from jgprior.estimators.mixed.design import on_look_alikes, with_groups_of, with_weight
 from jgprior.estimators.mixed.residuals import quantile_residuals
 from jgprior.estimators.records import Drift
-from jgprior.estimators.results.fitted import Fitted
+from jgprior.estimators.results.fitted import Fitted, not_positive
 from jgprior.estimators.results.mixed import MixedFit
 from jgprior.grouped.history import Batch
 
@@ -79,6 +81,21 @@ def _on_enough(fit: MixedFit) -> list[str]:
     ] * is_enough
 
 
+def _counted(fit: MixedFit, data: Dataset, groups: np.ndarray) -> tuple[Dataset, tuple[float, ...] | None]:
+    """And every group's first time, if the time counts from that."""
+    if fit.about.time is not None:
+        clock.check_times(data, fit.about.time)
+    if (name := fit.encoding.relative) is None:
+        return data, None
+    origins = clock.first_times(data, name, groups, fit.about.origins or ())
+    if (is_early := data.arrays[name] < origins[groups]).any():
+        raise InputError(
+            f"In {data.place(is_early.argmax())}, {name!r} lies before its group's first row, from which the time "
+            "counts. Correct it, or fit all the rows again."
+        )
+    return clock.counted_from(data, name, origins[groups]), tuple(origins.tolist())
+
+
 @in_float64()
 def updated(fit: MixedFit, data: Dataset) -> MixedFit:
     """A new model with these rows too. Its advice is about this update; `fit` is left as it was."""
@@ -87,6 +104,9 @@ def updated(fit: MixedFit, data: Dataset) -> MixedFit:
         return fit
     check_rows(data, fit.likelihood)
     factors, codes = with_groups_of(fit.factors, data)
+    if fit.is_warped and (data.target <= 0).any():
+        raise InputError(f"{not_positive(data)} Correct it, or fit all the rows again.")
+    data, origins = _counted(fit, data, codes[:, 0])
     batch = Batch(*linear_rows(data, fit.encoding)[:4], codes)
     history = fit.history.extended(batch)
     surprises, far = Fitted.cautions(fit, data)
@@ -106,4 +126,4 @@ def updated(fit: MixedFit, data: Dataset) -> MixedFit:
     warnings = dict.fromkeys([*fit.warnings, *new.problems(), *wild, *alike])
     notes = (*surprises, *far, *_on_drift(new), *_on_enough(new))
     about = fit.about.but(rows=(fit.about.rows or 0) + len(data), weight=(fit.about.weight or 0) + data.total_weight)
-    return new.but(about=about.but(advice=notes), warnings=tuple(warnings))
+    return new.but(about=about.but(advice=notes, origins=origins), warnings=tuple(warnings))

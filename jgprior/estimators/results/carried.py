@@ -21,6 +21,7 @@ from jgprior.data.encoding import MAX_LEVELS, Column, Encoding
 from jgprior.errors import InputError
 from jgprior.estimators.inputs.frames import announce
 from jgprior.estimators.records import About, Overview, Provenance
+from jgprior.estimators.results import pictures
 from jgprior.estimators.results.fitted import LINEAR, Fitted
 from jgprior.estimators.results.overview import as_frame, overview_without_doubt
 from jgprior.estimators.results.stored_curves import WITHOUT_CODE, curve_of
@@ -216,7 +217,8 @@ class CarriedPrior:
         if described["name"] == "auto" and described["args"] and self.likelihood_name == "auto":
             classes = len(self.encoding.classes or ())
             described = described | {"name": "softmax" if classes > 2 else "logistic" if classes else "linear"}
-        return Fitted(self.encoding, self.likelihood_name, described=described, curve=self.curve)
+        about = About(time=self.record.time)
+        return Fitted(self.encoding, self.likelihood_name, described=described, curve=self.curve, about=about)
 
     @functools.cached_property
     def members(self) -> tuple[Member, ...]:
@@ -231,7 +233,7 @@ class CarriedPrior:
         return () if found is None else (Member(found),)
 
     def with_members(self, members: Any, **changes: Any) -> "CarriedPrior":
-        is_linear = all(member.warp is None for member in members)
+        is_linear = all(member.is_plain for member in members)
         base = (
             Gaussians.joined([member.gaussians for member in members]) if is_linear else FlexiblePrior(tuple(members))
         )
@@ -260,7 +262,10 @@ class CarriedPrior:
             from jgprior.learning import with_vague_component
 
             return dataclasses.replace(learned, base=with_vague_component(learned.base, weight), record=record)
-        vague = Member(_vague_beside(learned.without_rows()).weighted(weight))
+        linear = learned.members[0]
+        vague = Member(
+            _vague_beside(learned.without_rows()).weighted(weight), None, None, linear.process, linear.box_cox
+        )
         return learned.with_members([*_with_total(learned.members, 1 - weight), vague], record=record)
 
     def with_worth(self, information: np.ndarray) -> "CarriedPrior":
@@ -270,7 +275,18 @@ class CarriedPrior:
 
     def for_table(self, data: Dataset) -> "CarriedPrior":
         """With the table's own name for the likelihood's column, and vague about whatever is new in it."""
-        return self._with_column_of(data)._with_novelties(data)
+        return self._with_column_of(data)._with_novelties(data)._with_support_for(data)
+
+    @property
+    def is_warped(self) -> bool:
+        return isinstance(self.base, FlexiblePrior) and self.members[0].box_cox is not None
+
+    def _with_support_for(self, data: Dataset) -> "CarriedPrior":
+        """A target of zero or less rules the warp out, which leaves the members that were learned without it."""
+        if not (self.is_warped and data.target.dtype.kind == "f" and (data.target <= 0).any()):
+            return self
+        kept = [dataclasses.replace(m, box_cox=None) for m in self.members if m.box_cox and m.box_cox.power == 1]
+        return self.with_members(_with_total(kept, 1.0))
 
     def _with_column_of(self, data: Dataset) -> "CarriedPrior":
         encoding = self.encoding
@@ -301,7 +317,7 @@ class CarriedPrior:
             return dataclasses.replace(self.template, thetas=thetas)
         found = dataclasses.replace(self.template, members=self.members)
         by_column = doubts(found.encoding, found.likelihood, found.coefficients()) if self.curve is None else {}
-        about = About(doubts=by_column, curve=self.record.curve).named_as(self.record)
+        about = About(doubts=by_column, curve=self.record.curve, time=self.record.time).named_as(self.record)
         return dataclasses.replace(found, about=about)
 
     @property
@@ -309,7 +325,7 @@ class CarriedPrior:
         return self.record.overview or overview_without_doubt(self.without_rows())
 
     def summary(self, mass: float = _defaults.MASS, *, of: str | None = None) -> pd.DataFrame:
-        """Coefficients in the columns' own units. A flexible prior's are average slopes.
+        """Coefficients in the columns' own units. A flexible prior's are only average slopes: see `profile`.
 
         Args:
             of: `"new group"` gives the range of one new group's coefficients, which is mostly the spread between
@@ -324,9 +340,23 @@ class CarriedPrior:
         else:
             table = self.without_rows().summary(mass)
             pointer = 'For the population\'s effects, pass of="population"; of="new group" gives these with no note.'
+            pointer += " This prior bends, so read its curve with profile()." * any(each.warp for each in self.members)
             announce([], [f"{SUMMARIES['new group']} {pointer}"] * (of is None))
         table.attrs["shows"] = SUMMARIES[of or "new group"]
         return table
+
+    def profile(self, mass: float = _defaults.MASS) -> pd.DataFrame:
+        """A new group's curve along each numeric input, which describes a flexible prior as slopes cannot.
+
+        The other numbers are at their means, and the categories at their commonest. The columns are input, value, mean,
+        lower and upper; the interval is that of a new row. For classes, the mean is the chance of the last.
+        """
+        return pictures.profile(self.without_rows(), mass)
+
+    @property
+    def parameters(self) -> dict[str, float]:
+        """A typical group's noise, dispersion or shape; the sds and lengths of any process in time; any warp's power."""
+        return self.without_rows().parameters
 
     def sample(self, num: int, random_state: int | None = 0) -> pd.DataFrame:
         """The coefficients of `num` new groups, with the terms of `summary` as columns."""
@@ -353,8 +383,14 @@ class CarriedPrior:
             checksums=self.checksums,
             lam=float(self.lam),
             tilt_weight=float(self.tilt_weight),
-            **({"format_version": files.RAW_VERSION} if self.curve or (self.encoding and self.encoding.is_raw) else {}),
+            format_version=self._format_version,
         )
+
+    @property
+    def _format_version(self) -> int:
+        if self.record.time is not None or self.is_warped or (self.encoding and self.encoding.has_days):
+            return files.TIME_VERSION
+        return files.RAW_VERSION if self.curve or (self.encoding and self.encoding.is_raw) else files.FORMAT_VERSION
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """As a prior file, which holds no rows and no code."""

@@ -23,13 +23,16 @@ from jgprior.data import oddities
 from jgprior.data.dataset import Dataset
 from jgprior.data.encoding import Encoding
 from jgprior.errors import InputError
+from jgprior.estimators.inputs import clock
 from jgprior.estimators.inputs.curves import check_known
 from jgprior.estimators.inputs.frames import seed_of
 from jgprior.estimators.inputs.setting import build_model, likelihood_of
 from jgprior.estimators.records import About
+from jgprior.estimators.results.beyond import doubt_beyond
 from jgprior.estimators.results.stored_curves import WITHOUT_CODE, curve_of
-from jgprior.estimators.results.terms import Terms, readable_parameters
-from jgprior.grouped import curve_draws
+from jgprior.estimators.results.terms import Terms, readable_parameters, time_and_warp
+from jgprior.grouped import curve_draws, series_update
+from jgprior.grouped.series import Borrowed
 from jgprior.inference import predictive
 from jgprior.inference.linear import LinearRows, Site, linear_like
 from jgprior.inference.predictive import Atoms, Predictive
@@ -40,9 +43,10 @@ from jgprior.models.likelihoods import Likelihood
 from jgprior.priors import members as packing
 from jgprior.priors.features import Member
 from jgprior.priors.gaussians import Gaussians
-from jgprior.store.models import RAW_VERSION, StoredModel
+from jgprior.store.models import FORMAT_VERSION, RAW_VERSION, TIME_VERSION, StoredModel
 
 LINEAR: dict[str, Any] = {"name": "auto", "args": {}}
+WITHOUT_WARP = "If such values can occur, learn with warp=False (learn.warp=false)."
 _ATOMS = 512
 
 
@@ -50,6 +54,14 @@ _ATOMS = 512
 def _network_outputs(model: Conditional, thetas: Any, x: Any) -> Any:
     arrays, rest = eqx.partition(thetas, eqx.is_inexact_array)
     return jax.lax.map(lambda each: model.outputs(eqx.combine(each, rest), x), arrays, batch_size=16)
+
+
+def not_positive(data: Dataset) -> str:
+    row = int(np.argmax(data.target <= 0))
+    return (
+        f"In {data.place(row)}, {data.target.name!r} is {data.target.iloc[row]:g}, but the old groups had only amounts "
+        "above 0, and the learned warp allows no others."
+    )
 
 
 def flat_draws(named: dict[str, np.ndarray]) -> np.ndarray:
@@ -81,6 +93,8 @@ class Fitted:
     warnings: tuple[str, ...] = ()
     curve: Curve | None = None
     """With one, θ is laid out as a linear model's, but holds the curve's coefficients."""
+    series: LinearRows | None = None
+    """The rows, weighted by λ, if a process in time follows them."""
 
     @functools.cached_property
     def model(self) -> Any:
@@ -140,7 +154,14 @@ class Fitted:
     def _atoms(self) -> list[tuple[Member | None, Atoms]]:
         return self.atoms()
 
-    def predictive(self, rows: LinearRows, doubt: Any = 0.0, atoms: Any = None) -> Predictive:
+    def _borrowed(self, rows: LinearRows, atoms: Any) -> list[Borrowed | None]:
+        """For each member's atoms."""
+        return [
+            member and member.process and series_update.borrowed(self.likelihood, member, self.series, rows)
+            for member, _ in atoms
+        ]
+
+    def predictive(self, rows: LinearRows, doubt: Any = 0.0, atoms: Any = None, borrowed: Any = None) -> Predictive:
         likelihood = self.likelihood
         if self.curve is not None:
             ((_, draws),) = atoms or self._atoms
@@ -150,10 +171,14 @@ class Fitted:
             outputs = np.asarray(_network_outputs(self.model, from_named(named, self._like, 1), rows.x))
             own = {name: named[name] for name in likelihood.parameters()}
             return Predictive.of(likelihood, np.zeros(len(outputs)), outputs, own, rows.column)
-        parts = []
-        for member, each in atoms or self._atoms:
+        parts, atoms = [], atoms or self._atoms
+        for (member, each), own in zip(atoms, borrowed or self._borrowed(rows, atoms), strict=True):
             seen = rows if member is None else seen_by(member, rows)
-            parts.append(each.predictive(likelihood, seen.x, seen.column, seen.offset, seen.log_noise, doubt))
+            seen, variance = (seen, 0.0) if own is None else own.applied(likelihood, seen)
+            part = each.predictive(
+                likelihood, seen.x, seen.column, seen.offset, seen.log_noise, doubt + variance, own and own.taken
+            )
+            parts.append(part.unwarped(member and member.box_cox))
         return parts[0] if len(parts) == 1 else Predictive.joined(parts)
 
     def _doubt(self, data: Dataset) -> np.ndarray:
@@ -167,29 +192,78 @@ class Fitted:
                 total += variance * (count + 1) / (count - 1) * ((column.codes(data.arrays[name]) < 0) & ~missing)
         return total
 
+    @property
+    def mixture(self) -> tuple[Member, ...]:
+        """The members whose form a prediction takes."""
+        return self.members
+
+    @property
+    def of_one_group(self) -> "Fitted":
+        """What predicts rows that name no group."""
+        return self
+
+    @property
+    def is_flexible(self) -> bool:
+        return any(member.warp is not None for member in self.mixture)
+
+    @property
+    def is_warped(self) -> bool:
+        return any(member.box_cox is not None for member in self.mixture)
+
+    @property
+    def _followed(self) -> np.ndarray | None:
+        return self.series and self.series.x
+
+    def _doubt_beyond(self, x: np.ndarray) -> Any:
+        if not self.is_flexible:
+            return 0.0
+        return doubt_beyond(
+            self.likelihood, self.mixture, self.encoding, x, self._followed if self.about.time else None
+        )
+
+    def _group_numbers(self, data: Dataset) -> np.ndarray:
+        """The known groups come first."""
+        return np.zeros(len(data), int)
+
+    def counted(self, data: Dataset) -> Dataset:
+        """With its times checked, and counted as the model counts them. An unknown group starts at its first row here."""
+        if self.about.time is not None:
+            clock.check_times(data, self.about.time)
+        if (name := self.encoding.relative) is None or data.is_counted:
+            return data
+        groups = self._group_numbers(data)
+        return clock.counted_from(data, name, clock.first_times(data, name, groups, self.about.origins or ())[groups])
+
     def _blocks(self, data: Dataset) -> Iterator[tuple[slice, Dataset]]:
         if not len(data):
             raise InputError("There are no rows to predict for.")
-        for start in range(0, len(data), size := 8 * predictive.MANY_ROWS):
+        # Each block costs a pass over any series, so it is at least as long.
+        size, data = max(8 * predictive.MANY_ROWS, len(self.series.y) if self.series else 0), self.counted(data)
+        for start in range(0, len(data), size):
             yield (rows := slice(start, start + size)), data if len(data) <= size else data.take(rows)
 
-    def ask(self, data: Dataset, question: Any, values: Any = None) -> np.ndarray:
+    @in_float64()
+    def ask_encoded(
+        self, rows: LinearRows, question: Any, values: Any = None, doubt: Any = 0.0, *, doubts_beyond: bool = True
+    ) -> np.ndarray:
+        doubt = np.broadcast_to(doubt + (self._doubt_beyond(rows.x) if doubts_beyond else 0), len(rows.x))
+        answers, borrowed = [], self._borrowed(rows, self._atoms) if self.about.time else []
+        for start in range(0, len(rows.x), predictive.MANY_ROWS):
+            block = slice(start, start + predictive.MANY_ROWS)
+            mixture = self.predictive(
+                rows.take(block), doubt[block], None, [own and own.take(block) for own in borrowed]
+            )
+            answers.append(mixture.ask(question, None if values is None else values[block]))
+        return np.concatenate(answers)
+
+    def ask(self, data: Dataset, question: Any, values: Any = None, *, doubts_beyond: bool = True) -> np.ndarray:
         """A question to each row's predictive distribution, in the model's own scale."""
-        found = []
-        with in_float64():
-            for rows, part in self._blocks(data):
-                linear = LinearRows.of(
-                    self.encoding.inputs(part.features), np.zeros(len(part)), self.encoding.extras(part)
-                )
-                doubt, given = self._doubt(part), None if values is None else np.asarray(values[rows], float)
-                for start in range(0, len(part), predictive.MANY_ROWS):
-                    block = slice(start, start + predictive.MANY_ROWS)
-                    found.append(
-                        self.predictive(linear.take(block), doubt[block]).ask(
-                            question, None if given is None else given[block]
-                        )
-                    )
-        return np.concatenate(found)
+        answers = []
+        for rows, part in self._blocks(data):
+            linear = LinearRows.of(self.encoding.inputs(part.features), np.zeros(len(part)), self.encoding.extras(part))
+            given = None if values is None else np.asarray(values[rows], float)
+            answers.append(self.ask_encoded(linear, question, given, self._doubt(part), doubts_beyond=doubts_beyond))
+        return np.concatenate(answers)
 
     def _by_own_model(self, data: Dataset) -> Any:
         from jgprior.inference import predict
@@ -227,15 +301,18 @@ class Fitted:
         return self._floored(np.concatenate(found))
 
     def mean_and_sd(self, data: Dataset) -> tuple[np.ndarray, np.ndarray]:
-        mean, sd = (
-            self.ask(data, predictive.mean_and_sd).T
-            if isinstance(self.model, Conditional)
-            else self._by_own_model(data)[1:]
-        )
-        return mean * self.encoding.target.scale + self.encoding.target.mean, sd * self.encoding.target.scale
+        if not isinstance(self.model, Conditional):
+            mean, sd = self._by_own_model(data)[1:]
+            return mean * self.encoding.target.scale + self.encoding.target.mean, sd * self.encoding.target.scale
+        mean, sd = self.ask(data, predictive.mean_and_sd).T * self.encoding.target.scale
+        return self.mean(data) if self.is_flexible else mean + self.encoding.target.mean, sd
 
     def mean(self, data: Dataset) -> np.ndarray:
-        return self.mean_and_sd(data)[0]
+        """Doubt beyond a flexible model's range is left out. On a logarithmic scale it would only drag the mean up."""
+        if not isinstance(self.model, Conditional):
+            return self.mean_and_sd(data)[0]
+        mean = self.ask(data, predictive.mean_and_sd, doubts_beyond=False)[:, 0]
+        return mean * self.encoding.target.scale + self.encoding.target.mean
 
     def interval(self, data: Dataset, mass: float) -> np.ndarray:
         """Central, from the predictive distribution's own quantiles. For ordered classes, their places."""
@@ -247,7 +324,8 @@ class Fitted:
             below = np.cumsum(self.probabilities(data), axis=1)[:, :-1]
             return np.column_stack([(below < level).sum(1) for level in levels])
         ends = [self.ask(data, predictive.quantile, np.full(len(data), level)) for level in levels]
-        return np.column_stack(ends) * target.scale + target.mean
+        interval = np.column_stack(ends) * target.scale + target.mean
+        return np.maximum(interval, np.finfo(float).tiny) if self.is_warped else interval  # but for rounding, it is
 
     def survival(self, data: Dataset, time: Any) -> np.ndarray:
         if not self.likelihood.is_censored:
@@ -273,7 +351,10 @@ class Fitted:
                 )
         if self.curve is not None:
             check_known(data, self.encoding)
-        return self.encoding.surprises(data.features), list(oddities.far_values(data, self.encoding))
+        far = list(oddities.far_values(self.counted(data), self.encoding, is_flexible=self.is_flexible))
+        if self.is_warped and data.target is not None and (data.target <= 0).any():
+            far.append(f"{not_positive(data)} Its loss is infinite. {WITHOUT_WARP}")
+        return self.encoding.surprises(data.features), far
 
     def coefficients(self) -> Gaussians:
         if not self.is_linear:
@@ -297,8 +378,9 @@ class Fitted:
 
     @property
     def parameters(self) -> dict[str, float]:
-        """The noise, dispersion or shape, at the posterior's centre."""
-        return readable_parameters(self.encoding, self.likelihood, self.coefficients().mean)
+        """The noise, dispersion or shape, at the posterior's centre; and those of any process in time or warp."""
+        own = readable_parameters(self.encoding, self.likelihood, self.coefficients().mean)
+        return own | time_and_warp(self.encoding, self.likelihood, self.mixture, self.about.time)
 
     @property
     def label_columns(self) -> list[str]:
@@ -328,6 +410,12 @@ class Fitted:
         rng = self.generator(seed)
         return self.coefficients().draws(count, rng) if self.members else rng.permutation(self._flat_thetas)[:count]
 
+    @property
+    def _format_version(self) -> int:
+        if self.about.time is not None or self.is_warped or self.encoding.has_days:
+            return TIME_VERSION
+        return RAW_VERSION if self.encoding.is_raw or self.curve is not None else FORMAT_VERSION
+
     def stored(self, prior_file: Mapping[str, Any] | None = None) -> StoredModel:
         """`prior_file` has the arrays of the carried prior that it was fitted under."""
         described, arrays = packing.pack(self.members)
@@ -339,11 +427,12 @@ class Fitted:
             "by_thetas": self.thetas is not None,
             "about": self.about.to_json(),
             "warnings": self.warnings,
-        } | ({"format_version": RAW_VERSION} if self.encoding.is_raw or self.curve is not None else {})
+        } | ({"format_version": self._format_version} if self._format_version > FORMAT_VERSION else {})
         parts = {
             "member": arrays,
             "carried": prior_file or {},
             "theta": self.thetas or {},
+            "series": self.series._asdict() if self.series else {},
             "site": self.site._asdict() if self.site else {},
             "randomised": {"centre": self.randomised.centre, "root": self.randomised.root} if self.randomised else {},
         }
@@ -369,6 +458,7 @@ class Fitted:
                 Gaussian(**under("randomised/")) if under("randomised/") else None,
                 About.from_json(header.get("about", {})),
                 tuple(header["warnings"]),
+                series=LinearRows(**under("series/")) if under("series/") else None,
             )
             if found.about.curve is not None:
                 likelihood = likelihood_of(found.likelihood_name, found.encoding)

@@ -26,8 +26,9 @@ from jgprior.grouped.model import NoiseLevels, Population
 from jgprior.grouped.parts import Part, parts_of_prior
 from jgprior.grouped.posterior import OneFactor, Posterior, SeveralFactors
 from jgprior.inference.linear import LinearRows, coefficient_places
+from jgprior.priors.features import Member
 from jgprior.priors.files import Archive
-from jgprior.priors.members import under
+from jgprior.priors.members import process_arrays, process_from, under
 from jgprior.store.models import GROUPED_VERSION, StoredModel
 
 _CELLS_AT_ONCE = 2**21
@@ -91,10 +92,27 @@ class MixedFit(Fitted):
     def label_columns(self) -> list[str]:
         return columns_in([factor.columns for factor in self.factors])
 
+    @property
+    def mixture(self) -> tuple[Member, ...]:
+        return self.prior.members
+
+    @property
+    def of_one_group(self) -> Fitted:
+        return self.prior.without_rows()
+
+    @property
+    def _followed(self) -> np.ndarray:
+        return self.history.rows.x
+
+    def _group_numbers(self, data: Dataset) -> np.ndarray:
+        codes = self.factors[0].codes(data.factors, apart=True)
+        return np.where(codes < 0, len(self.factors[0].labels) - 1 - codes, codes)
+
     def _encoded(self, data: Dataset) -> Iterator[tuple[slice, LinearRows, np.ndarray, np.ndarray]]:
         """In blocks: their places, their rows, their groups' codes, and the doubt that unknown inputs add."""
         if not len(data):
             raise InputError("There are no rows to predict for.")
+        data = self.counted(data)
         codes = np.column_stack([factor.codes(data.factors, apart=self.curve is not None) for factor in self.factors])
         for start in range(0, len(data), size := _CELLS_AT_ONCE // (self.encoding.num_features + 1)):
             part = data.take(rows := slice(start, start + size))
@@ -102,18 +120,33 @@ class MixedFit(Fitted):
             yield rows, LinearRows.of(x, np.zeros(len(part)), column), codes[rows], self._doubt(part)
 
     @in_float64()
-    def ask(self, data: Dataset, question: Any, values: Any = None) -> np.ndarray:
+    def ask_groups(
+        self,
+        codes: np.ndarray,
+        rows: LinearRows,
+        question: Any,
+        values: Any,
+        doubt: Any = 0.0,
+        *,
+        doubts_beyond: bool = True,
+    ) -> np.ndarray:
+        doubt = doubt + (self._doubt_beyond(rows.x) if doubts_beyond else 0)
+        return prediction.ask(
+            self.posterior, rows, np.broadcast_to(codes, (len(rows.x), len(self.factors))), question, values, doubt
+        )
+
+    def ask(self, data: Dataset, question: Any, values: Any = None, *, doubts_beyond: bool = True) -> np.ndarray:
         given = lambda rows: None if values is None else np.asarray(values[rows], float)
         return np.concatenate(
             [
-                prediction.ask(self.posterior, linear, codes, question, given(rows), doubt)
+                self.ask_groups(codes, linear, question, given(rows), doubt, doubts_beyond=doubts_beyond)
                 for rows, linear, codes, doubt in self._encoded(data)
             ]
         )
 
     @in_float64()
     def mean(self, data: Dataset) -> np.ndarray:
-        if not self.likelihood.is_location or self.curve is not None:
+        if not self.likelihood.is_location or self.curve is not None or self.about.time or self.is_warped:
             return super().mean(data)
         means = [prediction.mean_outputs(self.posterior, linear, codes) for _, linear, codes, _ in self._encoded(data)]
         return np.concatenate(means) * self.encoding.target.scale + self.encoding.target.mean
@@ -139,7 +172,7 @@ class MixedFit(Fitted):
             for factor, spread in zip(self.factors, self.overview.spreads, strict=False)
         ]
         table = pd.concat(frames, ignore_index=True).rename(columns={"mean": "sd"})
-        return table[["factor", "term", "sd", "lower", "upper"]]
+        return self.terms.with_units(table[["factor", "term", "sd", "lower", "upper"]].copy(), table.term)
 
     def correlations(self) -> pd.DataFrame:
         names = pd.Index(self.overview.spreads[0].names, name="term")
@@ -184,7 +217,10 @@ class MixedFit(Fitted):
         check_range("mass", mass, 0, 1, open_ends=True)
         if not len(self.factors[0].labels):
             return pd.DataFrame(columns=["factor", "group", "term", "mean", "sd", "lower", "upper"])
-        return pd.concat([self._own_coefficients(index, mass) for index in range(len(self.factors))], ignore_index=True)
+        table = pd.concat(
+            [self._own_coefficients(index, mass) for index in range(len(self.factors))], ignore_index=True
+        )
+        return self.terms.with_units(table, table.term)
 
     def stored(self, prior_file: Mapping[str, Any] | None = None) -> StoredModel:
         header, arrays = super().stored(self.prior.packed())
@@ -229,9 +265,9 @@ class MixedFit(Fitted):
 def _packed(part: Part | None) -> dict[str, np.ndarray]:
     if part is None:
         return {}
-    mean, root, own, levels = part.populations
+    mean, root, own, levels, process = part.populations
     arrays = {"log_weights": part.log_weights, "doubts": part.doubts, "mean": mean, "root": root}
-    arrays |= {f"own/{name}": value for name, value in own.items()}
+    arrays |= {f"own/{name}": value for name, value in own.items()} | process_arrays(process)
     return arrays | {f"levels/{name}": a for name, a in (levels._asdict() if levels else {}).items() if a is not None}
 
 
@@ -241,7 +277,7 @@ def _unpacked(arrays: Mapping[str, np.ndarray]) -> Part | None:
     levels = NoiseLevels(**under(arrays, "levels/")) if under(arrays, "levels/") else None
     part = Part(
         arrays["log_weights"],
-        Population(arrays["mean"], arrays["root"], under(arrays, "own/"), levels),
+        Population(arrays["mean"], arrays["root"], under(arrays, "own/"), levels, process_from(arrays)),
         arrays["doubts"],
     )
     if not all(len(leaf) == len(part.log_weights) and np.isfinite(leaf).all() for leaf in jax.tree.leaves(part)):

@@ -1,6 +1,7 @@
 """Coefficients in the columns' own units: the intercept, slopes, and contrasts with a first level."""
 
 import itertools
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,9 +10,12 @@ import pandas as pd
 from jgprior._core.checks import check_range
 from jgprior.data.encoding import Column, Encoding
 from jgprior.estimators.inputs.curves import term_names
-from jgprior.inference.linear import coefficient_places, count_own, own_parameters
+from jgprior.grouped.series import Series
+from jgprior.inference.linear import LinearRows, coefficient_places, count_own, own_parameters
 from jgprior.models.curves import Curve
 from jgprior.models.likelihoods import Likelihood, Normal
+from jgprior.models.process import TERMS
+from jgprior.priors.features import Member
 from jgprior.priors.gaussians import Gaussians
 
 
@@ -24,12 +28,25 @@ def encoded(encoding: Encoding, name: str, values: Any) -> np.ndarray:
     return found
 
 
+def _zero_of(column: Column) -> float:
+    """Where the intercept is taken. For a date that is the first day seen, and not 1970."""
+    return np.floor(column.range[0]) if column.is_date else 0.0
+
+
+def _units(encoding: Encoding) -> dict[str, str]:
+    """Of the terms that involve dates or durations."""
+    columns = [column for column in encoding.by_name.values() if column.format.days]
+    starts = [f"{column.name} = {column.shown(_zero_of(column))}" for column in columns if column.is_date]
+    starts += ["the group's first row"] * any(column.is_relative for column in columns)
+    return {column.name: "per day" for column in columns} | ({"intercept": f"at {', '.join(starts)}"} if starts else {})
+
+
 def _contrasts(encoding: Encoding, column: Column) -> tuple[np.ndarray, dict[str, np.ndarray]]:
     """The features at the column's zero or first level, and the change that each of its terms stands for."""
     if column.levels is None:
         step = column.scale or 1.0
         zero, middle, above, missing = encoded(
-            encoding, column.name, np.array([0, column.mean, column.mean + step, np.nan])
+            encoding, column.name, np.array([_zero_of(column), column.mean, column.mean + step, np.nan])
         )
         # Nothing is known about a constant column, so its coefficient is not zero but absent.
         terms, start = {column.name: (above - middle) / step} if column.scale else {}, middle
@@ -61,6 +78,7 @@ class Terms(NamedTuple):
     gaps: np.ndarray
     """For each term, which entries of θ are the logarithms of gaps to add."""
     likelihood: Likelihood
+    units: Mapping[str, str] = {}
 
     @classmethod
     def of(cls, encoding: Encoding, likelihood: Likelihood) -> "Terms":
@@ -86,7 +104,7 @@ class Terms(NamedTuple):
             flat = np.vstack([np.tile(-flat[0], (own + 1, 1)), flat[1:]])
             gaps, constants = np.zeros(flat.shape), np.zeros(len(names))
             gaps[: own + 1, 1 : own + 1] = np.tri(own + 1, own, -1)
-        return cls(names, flat, constants, gaps, likelihood)
+        return cls(names, flat, constants, gaps, likelihood, _units(encoding))
 
     @classmethod
     def of_curve(cls, curve: Curve, encoding: Encoding, likelihood: Likelihood) -> "Terms":
@@ -144,6 +162,12 @@ class Terms(NamedTuple):
             with np.errstate(over="ignore"):
                 for suffix, column in {"": "mean", "_lower": "lower", "_upper": "upper"}.items():
                     table[ratio + suffix] = np.where(is_slope, np.exp(table[column].to_numpy()), np.nan)
+        return self.with_units(table, table.index)
+
+    def with_units(self, table: pd.DataFrame, names: Any) -> pd.DataFrame:
+        """With a column `unit`, if any input is a date or a duration."""
+        if self.units:
+            table["unit"] = [self.units.get(name) or self.units.get(name.partition(": ")[2], "") for name in names]
         return table
 
 
@@ -153,6 +177,23 @@ def readable_parameters(encoding: Encoding, likelihood: Likelihood, theta: np.nd
     found = own_parameters(likelihood, theta[outputs : outputs + own])
     found |= {"log_scale": found["log_scale"] + np.log(encoding.target.scale)} if "log_scale" in found else {}
     return {name: float(value) for name, value in likelihood.readable(found).items()}
+
+
+def time_and_warp(
+    encoding: Encoding, likelihood: Likelihood, members: Sequence[Member], time: str | None
+) -> dict[str, float]:
+    """Of the weightiest members that have them: a process's sds and lengths at the average row, and a warp's power."""
+    by_weight, parameters = sorted(members, key=lambda member: -np.exp(member.gaussians.log_weights).sum()), {}
+    for member in [each for each in by_weight if each.process][:1]:
+        assert member.process is not None and time is not None
+        average = LinearRows.of(encoding.average[None], np.ones(1), np.ones(1))
+        log_sds = member.process.log_amplitudes + Series.of(average, 0, member.warp, member.num_known).log_amplitudes[0]
+        log_sds += member.gaussians.mean[1] if likelihood.is_normal and likelihood.parameters() else 0
+        for term, log_sd, log_length in zip(TERMS, log_sds, member.process.log_lengths, strict=True):
+            parameters[f"{term} process sd"] = float(np.exp(log_sd) * encoding.target.scale)
+            parameters[f"{term} process length"] = float(np.exp(log_length) * encoding.by_name[time].scale)
+    powers = [float(each.box_cox.power) for each in by_weight if each.box_cox and each.box_cox.power != 1]
+    return parameters | ({"warp power": float(np.mean(powers))} if powers else {})
 
 
 def doubts(encoding: Encoding, likelihood: Likelihood, found: Gaussians) -> dict[str, float]:

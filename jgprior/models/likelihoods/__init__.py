@@ -4,6 +4,8 @@ from jgprior.errors import InputError, suggest
 from jgprior.models.likelihoods.base import Likelihood
 from jgprior.models.likelihoods.binomial import Binomial
 from jgprior.models.likelihoods.classes import Classes
+from jgprior.models.likelihoods.gamma import Gamma
+from jgprior.models.likelihoods.lognormal import LogNormal
 from jgprior.models.likelihoods.negative_binomial import NegativeBinomial
 from jgprior.models.likelihoods.normal import KnownError, Normal
 from jgprior.models.likelihoods.ordinal import Ordinal
@@ -14,8 +16,10 @@ from jgprior.models.likelihoods.weibull import Weibull
 __all__ = [
     "Binomial",
     "Classes",
+    "Gamma",
     "KnownError",
     "Likelihood",
+    "LogNormal",
     "NegativeBinomial",
     "Normal",
     "Ordinal",
@@ -26,7 +30,8 @@ __all__ = [
 
 Gaussian = Normal
 FAMILIES: dict[str, type[Likelihood]] = {
-    family.name: family for family in (Classes, Ordinal, Normal, StudentT, Poisson, NegativeBinomial, Binomial, Weibull)
+    family.name: family
+    for family in (Classes, Ordinal, Normal, StudentT, Poisson, NegativeBinomial, Binomial, Weibull, LogNormal, Gamma)
 }
 
 

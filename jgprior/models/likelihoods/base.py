@@ -79,6 +79,10 @@ class Likelihood(eqx.Module):
     def distribution(self, theta: Theta, outputs: Outputs, column: Any = 1.0) -> Any:
         """As a NumPyro distribution."""
 
+    def expected_bend(self, theta: Theta) -> Any:
+        """The mean of the loss's second derivative in the output, if that can be negative and its mean is a constant."""
+        return None
+
     def probabilities(self, theta: Theta, outputs: Outputs) -> Outputs:
         raise InputError(f"The likelihood {self.name} has no classes.")
 
@@ -147,10 +151,14 @@ def softplus(z: Outputs) -> Outputs:
 softplus.defjvps(lambda tangent, _, z: tangent * jax.nn.sigmoid(z))
 
 
+def stirling(x: Any) -> Any:
+    """ln Γ(x) − (x − ½)·ln x + x − ½·ln 2π, to 1e-12 for x ≥ 10."""
+    return (1 / 12 - (1 / 360 - (1 / 1260 - x**-2 / 1680) * x**-2) * x**-2) / x
+
+
 def log_rising(y: Any, r: Any) -> Outputs:
     """ln[Γ(r + y) / (Γ(r)·rʸ)], without the cancellation of two `gammaln` when r is large."""
-    shifted = r + 10  # where Stirling's series is good to 1e-12
-    series = lambda x: (1 / 12 - (1 / 360 - (1 / 1260 - x**-2 / 1680) * x**-2) * x**-2) / x
-    stirling = (y + shifted - 0.5) * jnp.log1p(y / shifted) - y + series(y + shifted) - series(shifted)
+    shifted = r + 10
+    shifted_rise = (y + shifted - 0.5) * jnp.log1p(y / shifted) - y + stirling(y + shifted) - stirling(shifted)
     steps = jnp.log1p(jnp.expand_dims(y, -1) / (jnp.expand_dims(r, -1) + np.arange(10, dtype=np.float32))).sum(-1)
-    return stirling + y * jnp.log1p(10 / r) - steps
+    return shifted_rise + y * jnp.log1p(10 / r) - steps

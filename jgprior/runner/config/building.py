@@ -30,6 +30,15 @@ def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]
 
 
+def naming_keys(settings: Settings) -> dict[str, Any]:
+    """Keys at their defaults are left out, so that adding a key to the schema renames no trial.
+
+    So is data.read.dates, whose default depends on the folder's version. The data's checksum covers it.
+    """
+    data = settings.data.model_copy(update={"read": settings.data.read.model_copy(update={"dates": None})})
+    return settings.model_copy(update={"data": data}).model_dump(mode="json", exclude_defaults=True)
+
+
 @dataclasses.dataclass(frozen=True)
 class Trial:
     arm: str
@@ -39,8 +48,7 @@ class Trial:
 
     @functools.cached_property
     def id(self) -> str:
-        """Keys at their defaults are left out, so that adding a key to the schema renames no trial."""
-        return digest([self.arm, self.settings.model_dump(mode="json", exclude_defaults=True)])
+        return digest([self.arm, naming_keys(self.settings)])
 
     @property
     def label(self) -> str:
@@ -90,6 +98,12 @@ def _with_files_own(given: dict[str, Any], known: dict[str, tuple[float, float]]
     }
 
 
+def _with_dates_as_text(settings: Settings) -> Settings:
+    """As a folder before version 3 read them."""
+    read = settings.data.read.model_copy(update={"dates": settings.data.read.dates or "text"})
+    return settings.model_copy(update={"data": settings.data.model_copy(update={"read": read})})
+
+
 def build(document: Mapping[str, Any], version: int = FORMAT_VERSION) -> Config:
     """Check a config whose paths are absolute, and list its trials as a run folder of this version names them."""
     known = [*Study.model_fields, *Settings.model_fields]
@@ -121,6 +135,7 @@ def build(document: Mapping[str, Any], version: int = FORMAT_VERSION) -> Config:
             given = overridden(base, {**flattened(changes), **point})
             given = given if version == 1 else _with_files_own(given, files)
             settings = _validated(Settings, given, f" in arm {arm!r}" if arm else "")
+            settings = settings if version > 2 else _with_dates_as_text(settings)
             checked = flattened(settings.model_dump(mode="json"))
             # A section given whole is known by its name, unless another on its axis has that name too.
             shown = [key for key in point if key in grid or _needs_detail(grid, key)]

@@ -71,6 +71,8 @@ class Read(Section):
     """The texts that mean a missing value, beside an empty cell."""
     quotes: Literal["enclose", "text"] | None = None
     """`text`: a quotation mark is an ordinary character. `enclose`: quotes hold one cell, whatever is in them."""
+    dates: Literal["dmy", "mdy", "ymd", "text"] | None = None
+    """The order of day, month and year in a date such as 01/02/2024. `text` reads dates and durations as words."""
 
 
 class Data(Code):
@@ -369,6 +371,12 @@ class Learn(Section):
     varying: Literal["auto"] | list[str] | dict[str, list[str]] = "auto"
     """The columns whose slopes differ between groups; under `data.by`, they can be given by factor. `auto` is every one
     that varies within a group, or none if there are several factors."""
+    time: str | None = None
+    """The column along which a group's rows arrive. Each group then has a Gaussian process of its own."""
+    time_origin: Literal["calendar", "first"] = "calendar"
+    """`first` counts that time from each group's first row."""
+    warp: Literal["auto"] | bool = "auto"
+    """Whether a flexible prior learns a warp of a positive target. With `auto`, held-out groups decide."""
     curve: str | None = None
     """A mean of your own, as `file.py:function`. `varying` then names its parameters."""
     start: dict[str, float] = {}
@@ -406,6 +414,7 @@ class Learn(Section):
     @property
     def uses_estimators(self) -> bool:
         has_own_keys = self.flexible or self.varying != "auto" or self.center_scale or self.spread_scale
+        has_own_keys = has_own_keys or self.time or self.time_origin != "calendar" or self.warp != "auto"
         return self.method != "family" or bool(has_own_keys or self.curve or self.start or self.covariates)
 
 
@@ -476,7 +485,17 @@ class Settings(Section):
     data: Data
     model: Model = Model()
     likelihood: Literal[
-        "auto", "classes", "ordinal", "normal", "student_t", "poisson", "negative_binomial", "binomial", "weibull"
+        "auto",
+        "classes",
+        "ordinal",
+        "normal",
+        "student_t",
+        "poisson",
+        "negative_binomial",
+        "binomial",
+        "weibull",
+        "lognormal",
+        "gamma",
     ] = "auto"
     """`auto` is the prior file's; else the first that takes a column named under `data`; else by the target."""
     prior: Prior = Prior()
@@ -539,6 +558,7 @@ class Settings(Section):
         if prior.name not in ("none", "auto", "ml") or (prior.name == "ml" and prior.file):
             raise ValueError("under data.by (--by), the prior is the default, ml, or a file from learn-prior.")
         taken = "flexible", "varying", "curve", "start", "covariates", "center_scale", "spread_scale"
+        taken += "time", "time_origin", "warp"
         unused = [f"learn.{key}" for key in Learn.model_fields if key not in taken]
         self._refuse_if_set([*unused, "data.group", *["inference"] * (self.inference.name != "auto")], where)
         self._refuse_if_set([] if prior.file else ["lam", "prior.tilt_weight"], where)
@@ -549,7 +569,8 @@ class Settings(Section):
         if learn.curve and not catalog.is_import_path(learn.curve):
             raise ValueError(f"learn.curve (--curve) must be file.py:function or module:function, not {learn.curve!r}.")
         if not is_learned_here:
-            unused = ["learn.start", "learn.covariates", *["learn.curve"] * (not has_file)]
+            unused = ["learn.start", "learn.covariates", "learn.time", "learn.time_origin", "learn.warp"]
+            unused += ["learn.curve"] * (not has_file)
             self._refuse_if_set(unused, "unless a population is learned, by learn-prior or with --by")
         if not has_file:
             self._refuse_if_set(["prior.allow_code"], "without a prior.file")

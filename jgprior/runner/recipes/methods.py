@@ -115,6 +115,9 @@ def make_request(settings: schema.Settings) -> Any:
         num_steps=learn.num_steps if learn.method == "descent" else None,
         levels=settings.data.levels,
         seed=settings.seed,
+        time=learn.time,
+        time_origin=learn.time_origin,
+        warp=learn.warp,
         curve=None
         if settings.prior.file and not learn.start
         else CurveRequest.of(function, learn.start, learn.covariates, learn.curve),

@@ -17,7 +17,7 @@ from jgprior.data.encoding import Encoding
 from jgprior.data.tables import read_table
 from jgprior.errors import InputError
 from jgprior.models import Simulator, likelihoods
-from jgprior.runner.config.building import digest
+from jgprior.runner.config.building import digest, naming_keys
 from jgprior.runner.config.schema import Data, Settings
 from jgprior.runner.recipes import prior_files
 
@@ -65,7 +65,8 @@ def checksums(settings: Settings) -> dict[str, str]:
     """Of everything that the trial reads, by name."""
     source, data = load_source(settings), settings.data
     prior_files.stored_encoding(settings)  # names a missing or damaged prior file
-    options = data.model_dump(mode="json", exclude={"name", *_SPLIT_KEYS}, exclude_defaults=True)
+    options = naming_keys(settings).get("data", {})
+    options = {key: value for key, value in options.items() if key not in ("name", *_SPLIT_KEYS)}
     name = f"{data.name} [{digest(options)}]" if options else data.name
     found = {name: source.source if isinstance(source, Simulator) else source.ordered_checksum}
     if settings.prior.file:
@@ -99,7 +100,7 @@ def _load(described: str, encoding: Encoding | None, likelihood: str, judges: An
     made = catalog.call(catalog.resolve(data.name, catalog.SIMULATORS), data.args)
     if isinstance(made, Simulator):
         return made
-    return _as_asked(made if isinstance(made, Dataset) else _from_arrays(data.name, made), likelihood)
+    return _as_asked(made if isinstance(made, Dataset) else _from_arrays(data.name, made, data.read.dates), likelihood)
 
 
 def _as_asked(data: Dataset, likelihood: str) -> Dataset:
@@ -112,7 +113,7 @@ def _as_asked(data: Dataset, likelihood: str) -> Dataset:
     return data if numbers.isna().any() else dataclasses.replace(data, target=numbers.astype(float))
 
 
-def _from_arrays(name: str, made: Any) -> Dataset:
+def _from_arrays(name: str, made: Any, dates: str | None) -> Dataset:
     parts = list(made) if isinstance(made, tuple | list) else [made]
     if len(parts) > 3 or any(np.ndim(part) == 0 or len(part) != len(parts[0]) for part in parts):
         raise InputError(f"{name} must return x, (x, y) or (x, y, groups) with equal lengths, or a Simulator.")
@@ -120,5 +121,7 @@ def _from_arrays(name: str, made: Any) -> Dataset:
     groups = None if groups is None else np.asarray(groups)
     if isinstance(x, pd.DataFrame) and y is not None:
         target = pd.Series(np.asarray(y), name="y")
-        return Dataset(frames.typed(x), target if target.dtype.kind == "f" else frames.as_categories(target), groups)
+        target = target if target.dtype.kind == "f" else frames.as_categories(target)
+        x, formats = (x, {}) if dates == "text" else frames.with_days(x)
+        return Dataset(frames.typed(x), target, groups, formats=formats)
     return Dataset(np.asarray(x), None if y is None else np.asarray(y), groups)

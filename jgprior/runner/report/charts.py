@@ -1,14 +1,20 @@
 """Small charts as the numbers of inline SVG: scales, ticks and paths."""
 
 import dataclasses
+import datetime
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from jgprior.runner.report.single import figure
-
 LEFT, RIGHT, TOP, BOTTOM = 52, 392, 8, 218
+_EPOCH = datetime.datetime(1970, 1, 1)
 Pairs = Iterable[tuple[Any, Any]]
+
+
+def figure(value: Any) -> str:
+    if isinstance(value, str):
+        return "unknown" if value == "nan" else value
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.3g}".replace("-", "−")
 
 
 def _finite(values: Iterable[Any]) -> list[float]:
@@ -57,11 +63,24 @@ class Chart:
 
     @classmethod
     def of(
-        cls, xs: Iterable[Any], ys: Iterable[Any], x_label: str, y_label: str, levels: Sequence[str] = ()
+        cls,
+        xs: Iterable[Any],
+        ys: Iterable[Any],
+        x_label: str,
+        y_label: str,
+        levels: Sequence[str] = (),
+        *,
+        is_date: bool = False,
     ) -> "Chart":
-        """With `levels`, x counts them from 0."""
+        """With `levels`, x counts them from 0. A date is in days since 1970."""
         x = Scale.of([-0.4, len(levels) - 0.6] if levels else xs, LEFT, RIGHT)
         named = [(x(place), level[: 56 // len(levels)]) for place, level in enumerate(levels)]
+        if is_date:
+            days, form = (
+                [x.low + share * (x.high - x.low) for share in (0.12, 0.5, 0.86)],
+                "%Y-%m-%d" if x.high - x.low > 4 else "%m-%d %H:%M",
+            )
+            named = [(x(day), format(_EPOCH + datetime.timedelta(day), form)) for day in days]
         return cls(x, Scale.of(ys, BOTTOM, TOP), x_label, y_label, named or x.ticks())
 
     def _points(self, pairs: Pairs) -> list[str]:
@@ -75,6 +94,11 @@ class Chart:
             self._add("M" + "L".join(points), colour, width, dashes=dashes)
         elif points:
             self._add(f"M{points[0]}h0", colour, 8)
+
+    def band(self, lower: Pairs, upper: Pairs, colour: str) -> None:
+        if len(points := [*self._points(lower), *self._points(upper)[::-1]]) > 2:
+            self._add("M" + "L".join(points) + "Z", colour, 0)
+            self.paths[-1]["fill"] = colour
 
     def dots(self, pairs: Pairs, colour: str, width: float = 4, opacity: float = 1) -> None:
         self._add("".join(f"M{point}h0" for point in self._points(pairs)), colour, width, opacity)

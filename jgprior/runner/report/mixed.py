@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from jgprior.runner.report import single
+from jgprior.runner.report.bands import panels
 from jgprior.runner.report.charts import LEFT, RIGHT, Chart
 
 _BLUE, _GREY, _BLACK = "#1f5fa6", "#aab2bb", "#1d232a"
@@ -48,7 +49,7 @@ def _curve(curve: Mapping[str, Any], outcome: str) -> Chart:
     population, groups = curve["population"], curve["groups"]
     xs = [x for each in (population, *groups) for x in each["x"]]
     ys = [*population["y"], *(y for each in groups for y in (*each["y"], *each["rows"][1]))]
-    chart = Chart.of(xs, ys, curve["input"], outcome, curve["levels"])
+    chart = Chart.of(xs, ys, curve["input"], outcome, curve["levels"], is_date=curve.get("is_date", False))
     for group, colour in zip(groups, _GROUP_COLOURS, strict=False):
         chart.dots(zip(*group["rows"], strict=True), colour, opacity=0.45)
         chart.line(zip(group["x"], group["y"], strict=True), colour)
@@ -94,6 +95,7 @@ def mixed_page(record: Mapping[str, Any], **common: Any) -> str:
             for curve in curves[:1]
             for group, colour in zip(curve["groups"], _GROUP_COLOURS, strict=False)
         ],
+        **panels(report),
         **_checks(report["checks"], report["outcome"]),
         **single.likelihood_words(report["likelihood"]),
         **single.coefficients(report["effects"], {}),

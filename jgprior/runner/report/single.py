@@ -7,6 +7,8 @@ from typing import Any
 
 import jinja2
 
+from jgprior.runner.report.bands import panels
+from jgprior.runner.report.charts import figure
 from jgprior.runner.report.escaping import printable
 
 _MAX_TERMS = 100
@@ -18,16 +20,12 @@ _LIKELIHOODS = {
     "poisson": ("a Poisson likelihood", "On the scale of the log rate."),
     "negative_binomial": ("a negative binomial likelihood", "On the scale of the log rate."),
     "weibull": ("a Weibull likelihood", "On the scale of log time."),
+    "lognormal": ("a lognormal likelihood", "On the scale of the logarithm of the median."),
+    "gamma": ("a gamma likelihood", "On the scale of the logarithm of the mean."),
     "student_t": ("Student t noise", "In the target's units."),
     "normal": ("normal noise", "In the target's units."),
 }
 Row = Mapping[str, Any]
-
-
-def figure(value: Any) -> str:
-    if isinstance(value, str):
-        return "unknown" if value == "nan" else value
-    return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.3g}".replace("-", "−")
 
 
 def render(template: str, **values: Any) -> str:
@@ -48,7 +46,7 @@ def line(name: str, row: Row, other: Row | None, span: Sequence[float]) -> dict[
     between = lambda each, key="": f"{figure(each[key + 'lower'])} to {figure(each[key + 'upper'])}"
     ratio = next((key for key in row if key.endswith("_ratio") and row[key] != "nan"), None)
     return {
-        "name": name,
+        "name": f"{name} ({row['unit']})" if row.get("unit") else name,
         "mean": figure(row["mean"]),
         "interval": between(row),
         "ratio": f"{figure(row[ratio])} ({between(row, ratio + '_')})" if ratio else "",
@@ -93,6 +91,7 @@ def fit_page(record: Mapping[str, Any], **common: Any) -> str:
     )
     values = {
         **likelihood_words(kind),
+        **panels(report),
         **coefficients(report.get("coefficients", {}), report.get("prior_coefficients", {})),
     }
     if "loss" in report:
@@ -130,7 +129,7 @@ def prior_page(report: Mapping[str, Any], warnings: Sequence[str], advice: Seque
         lines = [line(label, each, None, span) for label, each in groups.items()]
         forests.append((term, [*lines, line("a new group", row, None, span) | {"is_prior": True}]))
     units = {"trials": "trials", "exposure": "units of exposure"}.get(report["role"], "rows")
-    values = likelihood_words(report["likelihood"]) | coefficients(report["coefficients"], {})
+    values = likelihood_words(report["likelihood"]) | coefficients(report["coefficients"], {}) | panels(report)
     return render(
         "prior.html", report=report, warnings=warnings, advice=advice, forests=forests, units=units, **values, **common
     )

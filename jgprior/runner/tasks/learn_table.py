@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from jgprior.estimators.earlier.groups import planned
-from jgprior.estimators.earlier.portrait import old_groups, portrait
+from jgprior.estimators.earlier.portrait import forecasts, old_groups, portrait
 from jgprior.estimators.earlier.tables import learn_from_table
 from jgprior.estimators.earlier.trial import losses_of_new_groups
 from jgprior.runner.config.schema import Settings
@@ -34,7 +34,8 @@ def run(settings: Settings, job: Job) -> Outcome:
     files = tuple(Path(name).name for name in (settings.data.name, *settings.data.files))
     prior = prior.with_record(data=files, held_out=metrics, input_names=input_names(plan.data))
     details = {
-        "prior_report": portrait(prior, old_groups(plan)) | {"reading": plan.data.notes},
+        "prior_report": portrait(prior, old_groups(plan))
+        | {"reading": plan.data.notes, "forecasts": forecasts(prior, plan, request.n)},
         "about": {"advice": list(dict.fromkeys([*restarts, *prior.notes, *advice]))},
         "statements": [f"This is {prior.description}."],
     }

@@ -8,9 +8,9 @@ from jgprior.data.dataset import Dataset, split_rows
 from jgprior.errors import InputError
 from jgprior.estimators.fits import advice, assessment
 from jgprior.estimators.fits.fitting import TableFit, fit_table, prepared
+from jgprior.estimators.results import pictures
 from jgprior.estimators.results.carried import CarriedPrior
 from jgprior.estimators.results.fitted import Fitted, named_draws
-from jgprior.estimators.results.terms import readable_parameters
 from jgprior.inference.linear import linear_like
 from jgprior.runner.config.schema import Settings
 from jgprior.runner.execution.job import Job
@@ -67,7 +67,11 @@ def record(
     notes += advice.on_target(data) if settings.likelihood == "auto" and not (data.role or prior) else ()
     if fitted.is_linear:
         report["coefficients"] = coefficient_rows(fitted)
-        report["parameters"] = readable_parameters(fitted.encoding, fitted.likelihood, fitted.coefficients().mean)
+        report["parameters"] = fitted.parameters
+        report["profiles"], report["forecasts"] = (
+            pictures.profile_pictures(fitted),
+            pictures.own_series_pictures(fitted),
+        )
         report["prior_coefficients"] = coefficient_rows(prior.without_rows()) if prior else {}
     about = fitted.about.but(advice=tuple(notes), input_names=input_names(data))
     stored = dataclasses.replace(fitted, about=about).stored(prior.packed() if prior else None)

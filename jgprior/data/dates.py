@@ -1,0 +1,196 @@
+"""Dates and durations as numbers of days; a date counts from 1970, in UTC. A spelling with two readings is refused."""
+
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from jgprior.data.cells import matches
+from jgprior.data.dataset import Format
+from jgprior.errors import InputError
+
+ORDERS = "ymd", "dmy", "mdy"
+_SECONDS_A_DAY = 86_400
+_MONTHS = "january february march april may june july august september october november december".split()  # noqa: SIM905
+_MONTH_NUMBERS = {name[:length]: number for number, name in enumerate(_MONTHS, start=1) for length in (3, 4, None)}
+_FIRST_YEAR_OF_1900S = 69
+"""For a year of two digits, as POSIX reads it."""
+
+_NAME = "|".join(_MONTH_NUMBERS)
+_PART = rf"\d{{1,4}}|{_NAME}"
+_CLOCK = r"(?P<hour>\d{1,2}):(?P<minute>[0-5]\d)(?::(?P<second>[0-5]\d(?:[.,]\d+)?))? ?(?P<half>[ap]m)?"
+_ZONE = r"(?P<zone>z|utc|gmt|(?P<zone_hours>[+-]\d\d):?(?P<zone_minutes>\d\d)?)"
+_DATE = (
+    rf"^(?P<first>{_PART})(?:st|nd|rd|th)?\.?[-/. ](?:(?P<second_part>{_PART})(?:st|nd|rd|th)?[.,]?[-/. ])?"
+    rf"(?P<third>\d{{1,4}})(?:(?:t|,? ){_CLOCK} ?{_ZONE}?)?$"
+)
+# Codes such as 12-3-4, versions such as 1.2.10, and ranges such as 2010-15 have the same parts.
+_LIKE_A_DATE = (
+    r"^((1[6-9]|2[01])\d\d[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.](1[6-9]|2[01])\d\d|\d\d?/\d\d?/\d\d|\d\d\.\d\d\.\d\d"
+    rf"|(1[6-9]|2[01])\d\d-(0[1-9]|1[0-2])|(\d{{1,4}}(st|nd|rd|th)?\.?[-/ ])({_NAME})\.?,?[-/ ]\d{{1,4}}"
+    rf"|({_NAME})\.?[-/ ](\d\d?(st|nd|rd|th)?,?[-/ ]\d\d(\d\d)?|\d{{4}}))($|[t, ])"
+)
+_UNITS = {"week": 7 * _SECONDS_A_DAY, "day": _SECONDS_A_DAY, "hour": 3600, "min": 60, "minute": 60, "second": 1}
+_DURATION = (
+    rf"^(?:(?P<count>[+-]?\d+(?:\.\d+)?) ?(?P<unit>{'|'.join(_UNITS)})s?,? ?)?"
+    r"(?:(?P<sign>[+-]?)(?P<hour>\d+):(?P<minute>[0-5]\d):(?P<second>[0-5]\d(?:\.\d+)?))?$"
+)
+
+
+class Days(NamedTuple):
+    values: np.ndarray
+    format: Format
+
+
+def as_text(days: float) -> str:
+    if not abs(days) < 700_000:
+        return f"day {days:g} from 1970"
+    return str(np.datetime64(round(days * _SECONDS_A_DAY), "s")).replace("T", " ").removesuffix(" 00:00:00")
+
+
+def of_arrow(column: Any) -> Days | None:
+    """None unless its type is a date's or a duration's."""
+    kind = column.type
+    if pa.types.is_date(kind):
+        column = column.cast(kind := pa.timestamp("ms"))
+    if not (pa.types.is_timestamp(kind) or pa.types.is_duration(kind)):
+        return None
+    ticks = column.cast(pa.int64()).cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+    days = ticks / (np.timedelta64(1, "D") / np.timedelta64(1, kind.unit))
+    return Days(days, Format(days="duration" if pa.types.is_duration(kind) else "date"))
+
+
+def of_series(values: pd.Series) -> Days | None:
+    """None unless it holds dates, periods or durations as such. A period counts as its start."""
+    if isinstance(values.dtype, pd.PeriodDtype):
+        values = values.dt.start_time
+    if values.dtype == object:
+        kind = pd.api.types.infer_dtype(values.dropna()[:100])
+        if kind in ("date", "datetime", "datetime64"):
+            values = pd.to_datetime(values, utc=True)
+        elif kind in ("timedelta", "timedelta64"):
+            values = pd.to_timedelta(values)
+    return of_arrow(pa.array(values)) if values.dtype.kind in "mM" else None
+
+
+def _fields(text: Any, pattern: str) -> dict[str, Any]:
+    """A part that is absent is empty, and all parts of a cell that does not match are null."""
+    parts = pc.extract_regex(text, pattern)
+    return dict(zip((field.name for field in parts.type), parts.flatten(), strict=True))
+
+
+def _number(text: Any, absent: float = 0.0) -> np.ndarray:
+    digits = pc.if_else(pa.array(matches(text, r"\d")), pc.utf8_ltrim(pc.replace_substring(text, ",", "."), "+"), None)
+    return np.nan_to_num(digits.cast(pa.float64()).to_numpy(zero_copy_only=False), nan=absent)
+
+
+def _looked_up(text: Any, table: dict[str, int]) -> np.ndarray:
+    """0 where the text is no key."""
+    places = pc.fill_null(pc.index_in(text, pa.array(list(table))), -1).to_numpy()
+    return np.array([*table.values(), 0])[places]
+
+
+def _durations(text: Any) -> np.ndarray:
+    fields = _fields(text, _DURATION)
+    clock = 3600 * _number(fields["hour"]) + 60 * _number(fields["minute"]) + _number(fields["second"])
+    seconds = _number(fields["count"]) * _looked_up(fields["unit"], _UNITS) + np.where(
+        matches(fields["sign"], "-"), -clock, clock
+    )
+    return np.where(matches(text, _DURATION) & matches(text, r"\d"), seconds / _SECONDS_A_DAY, np.nan)
+
+
+def _time_of_day(fields: dict[str, Any]) -> np.ndarray:
+    """In days, from midnight in UTC."""
+    hour, has_half = _number(fields["hour"]), matches(fields["half"], "m")
+    is_valid = hour < np.where(has_half, 13, 24)
+    hour = np.where(has_half, hour % 12 + 12 * matches(fields["half"], "p"), hour) - _number(fields["zone_hours"])
+    minute = _number(fields["minute"]) - np.where(matches(fields["zone_hours"], "-"), -1, 1) * _number(
+        fields["zone_minutes"]
+    )
+    return np.where(is_valid, (3600 * hour + 60 * minute + _number(fields["second"])) / _SECONDS_A_DAY, np.nan)
+
+
+def _days_in_order(fields: dict[str, Any], order: str) -> np.ndarray:
+    """NaN where that order gives no date. A cell of two parts has a year and a month, and counts as its first day."""
+    first, second, third = (fields[name] for name in ("first", "second_part", "third"))
+    has_day = pa.array(matches(second, "."))
+    by_letter = dict(zip(order, (first, second, third), strict=True))
+    starts_with_year = pa.array(matches(first, r"^\d{4}$"))
+    year = pc.if_else(has_day, by_letter["y"], pc.if_else(starts_with_year, first, third))
+    month = pc.if_else(has_day, by_letter["m"], pc.if_else(starts_with_year, third, first))
+    day = pc.if_else(has_day, by_letter["d"], "1")
+    is_short = matches(year, r"^\d\d$") & matches(second, ".")
+    if order == "ymd":  # nobody writes 23-Jan-06 for a day in 2023
+        is_short &= ~matches(second, "[a-z]")
+    is_valid = (is_short | matches(year, r"^\d{4}$")) & matches(day, r"^\d\d?$")
+    years, months, days = _number(year), _number(month) + _looked_up(month, _MONTH_NUMBERS), _number(day)
+    years = years + is_short * np.where(years < _FIRST_YEAR_OF_1900S, 2000, 1900)
+    starts = (12 * (years - 1970) + months - 1).astype("int64").astype("datetime64[M]")
+    start, end = (each.astype("datetime64[D]").astype(float) for each in (starts, starts + 1))
+    return np.where(
+        is_valid & (months >= 1) & (months <= 12) & (days >= 1) & (days <= end - start), start + days - 1, np.nan
+    )
+
+
+def _are_seasons(text: Any) -> bool:
+    """As 2010-11 and 2011-12 are."""
+    fields = _fields(text, r"^\d\d(?P<first>\d\d)-(?P<second>\d\d)$")
+    return bool(((_number(fields["first"]) + 1) % 100 == _number(fields["second"], -1)).all())
+
+
+def kind_of(text: Any) -> Literal["date", "duration"] | None:
+    """What at least half of the first filled cells are written as."""
+    some = pc.utf8_lower(pc.utf8_trim_whitespace(text.drop_null()[:1000]))
+    if not len(some):
+        return None
+    if 2 * matches(some, _LIKE_A_DATE).sum() >= len(some):
+        return None if _are_seasons(some) else "date"
+    return "duration" if (matches(some, _DURATION) & matches(some, r"\d")).mean() >= 0.5 else None
+
+
+class Naming(NamedTuple):
+    """For messages."""
+
+    cell: Callable[[int], str]
+    to_correct: str
+    to_choose: str
+
+
+def of_text(text: Any, known: Format, order: str | None, naming: Naming) -> Days:
+    """`known` has the kind, and any order that the model's own table had; a user's `order` comes before that."""
+    encoded = pc.utf8_lower(
+        pc.replace_substring_regex(pc.utf8_trim_whitespace(text), r"[\s\p{Zs}]+", " ")
+    ).dictionary_encode()
+    distinct, codes = encoded.dictionary, pc.fill_null(encoded.indices, -1).to_numpy()
+    cell = lambda is_marked: naming.cell(int(np.append(is_marked, False)[codes].argmax()))
+    if known.days == "duration":
+        readings = {"": _durations(distinct)}
+    else:
+        fields = _fields(distinct, _DATE)
+        clock, has_zone = _time_of_day(fields), matches(fields["zone"], ".")
+        if has_zone.any() and (is_bare := matches(fields["hour"], ".") & ~has_zone).any():
+            raise InputError(f"{cell(is_bare)} has no time zone, but other cells do. Write them all one way.")
+        readings = {each: _days_in_order(fields, each) + clock for each in ORDERS}
+        # A year of four digits, or a month's name, settles a cell by itself.
+        is_settled = np.isfinite(list(readings.values())).sum(0) == 1
+        is_settled &= matches(distinct, rf"^\d{{4}}|{_NAME}")
+        settled = np.fmax.reduce(list(readings.values()))
+        readings = {each: np.where(is_settled, settled, values) for each, values in readings.items()}
+        if is_settled.all():
+            readings = {"": settled}
+    readings = {order: readings[order]} if order in readings else readings
+    whole = {each: values for each, values in readings.items() if np.isfinite(values).all()}
+    if not whole:
+        is_bad = min((np.isnan(values) for values in readings.values()), key=np.count_nonzero)
+        raise InputError(f"{cell(is_bad)} is not a {known.days} like the column's others. {naming.to_correct}")
+    whole = {known.order: whole[known.order]} if known.order in whole else whole
+    (chosen, values), *others = whole.items()
+    for _, other in others:
+        if (differs := other != values).any():
+            first = np.append(differs, False)[codes].argmax()
+            both = f"{as_text(values[codes[first]])} or {as_text(other[codes[first]])}"
+            raise InputError(f"{cell(differs)} could be {both}. {naming.to_choose}")
+    return Days(np.append(values, np.nan)[codes], Format(days=known.days, order=None if others else chosen or None))

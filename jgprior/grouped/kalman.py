@@ -1,0 +1,167 @@
+"""Kalman's filter and smoother for the groups' processes in time, at a cost linear in the rows.
+
+For each output, the state s is the rough process, the smooth one and its scaled slope; it has the covariance I. Over a
+gap it moves as s ← A·s + noise. Each step observes c = hᵀs + N(0, 1), and a row of several outputs is several steps.
+With D the covariance that earlier steps explain, and m the state's mean given them,
+
+    gain k = (I − D)·h,    variance v = 1 + hᵀk,    innovation e = c − hᵀm,    m ← m + k·e/v,    D ← D + k·kᵀ/v
+
+The map c ↦ e/√v is linear. It whitens the observations, and Σ ln v is ln det of their covariance. The smoother is that
+of Durbin and Koopman, Time Series Analysis by State Space Methods.
+"""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Float
+
+from jgprior.grouped.rows import Rows
+
+Columns = Float[Any, "tiles tile outputs columns"]
+
+
+class Wander(NamedTuple):
+    """The process at some rows, which are in the order of time within each group."""
+
+    times: Float[Any, "tiles tile"]
+    log_amplitudes: Float[Any, "tiles tile 2"]
+    log_lengths: Float[Any, "tiles 2"]
+
+
+def _product(left: Any, right: Any) -> Any:
+    """Of matrices whose last axis is that of the lanes."""
+    return jnp.sum(left[:, :, None] * right[None], axis=1)
+
+
+def _between(transition: Any, symmetric: Any) -> Any:
+    return _product(transition, _product(transition, symmetric).swapaxes(0, 1))
+
+
+def _transitions(wander: Wander, rows: Rows, num_outputs: int) -> Float[Any, "tiles tile outputs states states"]:
+    """A, into each step. It is zero where a group begins."""
+    times, (num_tiles, tile) = wander.times, wander.times.shape
+    gaps = jnp.abs(times - jnp.roll(times.ravel(), 1).reshape(times.shape))
+    goes_on = np.zeros(num_tiles, bool) if rows.group is None else jnp.diff(rows.group, prepend=-1) == 0
+    goes_on = goes_on[:, None] | (np.arange(tile) > 0)
+    rough = jnp.exp(-gaps * jnp.exp(-wander.log_lengths[:, :1]))
+    reach = math.sqrt(3) * gaps * jnp.exp(-wander.log_lengths[:, 1:])
+    decay, zero = jnp.exp(-reach), jnp.zeros_like(reach)
+    entries = [rough, zero, zero, zero, decay * (1 + reach), decay * reach, zero, -decay * reach, decay * (1 - reach)]
+    of_one = jnp.stack(entries, axis=-1).reshape(num_tiles, tile, 1, 3, 3) * goes_on[..., None, None, None]
+    if num_outputs == 1:
+        return of_one
+    is_new_row = (np.arange(num_outputs) == 0)[:, None, None]
+    return jnp.where(is_new_row, jnp.kron(jnp.eye(num_outputs), of_one), jnp.eye(3 * num_outputs))
+
+
+def _loadings(wander: Wander, directions: Any) -> Float[Any, "tiles tile outputs states"]:
+    amplitudes = jnp.pad(jnp.exp(wander.log_amplitudes), ((0, 0), (0, 0), (0, 1)))
+    return (directions[..., None] * amplitudes[:, :, None, None]).reshape(*directions.shape[:3], -1)
+
+
+class _Layout(NamedTuple):
+    """Groups that are one tile each run side by side, as lanes. Otherwise all the rows are one lane."""
+
+    shape: tuple[int, ...]
+    num_lanes: int
+
+    def by_step(self, by_row: Any) -> Any:
+        return jnp.moveaxis(by_row.reshape(self.num_lanes, -1, *by_row.shape[3:]), 0, -1)
+
+    def by_row(self, by_step: Any) -> Any:
+        return jnp.moveaxis(by_step, -1, 0).reshape(*self.shape, *by_step.shape[1:-1])
+
+
+@dataclasses.dataclass(frozen=True)
+class Filter:
+    """All that does not depend on the observed values."""
+
+    wander: Wander
+    layout: _Layout
+    transitions: Float[Any, "steps states states lanes"]
+    loadings: Float[Any, "steps states lanes"]
+    gains: Float[Any, "steps states lanes"]
+    variances: Float[Any, "steps lanes"]
+    explained: Float[Any, "steps states states lanes"]
+
+    @classmethod
+    def of(cls, wander: Wander, directions: Float[Any, "tiles tile outputs outputs"], rows: Rows) -> "Filter":
+        """Each row observes `directions` times its outputs, with unit noise. Zeros observe nothing."""
+        layout = _Layout(directions.shape[:3], len(directions) if rows.group is None else 1)
+        transitions = layout.by_step(_transitions(wander, rows, directions.shape[-1]))
+        loadings = layout.by_step(_loadings(wander, directions))
+
+        def step(explained: Any, inputs: Any) -> Any:
+            transition, loading = inputs
+            explained = _between(transition, explained)
+            gain = loading - jnp.sum(explained * loading, axis=1)
+            variance = 1 + jnp.sum(loading * gain, axis=0)
+            return explained + gain[:, None] * gain / variance, (gain, variance, explained)
+
+        by_step = jax.lax.scan(step, jnp.zeros_like(transitions[0]), (transitions, loadings))[1]
+        return cls(wander, layout, transitions, loadings, *by_step)
+
+    @property
+    def log_determinants(self) -> Float[Any, "tiles"]:
+        return self.layout.by_row(jnp.log(self.variances)).sum((1, 2))
+
+    def _forward(self, columns: Columns) -> tuple[Any, Any]:
+        """e and m."""
+
+        def step(mean: Any, inputs: Any) -> Any:
+            transition, loading, gain, observed = inputs
+            mean = _product(transition, mean)
+            innovation = observed - jnp.sum(loading[:, None] * mean, axis=0)
+            return mean + gain[:, None] * innovation, (innovation, mean)
+
+        observed = self.layout.by_step(columns)
+        first = jnp.zeros((self.gains.shape[1], *observed.shape[1:]), observed.dtype)
+        inputs = self.transitions, self.loadings, self.gains / self.variances[:, None], observed
+        return jax.lax.scan(step, first, inputs)[1]
+
+    def _backward(self, innovations: Any) -> tuple[Any, Any]:
+        """The observations times their inverse covariance, and the pull r of this step and later ones on the state."""
+
+        def step(pull: Any, inputs: Any) -> Any:
+            transition, loading, gain, variance, innovation = inputs
+            weight = (innovation - jnp.sum(gain[:, None] * pull, axis=0)) / variance
+            pull = pull + loading[:, None] * weight
+            return _product(transition.swapaxes(0, 1), pull), (weight, pull)
+
+        last = jnp.zeros((self.gains.shape[1], *innovations.shape[1:]), innovations.dtype)
+        inputs = self.transitions, self.loadings, self.gains, self.variances, innovations
+        return jax.lax.scan(step, last, inputs, reverse=True)[1]
+
+    def _pull_covariances(self) -> Any:
+        """N, the covariance of r."""
+
+        def step(covariance: Any, inputs: Any) -> Any:
+            transition, loading, gain, variance = inputs
+            kept = np.eye(len(gain))[..., None] - loading[:, None] * gain / variance
+            covariance = _between(kept, covariance) + loading[:, None] * loading / variance
+            return _between(transition.swapaxes(0, 1), covariance), covariance
+
+        inputs = self.transitions, self.loadings, self.gains, self.variances
+        return jax.lax.scan(step, jnp.zeros_like(self.explained[0]), inputs, reverse=True)[1]
+
+    def whiten(self, columns: Columns) -> Columns:
+        return self.layout.by_row(self._forward(columns)[0] * jax.lax.rsqrt(self.variances)[:, None])
+
+    def weigh(self, whitened: Columns) -> Columns:
+        """The transpose of `whiten`. After it, that makes the inverse of the observations' covariance."""
+        return self.layout.by_row(self._backward(self.layout.by_step(whitened) * jnp.sqrt(self.variances)[:, None])[0])
+
+    def smooth(self, columns: Columns) -> tuple[Columns, Float[Any, "tiles tile outputs"]]:
+        """The process at every row, given all its group's observations: the mean for each column, and the variance."""
+        identity = jnp.broadcast_to(np.eye(self.layout.shape[-1]), (*self.layout.shape, self.layout.shape[-1]))
+        loadings = self.layout.by_step(_loadings(self.wander, identity))
+        reach = loadings - jnp.sum(self.explained * loadings[:, None], axis=2)
+        innovations, predicted = self._forward(columns)
+        pulls = self._backward(innovations)[1]
+        means = jnp.sum(loadings[:, :, None] * predicted + reach[:, :, None] * pulls, axis=1)
+        later = jnp.sum(self._pull_covariances() * reach[:, None], axis=2)
+        return self.layout.by_row(means), self.layout.by_row(jnp.sum(reach * (loadings - later), axis=1))

@@ -1,0 +1,101 @@
+"""A warp z(y) of a positive target, under which its noise is normal: p(y) = N(z(y) | output, σ²)·z′(y).
+
+    z(y) = g + g·((y/g)^power − 1)/power
+
+g is the old rows' geometric mean, where z has the value and the slope of y, so coefficients keep their units there.
+Below `low`, z goes on as a logarithm, which maps the positive numbers onto all reals whatever the power. Above `high`
+it goes on as a line, so that a wide prediction has a tame mean. A power of 1 changes none of the old rows.
+"""
+
+import math
+from typing import Any, ClassVar, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from jgprior._core.types import Theta
+from jgprior.models.likelihoods.base import Labels, Likelihood, Outputs, special
+
+_NODES, _WEIGHTS = np.polynomial.hermite_e.hermegauss(16)
+_MARGIN = 2.0
+"""The factor by which `low` and `high` lie outside the old rows."""
+_SMALL = 1e-6
+
+
+class Amounts(NamedTuple):
+    """Where the old rows lie. An encoded target y is the amount y − zero."""
+
+    zero: Any
+    typical: Any
+    """g."""
+    low: Any
+    high: Any
+
+    @classmethod
+    def of(cls, y: np.ndarray, weights: np.ndarray, zero: float) -> "Amounts":
+        amounts = y - zero
+        typical = np.exp(np.average(np.log(amounts), weights=weights))
+        return cls._make(map(np.asarray, (zero, typical, amounts.min() / _MARGIN, amounts.max() * _MARGIN)))
+
+
+class BoxCox(NamedTuple):
+    """Its methods work in NumPy or in JAX, as their argument does."""
+
+    power: Any
+    amounts: Amounts
+
+    def _power(self, xp: Any) -> Any:
+        """Moved off zero by too little to matter, and with its derivative kept."""
+        return self.power + xp.where(xp.abs(self.power) < _SMALL, 2 * _SMALL, 0)
+
+    def _within(self, amount: Any, xp: Any) -> tuple[Any, Any]:
+        """z and z′ between the knots."""
+        (zero, typical, *_), power = self.amounts, self._power(xp)
+        log_ratio = xp.log(amount / typical)
+        return zero + typical + typical * xp.expm1(power * log_ratio) / power, xp.exp((power - 1) * log_ratio)
+
+    def __call__(self, y: Any) -> tuple[Any, Any]:
+        """z and ln z′. An amount of zero or less is taken for a very small one."""
+        xp, (zero, _, low, high) = y.__array_namespace__(), self.amounts
+        amount = xp.maximum(y - zero, 1e-300)
+        z, slope = self._within(xp.clip(amount, low, high), xp)
+        log_below = xp.log(xp.minimum(amount / low, 1))
+        return z + slope * (low * log_below + xp.maximum(amount - high, 0)), xp.log(slope) - log_below
+
+    def inverse(self, z: Any) -> Any:
+        xp, (zero, typical, low, high) = z.__array_namespace__(), self.amounts
+        (bottom, low_slope), (top, high_slope), power = self._within(low, xp), self._within(high, xp), self._power(xp)
+        amount = typical * xp.exp(xp.log1p(power * ((xp.clip(z, bottom, top) - zero) / typical - 1)) / power)
+        below = xp.exp(xp.minimum(z - bottom, 0) / (low_slope * low))
+        return zero + amount * below + xp.maximum(z - top, 0) / high_slope
+
+
+class WarpedNormal(Likelihood):
+    """What predictions under a warp are made of. Its parameters are `log_scale` and `power`."""
+
+    amounts: Amounts
+
+    name: ClassVar[str] = "normal"
+    wanted: ClassVar[str] = "amounts above 0"
+
+    def is_valid(self, y: Any, column: Any) -> Any:
+        return y > self.amounts.zero
+
+    def loss(self, theta: Theta, outputs: Outputs, y: Labels, column: Any = 1.0) -> Outputs:
+        z, log_slope = BoxCox(theta["power"], self.amounts)(y)
+        log_scale = theta["log_scale"] + jnp.log(column)
+        loss = ((z - outputs) * jnp.exp(-log_scale)) ** 2 / 2 + log_scale + math.log(2 * math.pi) / 2 - log_slope
+        return jnp.where(self.is_valid(y, column), loss, jnp.inf)
+
+    def distribution(self, theta: Theta, outputs: Outputs, column: Any = 1.0) -> Any:
+        raise NotImplementedError("NumPyro has no such distribution.")
+
+    def moments(self, theta: Theta, outputs: Outputs, column: Any = 1.0) -> tuple[Outputs, Outputs]:
+        """Of one row."""
+        y = BoxCox(theta["power"], self.amounts).inverse(outputs + column * jnp.exp(theta["log_scale"]) * _NODES)
+        mean = jnp.average(y, weights=_WEIGHTS)
+        return mean, jnp.average((y - mean) ** 2, weights=_WEIGHTS)
+
+    def cdf(self, theta: Theta, outputs: Any, y: Any, column: Any = 1.0) -> np.ndarray:
+        z = BoxCox(theta["power"], self.amounts)(np.asarray(y))[0]
+        return self.is_valid(y, column) * special().ndtr((z - outputs) / (column * np.exp(theta["log_scale"])))

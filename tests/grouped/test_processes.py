@@ -1,0 +1,133 @@
+"""Kalman's filter, and the evidence of groups that wander, against dense linear algebra."""
+
+import jax
+import numpy as np
+import pytest
+from scipy import optimize, special, stats
+from simulated import kernel
+
+from jgprior.grouped import series
+from jgprior.grouped.chunks import Chunks
+from jgprior.grouped.model import Population
+from jgprior.grouped.rows import Table
+from jgprior.inference.linear import LinearRows
+from jgprior.models import likelihoods
+from jgprior.models.process import Process
+
+pytestmark = [pytest.mark.quick_compile, pytest.mark.usefixtures("x64")]
+AMPLITUDES, LENGTHS = np.array([0.5, 1.2]), np.array([0.7, 2.0])
+PROCESS = Process(np.log(AMPLITUDES), np.log(LENGTHS), np.asarray(2.0))
+MEAN, ROOT = np.array([0.3, -0.5, 0.2]), np.array([[0.6, 0], [0.1, 0.3], [0, 0.05]])
+
+
+def table(sizes, seed=0):
+    """In any order, with times that repeat or nearly do. The time is the second input."""
+    rng = np.random.default_rng(seed)
+    groups = rng.permutation(np.repeat(np.arange(len(sizes)), sizes))
+    times = rng.uniform(0, 6, len(groups)).round(1) + 1e-9 * rng.integers(0, 2, len(groups))
+    x = np.column_stack([rng.normal(size=len(groups)), times])
+    return Table(x, rng.poisson(2, len(x)).astype(float), rng.uniform(0.5, 2, len(x)), np.ones(len(x)), groups)
+
+
+def by_group(rows):
+    for group in range(len(rows.sizes)):
+        own = rows.take(rows.groups == group)
+        yield own, np.column_stack([np.ones(len(own.y)), own.x]), kernel(own.x[:, 1], AMPLITUDES, LENGTHS)
+
+
+def evidence(likelihood, rows, population):
+    """And its gradient; each with one lane."""
+    lane = jax.tree.map(lambda leaf: np.asarray(leaf, float)[None], population)
+    chunks = Chunks(likelihood, rows, lane)
+    return lambda population: chunks.totals(jax.tree.map(lambda leaf: np.asarray(leaf, float)[None], population), 1)
+
+
+@pytest.mark.parametrize("sizes", [[1, 5, 9, 12], [1, 2, 300, *[3] * 40]], ids=["side by side", "one lane"])
+def test_normal_evidence_is_the_dense_gaussians(sizes):
+    rows, population = table(sizes), Population(MEAN, ROOT, {"log_scale": np.log(0.8)}, process=PROCESS)
+    wanted = sum(
+        stats.multivariate_normal(x @ MEAN, x @ ROOT @ ROOT.T @ x.T + 0.64 * (np.diag(own.column**2) + wander)).logpdf(
+            own.y
+        )
+        for own, x, wander in by_group(rows)
+    )
+    assert evidence(likelihoods.Normal(), rows, population)(population)[0][0] == pytest.approx(wanted, abs=1e-7)
+
+
+def dense_laplace(loss, bends, base, covariance):
+    root = np.linalg.cholesky(covariance + 1e-10 * np.eye(len(base)))
+    best = optimize.minimize(lambda u: loss(base + root @ u) + u @ u / 2, np.zeros(len(base)), tol=1e-10)
+    return -best.fun - np.linalg.slogdet(np.eye(len(base)) + root.T @ bends(base + root @ best.x) @ root)[1] / 2
+
+
+def test_the_evidence_of_counts_is_the_dense_laplace_approximation():
+    rows, population = table([1, 5, 9, 12]), Population(MEAN, ROOT, {}, process=PROCESS)
+    wanted = sum(
+        dense_laplace(
+            lambda outputs, own=own: -stats.poisson.logpmf(own.y, own.column * np.exp(outputs)).sum(),
+            lambda outputs, own=own: np.diag(own.column * np.exp(outputs)),
+            x @ MEAN,
+            x @ ROOT @ ROOT.T @ x.T + wander,
+        )
+        for own, x, wander in by_group(rows)
+    )
+    assert evidence(likelihoods.Poisson(), rows, population)(population)[0][0] == pytest.approx(wanted, abs=2e-4)
+
+
+def test_each_of_three_classes_has_a_process():
+    rows, rng = table([4, 7]), np.random.default_rng(1)
+    rows, mean, root = rows._replace(y=rows.y % 3), rng.normal(0, 0.3, (3, 3)), rng.normal(0, 0.3, (3, 3, 2))
+    wanted = 0
+    for own, x, wander in by_group(rows):
+        count, loadings = len(x), np.tensordot(x, root, 1).reshape(-1, 2)
+        chances = lambda outputs: special.softmax(outputs.reshape(-1, 3), axis=1)
+        loss = lambda outputs, y=own.y: -np.log(chances(outputs)[np.arange(len(y)), y.astype(int)]).sum()
+        bends = lambda outputs, blocks=np.kron(np.eye(count), np.ones((3, 3))): (  # noqa: B008
+            np.diag(p := chances(outputs).ravel()) - blocks * np.outer(p, p)
+        )
+        wanted += dense_laplace(loss, bends, (x @ mean).ravel(), loadings @ loadings.T + np.kron(wander, np.eye(3)))
+    population = Population(mean, root, {}, process=PROCESS)
+    value = evidence(likelihoods.named("classes", 3), rows, population)(population)[0][0]
+    assert value == pytest.approx(wanted, abs=2e-4)
+
+
+@pytest.mark.parametrize("name", ["normal", "negative_binomial", "student_t"])
+def test_gradients_are_the_finite_differences(name):
+    likelihood, rng = likelihoods.named(name), np.random.default_rng(2)
+    population = Population(MEAN, ROOT, {key: np.array(-0.7) for key in likelihood.parameters()}, process=PROCESS)
+    of = evidence(likelihood, table([1, 5, 9, 12]), population)
+    step = jax.tree.map(lambda leaf: 1e-4 * rng.normal(size=np.shape(leaf)), population)
+    step = step._replace(process=step.process._replace(clock=0.0))
+    above, below = (of(jax.tree.map(lambda a, b, s=sign: a + s * b, population, step))[0][0] for sign in (1, -1))
+    change = sum(jax.tree.leaves(jax.tree.map(lambda slope, each: np.sum(slope[0] * each), of(population)[1], step)))
+    assert change == pytest.approx((above - below) / 2, rel=2e-3)
+
+
+def as_series(rows):
+    return series.Series.of(LinearRows.of(*rows[:-1]), rows.groups, None, 0)
+
+
+def test_new_rows_are_conditioned_as_a_dense_gaussian_is():
+    seen, new = table([6, 40, 1]), table([9, 9, 9, 9], seed=1)
+    population = Population(MEAN, ROOT, {"log_scale": 0.0}, process=PROCESS)
+    borrowed = series.borrowed(likelihoods.Normal(), population, as_series(seen), as_series(new))
+    for group in range(4):  # the last has no rows
+        old, asked = seen.groups == group, new.groups == group
+        joint, count = kernel(np.r_[seen.x[old, 1], new.x[asked, 1]], AMPLITUDES, LENGTHS), old.sum()
+        smoother = joint[count:, :count] @ np.linalg.inv(joint[:count, :count] + np.diag(seen.column[old] ** 2))
+        np.testing.assert_allclose(borrowed.offset[asked, 0], smoother @ seen.y[old], atol=1e-9)
+        np.testing.assert_allclose(borrowed.taken[asked, 0, 1:], smoother @ seen.x[old], atol=1e-9)
+        variances = np.diag(joint[count:, count:] - smoother @ joint[:count, count:])
+        np.testing.assert_allclose(borrowed.variance[asked], variances, atol=1e-9)
+
+
+def test_the_process_under_counts_has_the_posteriors_mean_and_not_its_mode():
+    seen, rng = table([8]), np.random.default_rng(0)
+    seen = seen._replace(y=np.array([0.0, 0, 1, 0, 2, 0, 0, 1]))
+    population = Population(0 * MEAN, 0 * ROOT, {}, process=PROCESS)
+    borrowed = series.borrowed(likelihoods.Poisson(), population, as_series(seen), as_series(seen))
+    draws = rng.multivariate_normal(np.zeros(8), kernel(seen.x[:, 1], AMPLITUDES, LENGTHS), 400_000, method="eigh")
+    weights = special.softmax(stats.poisson.logpmf(seen.y, seen.column * np.exp(draws)).sum(1))
+    mean = weights @ draws
+    np.testing.assert_allclose(borrowed.offset[:, 0], mean, atol=0.03)  # the mode is off by 0.1 to 0.2
+    np.testing.assert_allclose(borrowed.variance, weights @ (draws - mean) ** 2, rtol=0.12)
