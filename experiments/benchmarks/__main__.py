@@ -19,6 +19,7 @@ NAMES = (
     "groups",
     "all_groups",
     "curves",
+    "over_time",
     "group_sizes",
     "few_groups",
     "fine_tuning",

@@ -1,51 +1,41 @@
-"""What `time=` costs: learning with it and without, beside GPBoost's process; and one long series.
+"""Learning with `time=` and without, beside GPBoost's process; and long series.
 
-"Cold" is the first call, with nothing compiled.
+Each pair is first run with nothing compiled, and then again.
 """
 
 import warnings
 from collections.abc import Callable
-from time import perf_counter
 from typing import Any
 
-import jax
 import numpy as np
 import pandas as pd
 from scipy import signal
 
+from experiments.benchmarks.common import timed
 from experiments.grouped.experts import process
 from experiments.grouped.tables import TABLES, split
 from jgprior import estimators
 
 
-def _seconds(job: Callable[[], Any]) -> float:
-    began = perf_counter()
-    job()
-    return perf_counter() - began
+def _seconds(job: Callable[[], Any], *, cold: bool) -> float:
+    with timed(cold=cold) as timing:
+        job()
+    return timing.seconds
 
 
-def _cold_and_warm(job: Callable[[], Any]) -> tuple[float, float]:
-    jax.clear_caches()
-    return _seconds(job), _seconds(job)
+def _cold_and_warm(job: Callable[[], Any]) -> np.ndarray:
+    return np.array([_seconds(job, cold=True), _seconds(job, cold=False)])
 
 
-def _learning(name: str, flexible: bool) -> dict[str, Any]:
+def _learning(name: str, flexible: bool) -> str:
     rows = split(name, 0)
     old = rows.x.iloc[rows.old], rows.y[rows.old], rows.groups[rows.old], TABLES[name].n, flexible
-    (cold, warm), (cold_time, warm_time) = (
-        _cold_and_warm(lambda time=time: estimators.learn_prior(*old, time=time)) for time in (None, rows.time)
+    plain = _cold_and_warm(lambda: estimators.learn_prior(*old))
+    over_time = _cold_and_warm(lambda: estimators.learn_prior(*old, time=rows.time))
+    return (
+        f"{name:12} flexible={flexible!s:5} cold and warm: {plain.round(1)} s, with time= {over_time.round(1)} s, "
+        f"ratios {(over_time / plain).round(2)}; GPBoost {_seconds(lambda: process(rows), cold=False):.2f} s"
     )
-    return {
-        "table": name,
-        "flexible": flexible,
-        "cold": cold,
-        "with time": cold_time,
-        "ratio": cold_time / cold,
-        "warm": warm,
-        "with time ": warm_time,
-        "ratio ": warm_time / warm,
-        "GPBoost": _seconds(lambda: process(rows)),
-    }
 
 
 def _series(count: int, size: int) -> tuple[pd.DataFrame, np.ndarray]:
@@ -55,24 +45,20 @@ def _series(count: int, size: int) -> tuple[pd.DataFrame, np.ndarray]:
     return x, rng.normal(size=count)[x.g] + wander + rng.normal(0, 0.3, len(x))
 
 
-def _long_series(size: int) -> dict[str, Any]:
-    (x, y), learn = _series(4, size), lambda: estimators.learn_prior(x, y, "g", varying=[], time="t")
-    times, prior, first = _cold_and_warm(learn), learn(), x[["t"]][:size]
-    predict = lambda: estimators.Regressor(prior).fit(first, y[:size]).predict(first)
-    return {
-        "rows a series": size,
-        "learn from 4, cold": times[0],
-        "warm": times[1],
-        "fit and predict one, warm": _cold_and_warm(predict)[1],
-    }
+def _long_series(size: int) -> str:
+    x, y = _series(4, size)
+    first, priors = x[["t"]][:size], []
+    learning = _cold_and_warm(lambda: priors.append(estimators.learn_prior(x, y, "g", varying=[], time="t")))
+    fitting = _cold_and_warm(lambda: estimators.Regressor(priors[0]).fit(first, y[:size]).predict(first))
+    return (
+        f"{size:7,} rows a series: learn from 4 in {learning.round(1)} s; fit and predict one in {fitting.round(2)} s"
+    )
 
 
-def run(quick: bool) -> list[pd.DataFrame]:
-    names = [name for name, table in TABLES.items() if table.time]
-    with warnings.catch_warnings(action="ignore"):
-        learning = [
-            _learning(name, flexible)
-            for flexible in (False, True)[: 2 - quick]
-            for name in names[: 1 if quick else None]
-        ]
-        return [pd.DataFrame(learning), pd.DataFrame(map(_long_series, [] if quick else [1000, 10_000, 100_000]))]
+def main(quick: bool = False) -> None:
+    warnings.simplefilter("ignore")
+    for flexible in [False] if quick else [False, True]:
+        for name in ["milk"] if quick else [name for name, table in TABLES.items() if table.time]:
+            print(_learning(name, flexible), flush=True)
+    for size in [] if quick else [2500, 10_000, 40_000]:
+        print(_long_series(size), flush=True)

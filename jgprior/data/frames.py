@@ -73,8 +73,8 @@ def _as_known_days(values: pd.Series, known: Format) -> np.ndarray:
         return np.full(len(values), np.nan) if values.isna().all() else values.to_numpy(float, na_value=np.nan)
     if (days := _days_of(values, known)) is None or days.format.days != known.days:
         raise InputError(
-            f"Column {values.name!r} held {known.days}s when the model was fitted, but has {values.dropna().iloc[0]!r:.60}. "
-            f"Give it {known.days}s."
+            f"Column {values.name!r} held {known.days}s when the model was fitted, but has "
+            f"{values.dropna().iloc[0]!r:.60}. Give it {known.days}s."
         )
     return days.values
 

@@ -123,7 +123,7 @@ def shifts(data: Dataset, encoding: Encoding) -> Iterator[str]:
             is_shrunk = low > 0 and np.nanmax(values) < low / 3 and low > column.scale / 2
             if is_shrunk or not low - 2 * column.scale <= middle <= high + 2 * column.scale:
                 yield (
-                    f"Column {name!r} has shifted: its values are around {column.shown(middle)}, but the prior's data ran from "
-                    f"{column.shown(low)} to {column.shown(high)}. Check that its units are the same, and convert it if not; otherwise the "
-                    "prior is being extrapolated, so fit without it too."
+                    f"Column {name!r} has shifted: its values are around {column.shown(middle)}, but the prior's data "
+                    f"ran from {column.shown(low)} to {column.shown(high)}. Check that its units are the same, and "
+                    "convert it if not; otherwise the prior is being extrapolated, so fit without it too."
                 )

@@ -60,7 +60,8 @@ def learn_prior(
         varying: The columns whose slopes differ between groups, or [] for none. The intercept always does.
             `"auto"` is every column that varies within a group.
         time: The column of numbers, dates or durations along which a group's rows arrive. Each group then wanders
-            about the mean by a Gaussian process of its own, and held-out groups are also forecast from their first rows.
+            about the mean by a Gaussian process of its own. Held-out groups are also forecast from their first
+            rows.
         time_origin: `"calendar"` takes the times as they are. `"first"` counts them from each group's first row.
         warp: Whether a flexible prior learns a Box–Cox warp of a positive target, which keeps predictions above zero.
             With `"auto"`, held-out groups decide.

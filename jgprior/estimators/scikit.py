@@ -149,7 +149,7 @@ class _Estimator(BaseEstimator):
         return self.fitted_.summary(mass)
 
     def profile(self, mass: float = _defaults.MASS) -> pd.DataFrame:
-        """The curve along each numeric input, as in `CarriedPrior.profile`. A grouped model's is that of a new group."""
+        """The curve along each numeric input, as in `CarriedPrior.profile`. A grouped model gives a new group's."""
         check_is_fitted(self)
         return pictures.profile(self.fitted_.of_one_group, mass)
 

@@ -32,6 +32,11 @@ class Wander(NamedTuple):
     log_lengths: Float[Any, "tiles 2"]
 
 
+def _scan(step: Any, first: Any, inputs: Any, *, reverse: bool = False) -> Any:
+    """Its gradient works each step out again, which is quicker to run and to compile than storing the parts."""
+    return jax.lax.scan(jax.checkpoint(step, prevent_cse=False), first, inputs, reverse=reverse)
+
+
 def _product(left: Any, right: Any) -> Any:
     """Of matrices whose last axis is that of the lanes."""
     return jnp.sum(left[:, :, None] * right[None], axis=1)
@@ -102,7 +107,7 @@ class Filter:
             variance = 1 + jnp.sum(loading * gain, axis=0)
             return explained + gain[:, None] * gain / variance, (gain, variance, explained)
 
-        by_step = jax.lax.scan(step, jnp.zeros_like(transitions[0]), (transitions, loadings))[1]
+        by_step = _scan(step, jnp.zeros_like(transitions[0]), (transitions, loadings))[1]
         return cls(wander, layout, transitions, loadings, *by_step)
 
     @property
@@ -121,7 +126,7 @@ class Filter:
         observed = self.layout.by_step(columns)
         first = jnp.zeros((self.gains.shape[1], *observed.shape[1:]), observed.dtype)
         inputs = self.transitions, self.loadings, self.gains / self.variances[:, None], observed
-        return jax.lax.scan(step, first, inputs)[1]
+        return _scan(step, first, inputs)[1]
 
     def _backward(self, innovations: Any) -> tuple[Any, Any]:
         """The observations times their inverse covariance, and the pull r of this step and later ones on the state."""
@@ -134,7 +139,7 @@ class Filter:
 
         last = jnp.zeros((self.gains.shape[1], *innovations.shape[1:]), innovations.dtype)
         inputs = self.transitions, self.loadings, self.gains, self.variances, innovations
-        return jax.lax.scan(step, last, inputs, reverse=True)[1]
+        return _scan(step, last, inputs, reverse=True)[1]
 
     def _pull_covariances(self) -> Any:
         """N, the covariance of r."""
@@ -146,7 +151,7 @@ class Filter:
             return _between(transition.swapaxes(0, 1), covariance), covariance
 
         inputs = self.transitions, self.loadings, self.gains, self.variances
-        return jax.lax.scan(step, jnp.zeros_like(self.explained[0]), inputs, reverse=True)[1]
+        return _scan(step, jnp.zeros_like(self.explained[0]), inputs, reverse=True)[1]
 
     def whiten(self, columns: Columns) -> Columns:
         return self.layout.by_row(self._forward(columns)[0] * jax.lax.rsqrt(self.variances)[:, None])

@@ -102,7 +102,7 @@ class Posteriors(NamedTuple):
     bends: Float[Any, "tiles tile outputs outputs"] | None = None
     """The second derivatives of each row's weighted loss in its outputs, at the mode."""
     design: Float[Any, "tiles tile coefficients"] | None = None
-    """A linear model's is its inputs. A curve's is the outputs' slopes in the coefficients; over time it is whitened."""
+    """Under a curve, the outputs' slopes in the coefficients there; over time, the whitened inputs. Else None."""
 
     @classmethod
     def of_one_level(cls, log_evidence: Any, mode: Any, root: Any) -> "Posteriors":

@@ -21,14 +21,13 @@ from jgprior.grouped.model import Outputs, Population, has_noise
 from jgprior.grouped.rows import Rows
 from jgprior.grouped.serial import Problem, observed_design
 from jgprior.inference.linear import LinearRows
-from jgprior.inference.updating import in_blocks, through
+from jgprior.inference.updating import through
 from jgprior.models.likelihoods import Likelihood
 from jgprior.models.process import Process
 from jgprior.priors.features import Warp
 
 _ROWS_AT_ONCE = 6000
 _COLUMNS_AT_ONCE = 16
-_log_amplitudes = quick_jit(lambda warp, x: warp.log_amplitudes(x))
 
 
 class Series(NamedTuple):
@@ -42,12 +41,7 @@ class Series(NamedTuple):
     @classmethod
     def of(cls, rows: LinearRows, groups: Any, warp: Warp | None, num_known: int) -> "Series":
         """The network reads the first `num_known` inputs."""
-        groups = np.broadcast_to(groups, len(rows.y))
-        if warp is None or warp.amplitudes is None:
-            added = np.zeros((len(rows.y), 2))
-        else:
-            added = in_blocks(lambda x: _log_amplitudes(warp, x), rows.x[:, :num_known])
-        return cls(through(warp, num_known, rows), added, groups)
+        return cls(*through(warp, num_known, rows), np.broadcast_to(groups, len(rows.y)))
 
     def take(self, places: Any) -> "Series":
         return Series(self.rows.take(places), self.log_amplitudes[places], self.groups[places])
@@ -62,7 +56,7 @@ class Smoothed(NamedTuple):
 
     whitened: Float[Any, "rows outputs columns"]
     log_constants: Float[Any, "rows"]
-    """ln of the likelihood of θ is their sum less half the squares of the whitened residuals. Normal rows have σ = 1."""
+    """ln p(rows | θ) is their sum less half the squares of the whitened residuals. Normal rows have σ = 1."""
     means: Float[Any, "rows outputs columns"]
     variances: Float[Any, "rows"]
     converged: Any

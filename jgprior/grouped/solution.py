@@ -150,6 +150,14 @@ class Model:
         )
         return cls(coordinates, mean.repeat(num_intercepts), own, sds, density, others=others)
 
+    def first_vector(self, coordinates: Coordinates) -> np.ndarray:
+        return coordinates.vector(self.mean, self.own, self.sds, _START_LEVEL_SPREAD)
+
+    @property
+    def start(self) -> Population:
+        """With one lane."""
+        return self.coordinates.populations(self.first_vector(self.coordinates)[None])
+
     def evidence(self, table: Table, like: Population) -> Chunks | Crossed:
         likelihood = self.coordinates.likelihood
         if not self.others:
@@ -180,8 +188,7 @@ def _given_the_process(model: Model, solution: Solution) -> Solution:
 
 
 def solve(model: Model, table: Table, num_nodes: int | None, max_steps: int, tick: Callable[[], Any]) -> Solution:
-    coordinates, begin = model.coordinates, (model.mean, model.own, model.sds, _START_LEVEL_SPREAD)
-    first = coordinates.populations(coordinates.vector(*begin)[None])
+    coordinates, first = model.coordinates, model.start
     evidence = model.evidence(table, first)
     at_start = evidence.survey(first)
     if not np.isfinite(at_start.log_evidence).all():
@@ -191,7 +198,7 @@ def solve(model: Model, table: Table, num_nodes: int | None, max_steps: int, tic
         coordinates = dataclasses.replace(coordinates, resolution=resolution)
     density = model.density and model.density(coordinates)
     objective = Objective(evidence, coordinates, density, num_nodes or evidence.first_rule, tick=tick)
-    start = coordinates.vector(*begin)
+    start = model.first_vector(coordinates)
     state = optimum.minimise(objective, start, objective.guessed_curvature(start, at_start), max_steps, not num_nodes)
 
     objective = objective.with_nodes(int(state.num_nodes))

@@ -80,19 +80,20 @@ class Frame(NamedTuple):
 def posteriors_of_tiles(likelihood: Likelihood, population: Population, warp: Warp | None, tiles: Table) -> Posteriors:
     """Where each tile is a group, and `population` is over [1, x, any learned inputs]."""
     shape, dtype = tiles.y.shape, population.mean.dtype
-    x, offset, log_noise = tiles.x.reshape(math.prod(shape), -1), 0.0, None
+    x, offset, log_noise, added = tiles.x.reshape(math.prod(shape), -1), 0.0, None, None
     if warp is not None:
-        inputs, offset, log_noise = warp(x.astype(warp.head.dtype))
+        (inputs, offset, log_noise), added = warp.with_amplitudes(x.astype(warp.head.dtype))
         x, log_noise = jnp.hstack([x, inputs[:, x.shape[1] :]]), log_noise.reshape(shape).astype(dtype)
     design = jnp.hstack([jnp.ones((len(x), 1), dtype), x.astype(dtype)])
     base, loadings = design @ population.mean + offset, jnp.tensordot(design, population.root, 1)
     own, levels = for_every_group((population.own, population.levels), shape[0])
     log_noise = log_noise if has_noise(likelihood) else None
     outputs = Outputs(base.reshape(*shape, -1), loadings.reshape(*shape, *loadings.shape[1:]), own, levels, log_noise)
-    if population.process is not None and warp is not None:
+    if population.process is not None and added is not None:
         wander = wander_of(for_every_group(population.process, shape[0]), design.reshape(*shape, -1))
-        added = warp.log_amplitudes(tiles.x.reshape(len(x), -1).astype(warp.head.dtype)).reshape(*shape, 2)
-        outputs = outputs._replace(wander=wander._replace(log_amplitudes=wander.log_amplitudes + added))
+        outputs = outputs._replace(
+            wander=wander._replace(log_amplitudes=wander.log_amplitudes + added.reshape(*shape, 2))
+        )
     return evidence.posteriors(likelihood, outputs, Rows.of_tiles(tiles.x, tiles.y, tiles.column, tiles.weights))
 
 

@@ -22,7 +22,7 @@ _DOUBTFUL = 0.01
 
 @quick_jit
 def _warped(warp: Any, x: Any) -> Any:
-    return warp(x)
+    return warp.with_amplitudes(x)
 
 
 def centred_prior(
@@ -42,26 +42,26 @@ def centred_prior(
     return Member(Gaussians.independent(centre, spreads, like, log_weights))
 
 
-def in_blocks(compiled: Callable[[np.ndarray], Any], x: np.ndarray) -> Any:
-    """What a network makes of the rows."""
-    size = 64 if len(x) <= 256 else 4096  # the only shapes that are compiled
-    padded = np.zeros((max(1, -(-len(x) // size)) * size, x.shape[1]), np.float32)
-    padded[: len(x)] = x
-    blocks = [compiled(padded[start : start + size]) for start in range(0, len(padded), size)]
-    return jax.tree.map(lambda *parts: np.concatenate(parts, dtype=float)[: len(x)], *blocks)
+def through(warp: Warp | None, num_known: int, rows: LinearRows) -> tuple[LinearRows, np.ndarray]:
+    """The rows with what a network adds; and what it adds to ln of the amplitudes of any process.
 
-
-def through(warp: Warp | None, num_known: int, rows: LinearRows) -> LinearRows:
-    """The learned inputs follow the `num_known` that the network reads, and precede any that a new table added."""
+    The learned inputs follow the `num_known` that the network reads, and precede any that a new table added.
+    """
+    count = len(rows.x)
     if warp is None:
-        return rows
-    inputs, offset, log_noise = in_blocks(lambda x: _warped(warp, x), rows.x[:, :num_known])
-    x = np.hstack([rows.x[:, :num_known], inputs[:, num_known:], rows.x[:, num_known:]])
-    return rows._replace(x=x, offset=offset, log_noise=rows.log_noise + log_noise)
+        return rows, np.zeros((count, 2))
+    size = 64 if count <= 256 else 4096  # the only shapes that are compiled
+    padded = np.zeros((max(1, -(-count // size)) * size, num_known), np.float32)
+    padded[:count] = rows.x[:, :num_known]
+    blocks = [_warped(warp, padded[start : start + size]) for start in range(0, len(padded), size)]
+    learned, added = jax.tree.map(lambda *parts: np.concatenate(parts, dtype=float)[:count], *blocks)
+    x = np.hstack([rows.x[:, :num_known], learned.inputs[:, num_known:], rows.x[:, num_known:]])
+    seen = rows._replace(x=x, offset=learned.offset, log_noise=rows.log_noise + learned.log_noise)
+    return seen, np.zeros((count, 2)) if added is None else added
 
 
 def seen_by(member: Member, rows: LinearRows) -> LinearRows:
-    return through(member.warp, member.num_known, rows)
+    return through(member.warp, member.num_known, rows)[0]
 
 
 def on_own_scale(member: Member, rows: LinearRows) -> tuple[LinearRows, np.ndarray]:

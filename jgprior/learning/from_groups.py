@@ -3,8 +3,10 @@
 import dataclasses
 import math
 from collections.abc import Sequence
+from concurrent.futures import Future
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jaxtyping import Bool
 
@@ -15,7 +17,7 @@ from jgprior._core.types import Progress
 from jgprior.grouped import flexible, optimum
 from jgprior.grouped.coordinates import Coordinates
 from jgprior.grouped.doubt import Doubt, doubt_about
-from jgprior.grouped.forecast import Forecast, linear_forecast, without_each_fold
+from jgprior.grouped.forecast import Forecast, NewRows, linear_forecast, without_each_fold
 from jgprior.grouped.hyperprior import Hyperprior
 from jgprior.grouped.new_group import prior_for_a_new_group
 from jgprior.grouped.rows import Table
@@ -133,21 +135,27 @@ def learn_from_groups(likelihood: Likelihood, table: Table, hyperprior: Hyperpri
     model = Model.of(likelihood, table, options.varying, hyperprior, True, options.is_pool, time=options.time)
     shuffled = Shuffled.of(table, fold_rng, options.time)
     held = shuffled.held_out(options.n, 128 if is_flexible and len(shuffled.sizes) > 128 else 32, fold_rng)
+    compiling: Future[Any] | None = None
     if is_flexible:
         blank = _descent(model.coordinates, np.zeros((1, model.coordinates.size)), held, options)
         compiling = threads().submit(blank.compile)
+    elif options.time is not None:  # the smoother compiles on an idle core
+        compiling = threads().submit(
+            NewRows.held_out, likelihood, jax.tree.map(lambda leaf: leaf[0], model.start), held, 0
+        )
 
     meter.stage(30 if is_flexible else 60)
     solution = solve(model, table, 1 if options.is_pool else None, options.num_steps or optimum.MAX_STEPS, meter.tick)
     meter.stage(50 if is_flexible else 99)
     doubt, coordinates = doubt_about(solution, doubt_rng, options.num_draws), solution.objective.coordinates
     vectors = without_each_fold(solution, shuffled.folds)
+    if compiling is not None:
+        compiling.result()
     forecast = linear_forecast(solution, held, coordinates.populations(vectors))
     score = lambda forecast: float(np.nan_to_num(held.by_group(forecast.losses).mean(), nan=math.inf, posinf=math.inf))
     scores, learned, shares = Scores(score(forecast), score(forecast)), list[Candidate](), np.ones(1)
 
     if is_flexible:
-        compiling.result()
         # A descent with a power has one more parameter, so it must not meet the checkpoint of one without.
         name = "flexible" if options.amounts is None else "warped"
         iterate = options.iterate or (lambda *loop: resumable(name, (), *loop))

@@ -84,17 +84,15 @@ class Warp(eqx.Module):
         head = np.zeros((width, NUM_FEATURES + num_outputs + 1), np.float32)
         return cls(network, head, np.zeros((width, 2), np.float32) if wanders else None)
 
-    def _hidden(self, x: Float[Array, "n inputs"]) -> Float[Array, "n width"]:
-        return jax.vmap(self.network)(x).reshape(len(x), -1)
-
-    def log_amplitudes(self, x: Float[Array, "n inputs"]) -> Float[Array, "n 2"]:
-        """What each row adds to those of the process."""
-        return _bounded(self._hidden(x) @ self.amplitudes)
+    def with_amplitudes(self, x: Float[Array, "n inputs"]) -> tuple[Warped, Float[Array, "n 2"] | None]:
+        """And what each row adds to ln of the amplitudes of any process."""
+        hidden = jax.vmap(self.network)(x).reshape(len(x), -1)
+        features, offset, noise = jnp.split(hidden @ self.head, [NUM_FEATURES, self.head.shape[1] - 1], axis=1)
+        added = None if self.amplitudes is None else _bounded(hidden @ self.amplitudes)
+        return Warped(jnp.hstack([x, features]), offset, _bounded(noise[:, 0])), added
 
     def __call__(self, x: Float[Array, "n inputs"]) -> Warped:
-        heads = self._hidden(x) @ self.head
-        features, offset, noise = jnp.split(heads, [NUM_FEATURES, heads.shape[1] - 1], axis=1)
-        return Warped(jnp.hstack([x, features]), offset, _bounded(noise[:, 0]))
+        return self.with_amplitudes(x)[0]
 
 
 class FeaturePrior(eqx.Module):

@@ -77,10 +77,9 @@ def test_the_evidence_of_counts_is_the_dense_laplace_approximation():
 def test_each_of_three_classes_has_a_process():
     rows, rng = table([4, 7]), np.random.default_rng(1)
     rows, mean, root = rows._replace(y=rows.y % 3), rng.normal(0, 0.3, (3, 3)), rng.normal(0, 0.3, (3, 3, 2))
-    wanted = 0
+    wanted, chances = 0, lambda outputs: special.softmax(outputs.reshape(-1, 3), axis=1)
     for own, x, wander in by_group(rows):
         count, loadings = len(x), np.tensordot(x, root, 1).reshape(-1, 2)
-        chances = lambda outputs: special.softmax(outputs.reshape(-1, 3), axis=1)
         loss = lambda outputs, y=own.y: -np.log(chances(outputs)[np.arange(len(y)), y.astype(int)]).sum()
         bends = lambda outputs, blocks=np.kron(np.eye(count), np.ones((3, 3))): (  # noqa: B008
             np.diag(p := chances(outputs).ravel()) - blocks * np.outer(p, p)

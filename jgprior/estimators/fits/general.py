@@ -99,7 +99,8 @@ def fit_by_method(
     if isinstance(prior, CarriedPrior):
         if isinstance(prior.base, FlexiblePrior):
             raise InputError(
-                "A flexible prior, or one over time, has a solver of its own. Leave the method out, or learn a linear prior."
+                "A flexible prior, or one over time, has a solver of its own. Leave the method out, or learn a "
+                "linear prior."
             )
         chosen, init = prior.base, getattr(prior.base, "loc", init)
         if prior.tilt_weight:

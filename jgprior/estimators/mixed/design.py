@@ -112,8 +112,8 @@ def designed(data: Dataset, factors: Sequence[Factor], varying: Any, request: Re
         raise InputError(f"A curve takes one factor, but `by` has {len(factors)}. Use the others as its covariates.")
     if len(factors) > 1 and request.time is not None:
         raise InputError(
-            f"`time` takes one factor, but `by` has {len(factors)}. Keep the one whose groups are followed in time, and "
-            "use the others as inputs."
+            f"`time` takes one factor, but `by` has {len(factors)}. Keep the one whose groups are followed in time, "
+            "and use the others as inputs."
         )
     first, *others = (dataclasses.replace(request, varying=each) for each in _asked_by_factor(varying, factors))
     plan = planned(dataclasses.replace(data, groups=codes[:, 0], factors=None), first, has_checked_groups=True)

@@ -355,7 +355,7 @@ class CarriedPrior:
 
     @property
     def parameters(self) -> dict[str, float]:
-        """A typical group's noise, dispersion or shape; the sds and lengths of any process in time; any warp's power."""
+        """A typical group's noise, dispersion or shape; any process's sds and lengths; and any warp's power."""
         return self.without_rows().parameters
 
     def sample(self, num: int, random_state: int | None = 0) -> pd.DataFrame:

@@ -226,7 +226,7 @@ class Fitted:
         return np.zeros(len(data), int)
 
     def counted(self, data: Dataset) -> Dataset:
-        """With its times checked, and counted as the model counts them. An unknown group starts at its first row here."""
+        """With its times checked, and counted as the model counts them. An unknown group starts with these rows."""
         if self.about.time is not None:
             clock.check_times(data, self.about.time)
         if (name := self.encoding.relative) is None or data.is_counted:

@@ -80,7 +80,7 @@ class Likelihood(eqx.Module):
         """As a NumPyro distribution."""
 
     def expected_bend(self, theta: Theta) -> Any:
-        """The mean of the loss's second derivative in the output, if that can be negative and its mean is a constant."""
+        """Where the loss's second derivative in the output can be negative: its mean, which must be a constant."""
         return None
 
     def probabilities(self, theta: Theta, outputs: Outputs) -> Outputs:
