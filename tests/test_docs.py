@@ -46,7 +46,7 @@ def test_configs_are_valid_and_links_lead_somewhere(name, cli):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("name", ["tables.md", "groups.md", "all-groups.md", "bounds.md"])
+@pytest.mark.parametrize("name", ["tables.md", "groups.md", "all-groups.md", "over-time.md", "bounds.md"])
 def test_the_commands_for_a_table(cli, name):
     rng = np.random.default_rng(0)
     x = pd.DataFrame({"x": rng.normal(size=200).round(3)})
@@ -57,6 +57,9 @@ def test_the_commands_for_a_table(cli, name):
         **{"north": patients[:100], "south": patients[100:], "visits": patients.assign(patient=np.arange(200) // 2)},
         **{"clinics": clinics, "new_clinic": clinics[:5].drop(columns="clinic")},
         "more_clinics": clinics[:60].assign(clinic=clinics.clinic + 20),
+        "weighings": clinics.rename(columns={"clinic": "animal", "response": "weight"}).assign(
+            day=pd.date_range("2024-01-01", periods=200)
+        ),
         "wards": x.assign(years=2.5, falls=rng.poisson(np.exp(x.x))),
         "trial": x.assign(days=rng.exponential(300, 200), died=rng.integers(2, size=200)),
     }

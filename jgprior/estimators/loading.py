@@ -52,7 +52,8 @@ def _keywords(fitted: Fitted) -> dict[str, Any]:
 
 
 def _grouped_like(fit: MixedFit) -> GroupedClassifier | GroupedRegressor:
-    asked = fit.grouping
+    asked, keywords = fit.grouping, _keywords(fit)
+    keywords |= {} if asked.warp is None else {"warp": asked.warp}
     return (GroupedRegressor if fit.encoding.classes is None else GroupedClassifier)(
         asked.by[0] if len(asked.by) == 1 else list(asked.by),
         list(asked.varying) if isinstance(asked.varying, tuple) else asked.varying,
@@ -60,11 +61,10 @@ def _grouped_like(fit: MixedFit) -> GroupedClassifier | GroupedRegressor:
         asked.flexible,
         None if asked.prior == "held" else fit.about.time,
         time_origin="first" if fit.encoding.relative and asked.prior != "held" else "calendar",
-        **({} if asked.warp is None else {"warp": asked.warp}),
         curve=fit.curve.function if fit.curve and asked.start else None,
         start=asked.start,
         covariates=asked.covariates,
         center_scale=asked.center_scale,
         spread_scale=asked.spread_scale,
-        **_keywords(fit),
+        **keywords,
     )

@@ -17,6 +17,7 @@ from jgprior.grouped.doubt import Doubt
 from jgprior.grouped.model import NoiseLevels, Population, has_noise
 from jgprior.grouped.solution import Solution
 from jgprior.inference.linear import coefficient_places, count_own, own_parameters
+from jgprior.models.box_cox import BoxCox
 from jgprior.models.curves import Curve
 from jgprior.models.likelihoods import Likelihood
 from jgprior.priors.features import Member
@@ -39,6 +40,10 @@ class Part(NamedTuple):
     member: Member | None = None
     """Where a network adds inputs, or the target is warped."""
     curve: Curve | None = None
+
+    @property
+    def box_cox(self) -> BoxCox | None:
+        return None if self.member is None else self.member.box_cox
 
     def population(self, component: int) -> Population:
         """With one lane."""

@@ -202,7 +202,7 @@ def _when_linear(
                 mixtures = [
                     moments.take(some)
                     .atoms(likelihood, part.populations.own, seen.take(some), rule)
-                    .unwarped(part.member and part.member.box_cox)
+                    .unwarped(part.box_cox)
                     for part, (moments, seen) in zip(parts, by_part, strict=True)
                 ]
                 yield block.start + some, mixtures[0] if len(mixtures) == 1 else Predictive.joined(mixtures)

@@ -111,7 +111,7 @@ def _with_learned_inputs(likelihood: Likelihood, part: Part, table: Table) -> tu
 
 def states_of(likelihood: Likelihood, part: Part, table: Table) -> States:
     """Of each group of one factor. A group's does not depend on which others the table has."""
-    log_slopes = np.zeros(len(table.sizes))
+    log_slopes: np.ndarray = np.zeros(len(table.sizes))
     if part.member is not None:
         rows, by_row = on_own_scale(part.member, LinearRows.of(*table[:-1]))
         table, log_slopes = table._replace(y=rows.y), np.bincount(table.groups, by_row)

@@ -62,7 +62,7 @@ class Frame(NamedTuple):
         exp = trained.mean.__array_namespace__().exp
         levels = NoiseLevels(exp(trained.log_spread), trained.tie) if has_noise(self.likelihood) else None
         root = (self.effect_basis @ trained.root).reshape(*shape, trained.root.shape[1])
-        process = None if trained.process is None else Process(*trained.process, self.clock)
+        process = None if trained.process is None else Process(trained.process[0], trained.process[1], self.clock)
         return Population((self.mean_basis @ trained.mean).reshape(shape), root, trained.own, levels, process)
 
     def box_cox(self, trained: Trained) -> BoxCox | None:

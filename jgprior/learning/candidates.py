@@ -23,7 +23,7 @@ Iterate = Callable[[Callable[[], Any], Callable[[Any, Any, Any], Any], int], Any
 """Runs `advance(state, begin, end)` from `start()` for a number of steps."""
 
 _LINEAR_SHARES = (0.1, 0.5, 0.9)
-_SPLITS = {1: [(1.0,)], 2: [(0.5, 0.5), (0.1, 0.9), (0.9, 0.1), (1.0, 0.0)]}
+_SPLITS: dict[int, list[tuple[float, ...]]] = {1: [(1.0,)], 2: [(0.5, 0.5), (0.1, 0.9), (0.9, 0.1), (1.0, 0.0)]}
 """Of the rest, between the flexible prior and any with a warp."""
 _SEEN_WEIGHT = 0.01
 """Of the seen rows' ln evidence. Those rows soon overrule any shares, so the later rows alone cannot choose them."""

@@ -13,6 +13,8 @@ from simulated import patients, printed_table
 
 import jgprior as jg
 from jgprior import estimators
+from jgprior.runner import config
+from jgprior.runner.recipes import sources
 
 pytestmark = pytest.mark.quick_compile
 
@@ -112,3 +114,28 @@ def test_own_code_needs_consent_and_several_trials_need_a_choice(cli):
     assert not Path("ran").exists()
     spread = lambda trial: printed_table(cli("predict", "out", "t.csv", "--trial", trial, "--allow-code")).p_yes.std()
     assert spread(strong) < 0.001 < 0.1 < spread(weak)
+
+
+@pytest.mark.filterwarnings("ignore::jgprior.errors.FitNote", "ignore::jgprior.errors.FitWarning")
+def test_stored_models_over_time_predict_the_same():
+    table, wanted = pd.read_csv(SAMPLES / "dates_2" / "table.csv"), pd.read_csv(SAMPLES / "time_4" / "predictions.csv")
+    refitted = estimators.Regressor(SAMPLES / "time_4" / "prior.npz").fit(table[["day"]][:3], table.y[:3])
+    models = [estimators.load(SAMPLES / "time_4" / name) for name in ("one_group.npz", "run")]
+    for model, name in zip([refitted, *models], ["one_group", "one_group", "run"], strict=True):
+        assert model.predict_interval(table[:6])[:, 1] == pytest.approx(wanted[name], rel=1e-4)
+
+
+def test_what_was_stored_before_dates_were_numbers_reads_them_as_it_did(cli):
+    sample = SAMPLES / "dates_2"
+    table, wanted = pd.read_csv(sample / "table.csv"), pd.read_csv(sample / "predictions.csv")
+    model = estimators.load(sample / "model.npz")
+    assert model.predict(table.assign(day=pd.to_datetime(table.day))[:6]) == pytest.approx(wanted.model)
+    assert printed_table(cli("predict", sample / "run", sample / "table.csv")).prediction[:6].tolist() == pytest.approx(
+        wanted.run
+    )
+    # A folder resumes only if its data's checksum is what it was.
+    manifest = json.loads((sample / "run" / "run.json").read_text())
+    manifest["config"]["data"]["name"] = str(sample / "table.csv")
+    for version, is_same in ((manifest["format_version"], True), (3, False)):
+        checksums = sources.checksums(config.build(manifest["config"], version).trials[0].settings)
+        assert (list(checksums.values()) == list(manifest["data_checksums"].values())) == is_same

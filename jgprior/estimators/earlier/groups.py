@@ -155,12 +155,6 @@ class Plan(NamedTuple):
     """Of each code, unless the data's groups are the labels."""
     may_warp: bool = False
 
-    @property
-    def time(self) -> int | None:
-        """The place of its feature."""
-        name = self.blank.about.time
-        return None if name is None else int(self.blank.encoding.features_of([name]).argmax())
-
     def group_of(self, row: int) -> str:
         if self.data.groups is None:
             return "a study"

@@ -52,7 +52,11 @@ def _curves(plan: Plan, table: Table, learned: GroupsPrior) -> list[str]:
 
 def _on_time(plan: Plan, solution: Solution, table: Table) -> list[str]:
     is_plain = plan.kind is Kind.GROUPS and plan.blank.curve is None and not solution.objective.coordinates.blocks
-    return on_serial_residuals(plan.blank.encoding, solution, table) if is_plain and plan.time is None else []
+    return (
+        on_serial_residuals(plan.blank.encoding, solution, table)
+        if is_plain and plan.blank.time_feature is None
+        else []
+    )
 
 
 def _remarks(plan: Plan, learned: GroupsPrior) -> list[str]:
@@ -84,7 +88,9 @@ def _on_doubt(plan: Plan, solution: Solution, doubt: Doubt) -> list[str]:
 
 
 def _encoded(plan: Plan, request: Request) -> tuple[Table, Hyperprior]:
-    rows = linear_rows(plan.data, plan.blank.encoding, np.float64 if request.curve or plan.time is not None else None)
+    rows = linear_rows(
+        plan.data, plan.blank.encoding, np.float64 if request.curve or plan.blank.time_feature is not None else None
+    )
     intercept = float(np.average(plan.blank.likelihood.link(rows.y, rows.column), weights=rows.weights))
     return Table(rows.x, rows.y, rows.column, rows.weights, plan.codes), request.hyperprior(plan.blank, intercept)
 
@@ -122,7 +128,7 @@ def learn_by_plan(plan: Plan, request: Request, *, compare: bool = False, progre
         seed=request.seed,
         compare=compare,
         progress=progress,
-        time=plan.time,
+        time=plan.blank.time_feature,
         amounts=Amounts.of(table.y, table.weights, -target.mean / target.scale) if plan.may_warp else None,
         must_warp=request.warp is True,
     )
@@ -143,7 +149,8 @@ def learn_by_plan(plan: Plan, request: Request, *, compare: bool = False, progre
     is_worse = learned.scores.chosen > (learned.scores.no_pooling or 0) + 0.01
     if compare and plan.codes.max() + 1 >= _MANY_GROUPS and is_worse:
         warnings.append("On held-out groups the prior does worse than no pooling. The groups may be unrelated.")
-    return Learned(prior, plan.warnings + warnings, [*_on_target(plan, request), *bends], plan, table, solution, doubt)
+    notes = [*([] if prior.is_warped else _on_target(plan, request)), *bends]
+    return Learned(prior, plan.warnings + warnings, notes, plan, table, solution, doubt)
 
 
 def learn_from_table(
@@ -173,7 +180,13 @@ def solve_by_plan(
     else:
         varying = blank.encoding.features_of(plan.varying)
         model = Model.of(
-            blank.likelihood, table, varying, None if is_ml else hyperprior, False, others=others, time=plan.time
+            blank.likelihood,
+            table,
+            varying,
+            None if is_ml else hyperprior,
+            False,
+            others=others,
+            time=plan.blank.time_feature,
         )
         solution = solve(model, table, None, max_steps, meter.tick)
     meter.stage(99)

@@ -40,6 +40,11 @@ def on_target(data: Dataset) -> Iterator[str]:
             f"The target {name!r} looks like counts, but was fitted as normal, which can predict below zero. Try the "
             "likelihood poisson or negative_binomial (--likelihood poisson), with any exposure (--exposure COL)."
         )
+    elif len(y) >= LEAST_ROWS and y.min() > 0 and y.mean() < 1.8 * y.std():
+        yield (
+            f"The target {name!r} holds skewed amounts above zero, but was fitted as normal, which can predict below "
+            "zero. Try the likelihood lognormal or gamma (--likelihood lognormal); a flexible prior learns a warp."
+        )
     for flag in data.arrays if len(y) and y.min() > 0 else ():
         if (
             re.fullmatch(r"(?i)(.*[\s_.])?(event|status|cens\w*|died|dead|death)", flag)

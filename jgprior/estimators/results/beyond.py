@@ -47,9 +47,9 @@ class Ranges(NamedTuple):
 
 def _squared_bends(likelihood: Likelihood, member: Member, ranges: Ranges, num_features: int) -> np.ndarray:
     """The mean of c² along each feature, through the average row."""
-    x = np.zeros((len(ranges.features), len(_GRID), num_features))
-    x[np.arange(len(x)), :, ranges.features] = ranges.middles[:, None] + ranges.halves[:, None] * _GRID
-    x = x.reshape(-1, num_features)
+    lines = np.zeros((len(ranges.features), len(_GRID), num_features))
+    lines[np.arange(len(lines)), :, ranges.features] = ranges.middles[:, None] + ranges.halves[:, None] * _GRID
+    x = lines.reshape(-1, num_features)
     seen, gaussians = seen_by(member, LinearRows.of(x, np.zeros(len(x)), np.ones(len(x)))), member.gaussians.merged()
     coefficients = np.column_stack([gaussians.mean, gaussians.roots[0]])[
         coefficient_places(likelihood, len(gaussians.mean))

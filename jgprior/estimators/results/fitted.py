@@ -172,11 +172,11 @@ class Fitted:
             own = {name: named[name] for name in likelihood.parameters()}
             return Predictive.of(likelihood, np.zeros(len(outputs)), outputs, own, rows.column)
         parts, atoms = [], atoms or self._atoms
-        for (member, each), own in zip(atoms, borrowed or self._borrowed(rows, atoms), strict=True):
+        for (member, each), lent in zip(atoms, borrowed or self._borrowed(rows, atoms), strict=True):
             seen = rows if member is None else seen_by(member, rows)
-            seen, variance = (seen, 0.0) if own is None else own.applied(likelihood, seen)
+            seen, variance = (seen, 0.0) if lent is None else lent.applied(likelihood, seen)
             part = each.predictive(
-                likelihood, seen.x, seen.column, seen.offset, seen.log_noise, doubt + variance, own and own.taken
+                likelihood, seen.x, seen.column, seen.offset, seen.log_noise, doubt + variance, lent and lent.taken
             )
             parts.append(part.unwarped(member and member.box_cox))
         return parts[0] if len(parts) == 1 else Predictive.joined(parts)
@@ -196,6 +196,11 @@ class Fitted:
     def mixture(self) -> tuple[Member, ...]:
         """The members whose form a prediction takes."""
         return self.members
+
+    @property
+    def time_feature(self) -> int | None:
+        """The place of the time among the features."""
+        return None if self.about.time is None else int(self.encoding.features_of([self.about.time]).argmax())
 
     @property
     def of_one_group(self) -> "Fitted":

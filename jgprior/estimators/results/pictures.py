@@ -93,7 +93,7 @@ def series_picture(
     `rows` are in the order of time. Between them, the other inputs stay as they last were.
     """
     encoding, likelihood = fitted.encoding, fitted.likelihood
-    column, feature = encoding.by_name[str(fitted.about.time)], encoding.features_of([fitted.about.time]).argmax()
+    column, feature = encoding.by_name[str(fitted.about.time)], fitted.time_feature
     times, target = rows.x[:, feature], encoding.target
     ahead = _AHEAD * (np.ptp(times) or 1) * (num_seen is None)
     last = times[:num_seen][-1]
@@ -117,7 +117,7 @@ def series_picture(
 
 
 def in_time_order(fitted: Fitted, rows: LinearRows) -> LinearRows:
-    return rows.take(np.argsort(rows.x[:, fitted.encoding.features_of([fitted.about.time]).argmax()], kind="stable"))
+    return rows.take(np.argsort(rows.x[:, fitted.time_feature], kind="stable"))
 
 
 def own_series_pictures(fitted: Fitted) -> list[dict[str, Any]]:

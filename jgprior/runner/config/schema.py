@@ -414,8 +414,10 @@ class Learn(Section):
     @property
     def uses_estimators(self) -> bool:
         has_own_keys = self.flexible or self.varying != "auto" or self.center_scale or self.spread_scale
-        has_own_keys = has_own_keys or self.time or self.time_origin != "calendar" or self.warp != "auto"
-        return self.method != "family" or bool(has_own_keys or self.curve or self.start or self.covariates)
+        has_time_keys = self.time or self.time_origin != "calendar" or self.warp != "auto"
+        return self.method != "family" or bool(
+            has_own_keys or has_time_keys or self.curve or self.start or self.covariates
+        )
 
 
 class Slurm(Section):
@@ -557,8 +559,8 @@ class Settings(Section):
             raise ValueError("data.by (--by) is for fitting a table's file. A certificate or a prior takes data.group.")
         if prior.name not in ("none", "auto", "ml") or (prior.name == "ml" and prior.file):
             raise ValueError("under data.by (--by), the prior is the default, ml, or a file from learn-prior.")
-        taken = "flexible", "varying", "curve", "start", "covariates", "center_scale", "spread_scale"
-        taken += "time", "time_origin", "warp"
+        taken = ["flexible", "varying", "curve", "start", "covariates", "center_scale", "spread_scale"]
+        taken += ["time", "time_origin", "warp"]
         unused = [f"learn.{key}" for key in Learn.model_fields if key not in taken]
         self._refuse_if_set([*unused, "data.group", *["inference"] * (self.inference.name != "auto")], where)
         self._refuse_if_set([] if prior.file else ["lam", "prior.tilt_weight"], where)

@@ -100,8 +100,8 @@ def can_be_carried(settings: Settings) -> bool:
 def load_base(settings: Settings, init: Theta) -> Any:
     if priors.describe(settings.prior.file or "")["base"]["kind"] == "flexible":
         raise InputError(
-            f"{settings.prior.file} is a flexible prior or one over time, which has a solver of its own. Leave out the keys of model, "
-            "prior and inference, or learn a linear prior."
+            f"{settings.prior.file} is a flexible prior or one over time, which has a solver of its own. Leave out "
+            "the keys of model, prior and inference, or learn a linear prior."
         )
     try:
         return priors.load(settings.prior.file or "", like=init, base_only=True)
