@@ -82,8 +82,8 @@ class Problem(NamedTuple):
 
     def _steady_bends(self, deviations: Deviations) -> Any:
         """Those of the posterior's Gaussian. They must be positive, and smooth in the parameters."""
-        expected = self.likelihood.expected_bend(self._own)
-        return self._bends(deviations) if expected is None else (self.rows.weights * expected)[..., None, None]
+        steady = self.likelihood.steady_bend(self._own)
+        return self._bends(deviations) if steady is None else (self.rows.weights * steady)[..., None, None]
 
     def _sites(self, deviations: Deviations, bends: Any, added_slopes: Any = 0.0) -> Sites:
         bends = jnp.abs(bends) if bends.shape[-1] == 1 else bends

@@ -166,6 +166,7 @@ def test_every_likelihood_gains_by_it(name):
     model = kind("g", [], "ml", time="t", **keywords).fit(x[is_seen], y[is_seen])
     assert model.converged_
     assert 1.5 < model.likelihood_parameters_["smooth process length"] < 6
+    assert model.likelihood_parameters_["rough process sd"] < 0.6 * model.likelihood_parameters_["smooth process sd"]
     losses = model.losses(x[~is_seen], y[~is_seen])
     without = kind("g", [], "ml", **keywords).fit(x[is_seen], y[is_seen]).losses(x[~is_seen], y[~is_seen])
     assert np.mean(without - losses) > 3 * stats.sem(without - losses)

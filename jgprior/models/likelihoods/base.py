@@ -79,8 +79,8 @@ class Likelihood(eqx.Module):
     def distribution(self, theta: Theta, outputs: Outputs, column: Any = 1.0) -> Any:
         """As a NumPyro distribution."""
 
-    def expected_bend(self, theta: Theta) -> Any:
-        """Where the loss's second derivative in the output can be negative: its mean, which must be a constant."""
+    def steady_bend(self, theta: Theta) -> Any:
+        """A positive constant to stand for the loss's second derivative in the output, if that can be negative."""
         return None
 
     def probabilities(self, theta: Theta, outputs: Outputs) -> Outputs:
