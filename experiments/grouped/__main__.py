@@ -62,6 +62,7 @@ def beside_the_best(results: pd.DataFrame) -> pd.DataFrame:
             **means.reindex(OURS),
             "gain": gain.mean(),
             "±": gain.sem(),
+            "over the expert": (losses[means.drop([*OURS, *RIVALS], errors="ignore").idxmin()] - losses[own]).mean(),
             "linear over mixed": linear_gain.mean(),
             "± ": linear_gain.sem(),
             **table[table.method == own][["coverage", "far_coverage"]].mean(),
@@ -75,7 +76,10 @@ def report(results: pd.DataFrame) -> None:
         table = beside_the_best(part)
         table = table if seen == "first" else table.drop(columns="far_coverage")
         title = f"{'Tables over time' if is_over_time else 'Other tables'}, from n {seen} rows"
-        print(f"\n{title}\n{table.round(3).to_string()}\nMean gain {table.gain.mean():.3f}")
+        print(f"\n{title}\n{table.round(3).to_string()}")
+        print(
+            f"Mean gain {table.gain.mean():.3f}; over the expert's models alone, {table['over the expert'].mean():.3f}"
+        )
     for method, part in results.query("seen == 'random' and method in @OURS").groupby("method"):
         print(
             f"\n{method}: 90% intervals hold {part.groupby('table').coverage.mean().mean():.1%}; conflict warnings "

@@ -10,10 +10,14 @@ from typing import Any
 import numpy as np
 
 from jgprior.grouped.cells import cells_of, root_of, theta_basis, theta_like, unseen
+from jgprior.grouped.curvature import inverse_root
 from jgprior.grouped.doubt import Doubt
 from jgprior.grouped.model import Population, has_noise
+from jgprior.grouped.rows import Table
+from jgprior.grouped.series import Series, smoothed
 from jgprior.grouped.solution import Solution
-from jgprior.inference.linear import coefficient_places, count_own
+from jgprior.inference.linear import LinearRows, coefficient_places, count_own
+from jgprior.models.process import Process
 from jgprior.priors.features import OWN_SPREAD, FeaturePrior, noise_grid
 from jgprior.priors.gaussians import Gaussians, lower_root
 
@@ -55,16 +59,48 @@ def _noise_of_other_factors(solution: Solution, drawn: Population) -> float:
     return float(np.mean(np.log1p(variances * np.exp(-2 * drawn.own["log_scale"]))) / 2)
 
 
-def with_doubt(prior: FeaturePrior, solution: Solution, doubt: Doubt) -> FeaturePrior:
-    """A prior that was found without any, given the linear fit's doubt about the mean and its excess of spread."""
+def with_doubt(prior: FeaturePrior, solution: Solution, doubt: Doubt, mean_root: Any = None) -> FeaturePrior:
+    """A prior that was found without any, given the linear fit's excess of spread and a doubt about the mean.
+
+    Without a `mean_root`, that is the linear fit's too.
+    """
     coordinates = solution.objective.coordinates
     variances = lambda vectors: np.mean(np.sum(coordinates.triangles(vectors) ** 2, axis=(1, 2)))
     errors = solution.survey.errors[0] ** 2
     excess = max((variances(doubt.vectors) + errors) / (variances(solution.vector[None]) + errors), 1)
-    of_mean = solution.mean_root
+    of_mean = solution.mean_root if mean_root is None else mean_root
     added = lower_root(np.hstack([excess**0.5 * of_mean, unseen(coordinates.mean_basis)]))
     added = np.pad(added, ((0, prior.mean.size - len(added)), (0, 0))).reshape(*prior.mean.shape, -1)
     return dataclasses.replace(prior, factor=np.concatenate([excess**0.5 * prior.factor, added], axis=-1))
+
+
+def doubt_about_the_mean(
+    prior: FeaturePrior, process: Process | None, basis: np.ndarray, table: Table, scale: float
+) -> np.ndarray:
+    """For a flexible prior with normal noise: a root of the covariance of its mean's coefficients of [1, x].
+
+    The linear fit takes its own misfit for noise, so its doubt can be far too large where the true noise is small.
+    With whitened inputs X and loadings Φ, a group's information is XᵀX − XᵀΦ·(I + ΦᵀΦ)⁻¹·ΦᵀX.
+
+    Args:
+        basis: From the coordinates in which the mean's hyperprior is N(0, 2²).
+        scale: The number of old rows for each of the table's, which may be a sample of the groups.
+    """
+    table = Table._make(leaf[np.argsort(table.groups, kind="stable")] for leaf in table)
+    seen = Series.of(LinearRows.of(*table[:-1]), table.groups, prior.warp, table.x.shape[1])
+    if process is None:
+        design = seen.design * (np.sqrt(table.weights) * np.exp(-seen.rows.log_noise) / table.column)[:, None]
+    else:
+        design = smoothed(
+            prior.likelihood, Population(prior.mean, prior.factor, prior.own, process=process), seen
+        ).whitened[:, 0, :-1]
+    design = design * np.exp(-prior.own.get("log_scale", 0.0))
+    inputs, loadings = design[:, : len(basis)] @ basis, design @ prior.factor[:, 0]
+    starts = np.cumsum(table.sizes) - table.sizes
+    by_group = lambda left: np.stack([np.add.reduceat(left * each[:, None], starts) for each in loadings.T], axis=1)
+    cross, grams = by_group(inputs), by_group(loadings) + np.eye(loadings.shape[1])
+    information = inputs.T @ inputs - np.tensordot(cross, np.linalg.solve(grams, cross), ((0, 1), (0, 1)))
+    return basis @ inverse_root(scale * information + np.eye(basis.shape[1]) / 4, 1 / 4)[0]
 
 
 def _levels(drawn: Population, is_normal: bool) -> list[tuple[float, float, float, float]]:

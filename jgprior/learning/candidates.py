@@ -12,7 +12,7 @@ from jgprior.grouped import flexible
 from jgprior.grouped.doubt import Doubt
 from jgprior.grouped.flexible import Descent, Finished
 from jgprior.grouped.forecast import Forecast
-from jgprior.grouped.new_group import with_doubt
+from jgprior.grouped.new_group import doubt_about_the_mean, with_doubt
 from jgprior.grouped.rows import Table
 from jgprior.grouped.solution import Solution
 from jgprior.inference.linear import LinearRows, linear_like
@@ -56,10 +56,13 @@ class Candidate(NamedTuple):
         """Their weights sum to `share`."""
         some = slice(None, None, len(table.x) // _SAMPLED_ROWS + 1)
         rows, members = LinearRows.of(table.x[some], table.y[some], table.column[some]), []
+        spaced = table.take(table.groups % (len(table.y) // _SAMPLED_ROWS + 1) == 0)
+        basis, scale = solution.objective.coordinates.mean_basis, len(table.y) / len(spaced.y)
         for prior, process, box_cox in self.results:
-            member = with_doubt(prior, solution, doubt).member(
-                linear_like(prior.likelihood, table.x.shape[1] + NUM_FEATURES)
-            )
+            is_normal = prior.likelihood.is_normal
+            mean_root = doubt_about_the_mean(prior, process, basis, spaced, scale) if is_normal else None
+            like = linear_like(prior.likelihood, table.x.shape[1] + NUM_FEATURES)
+            member = with_doubt(prior, solution, doubt, mean_root).member(like)
             gaussians = member.gaussians.weighted(share / len(self.results))
             member = dataclasses.replace(member, gaussians=gaussians, process=process, box_cox=box_cox)
             members.append(with_projection(member, rows))

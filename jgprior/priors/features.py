@@ -72,7 +72,7 @@ class Warp(eqx.Module):
     network: Any
     head: Float[Any, "width heads"]
     amplitudes: Float[Any, "width 2"] | None = None
-    """A head for those of a process in time."""
+    """A head for those of a process in time, as a multiple of the noise."""
 
     @classmethod
     def start(cls, network: Any, num_inputs: int, num_outputs: int, *, wanders: bool = False) -> "Warp":
@@ -88,7 +88,7 @@ class Warp(eqx.Module):
         """And what each row adds to ln of the amplitudes of any process."""
         hidden = jax.vmap(self.network)(x).reshape(len(x), -1)
         features, offset, noise = jnp.split(hidden @ self.head, [NUM_FEATURES, self.head.shape[1] - 1], axis=1)
-        added = None if self.amplitudes is None else _bounded(hidden @ self.amplitudes)
+        added = None if self.amplitudes is None else _bounded(noise + hidden @ self.amplitudes)
         return Warped(jnp.hstack([x, features]), offset, _bounded(noise[:, 0])), added
 
     def __call__(self, x: Float[Array, "n inputs"]) -> Warped:

@@ -1,5 +1,6 @@
 """A warp of positive amounts, and the doubt beyond a flexible model's range."""
 
+import warnings
 from pathlib import Path
 
 import jax
@@ -107,6 +108,10 @@ def test_beyond_the_data_doubt_grows_and_a_warning_comes_at_once(cli, warp):
         truth = 5 + 0.2 * beyond.x**2
         assert ((lower < truth) & (truth < upper)).all()
         assert (upper - lower)[1] < 8
+    far = pd.DataFrame({"x": [14.9, 15.0, 15.1], "g": 0})
+    with warnings.catch_warnings(action="ignore"):  # rows of its own out there settle the doubt
+        for model in (Regressor(prior), GroupedRegressor("g", prior=prior)):
+            assert np.ptp(model.fit(far, [36.0, 36.4, 36.2]).predict_interval(far), axis=1).max() < 8
     prior.save("prior.npz")
     printed = cli("summary", "prior.npz", "--of=profile")
     curve = printed_table(printed)

@@ -30,6 +30,7 @@ from jgprior.estimators.inputs.setting import (
     with_ordered_classes,
 )
 from jgprior.estimators.records import PRIOR_WORDS, About, PriorKind
+from jgprior.estimators.results.beyond import reach_by_group
 from jgprior.estimators.results.carried import CarriedPrior
 from jgprior.estimators.results.fitted import WITHOUT_WARP, Fitted, named_draws, not_positive
 from jgprior.estimators.results.terms import doubts
@@ -98,7 +99,9 @@ def _averaged_modes(
 def _updated(blank: Fitted, posterior: Update, rows: LinearRows, lam: float) -> Fitted:
     if posterior.draws is None:
         series = rows._replace(weights=lam * rows.weights) if blank.about.time else None
-        return blank.with_results(members=posterior.members, series=series)
+        is_flexible, x = any(member.warp is not None for member in posterior.members), rows.x[rows.weights > 0]
+        reach = reach_by_group(x, np.zeros(len(x), int), 1) if is_flexible else None
+        return blank.with_results(members=posterior.members, series=series, reach=reach)
     some = posterior.draws[:: len(posterior.draws) // _defaults.NUM_AVERAGED + 1]
     fitted = blank.with_results(members=posterior.members)
     shuffled = fitted.generator(0).permutation(some)  # or else two fits' draws would rise and fall together

@@ -1,12 +1,13 @@
 """The doubt about a flexible model's curve beyond the range of the rows that it was learned from.
 
-A network says nothing true out there. So suppose that the curve may go on bending, up or down, as much as it did within
-the range. On [−1, 1], the parabola c·u² strays from its best line by c·√(4/45) in root mean square, which gives c. At a
-distance d past the end, it has left the line's course by c·(2d + d²). That is taken as one standard deviation.
+A network says nothing true out there. So suppose that the curve may go on bending, up or down, as much as it did
+within the range. On [−1, 1], the parabola c·u² strays from its best line by c·√(4/45) in root mean square, which gives
+c. At a u past the end, it has risen by c·(u² − 1) more. That is taken as one standard deviation. A group with rows of
+its own out there has shown where it stands, so for it the rise counts from the nearest of them.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -42,7 +43,7 @@ class Ranges(NamedTuple):
 
     def places(self, x: np.ndarray) -> np.ndarray:
         """u."""
-        return (x[:, self.features] - self.middles) / self.halves
+        return (x[..., self.features] - self.middles) / self.halves
 
 
 def _squared_bends(likelihood: Likelihood, member: Member, ranges: Ranges, num_features: int) -> np.ndarray:
@@ -62,30 +63,41 @@ def _squared_bends(likelihood: Likelihood, member: Member, ranges: Ranges, num_f
     return np.sum(strays**2, axis=(1, 2)) / (len(_GRID) * coefficients.shape[1] * _PARABOLA_RMS**2)
 
 
+def _rise(places: np.ndarray) -> np.ndarray:
+    return np.maximum(places**2 - 1, 0) * np.sign(places)
+
+
 def doubt_beyond(
-    likelihood: Likelihood, members: Sequence[Member], encoding: Encoding, x: np.ndarray, followed: np.ndarray | None
+    likelihood: Likelihood,
+    members: Sequence[Member],
+    encoding: Encoding,
+    x: np.ndarray,
+    reach_of: Callable[[np.ndarray], np.ndarray],
 ) -> np.ndarray:
     """The variance to add to each row's outputs.
 
     Args:
-        followed: The inputs of any rows that a process in time has followed. The time's range takes them in.
+        reach_of: For the places of some rows, the least and the greatest inputs of their groups' own rows, with the
+            axes [2, rows, features]. They are NaN where a group has none.
     """
-    flexible = [member for member in members if member.warp is not None]
+    flexible, variances = [member for member in members if member.warp is not None], np.zeros(len(x))
     if not flexible:
-        return np.zeros(len(x))
+        return variances
     ranges = Ranges.of(encoding)
-    places, ends = ranges.places(x), np.outer([-1, 1], np.ones(len(ranges.features)))
-    if (
-        followed is not None
-        and len(followed)
-        and (process := next((each.process for each in members if each.process), None))
-    ):
-        known, is_time = ranges.places(followed), ranges.features == process.feature
-        ends = np.where(is_time, [np.minimum(known.min(0), -1), np.maximum(known.max(0), 1)], ends)
-    distances = np.abs(places - np.clip(places, *ends))
-    if not (distances > 1e-9).any():
-        return np.zeros(len(x))
+    rises = _rise(ranges.places(x))
+    if not len(beyond := np.flatnonzero((np.abs(rises) > 1e-9).any(1))):
+        return variances
+    rises, (low, high) = rises[beyond], _rise(ranges.places(reach_of(beyond)))
+    unseen = np.fmin(np.abs(rises), np.abs(rises - np.clip(rises, low, high)))
     squares = [_squared_bends(likelihood, member, ranges, x.shape[1]) for member in flexible]
     shares = [np.exp(member.gaussians.log_weights).sum() for member in flexible]
-    variances = (2 * distances + distances**2) ** 2 @ np.average(squares, axis=0, weights=shares)
+    variances[beyond] = unseen**2 @ np.average(squares, axis=0, weights=shares)
     return variances if likelihood.is_location else np.minimum(variances, _MOST_ON_A_LINK**2)
+
+
+def reach_by_group(x: np.ndarray, groups: np.ndarray, count: int) -> np.ndarray:
+    """The least and the greatest of each group's inputs, as [2, groups, features]."""
+    reach = np.full((2, count, x.shape[1]), np.nan)
+    np.fmin.at(reach[0], groups, x)
+    np.fmax.at(reach[1], groups, x)
+    return reach

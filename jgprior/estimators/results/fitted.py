@@ -95,6 +95,8 @@ class Fitted:
     """With one, θ is laid out as a linear model's, but holds the curve's coefficients."""
     series: LinearRows | None = None
     """The rows, weighted by λ, if a process in time follows them."""
+    reach: np.ndarray | None = None
+    """Under a flexible prior, the least and the greatest of the rows' inputs, as [2, 1, features]."""
 
     @functools.cached_property
     def model(self) -> Any:
@@ -215,16 +217,9 @@ class Fitted:
     def is_warped(self) -> bool:
         return any(member.box_cox is not None for member in self.mixture)
 
-    @property
-    def _followed(self) -> np.ndarray | None:
-        return self.series and self.series.x
-
-    def _doubt_beyond(self, x: np.ndarray) -> Any:
-        if not self.is_flexible:
-            return 0.0
-        return doubt_beyond(
-            self.likelihood, self.mixture, self.encoding, x, self._followed if self.about.time else None
-        )
+    def _doubt_beyond(self, x: np.ndarray) -> np.ndarray:
+        reach = np.full((2, 1, x.shape[1]), np.nan) if self.reach is None else self.reach
+        return doubt_beyond(self.likelihood, self.mixture, self.encoding, x, lambda _: reach)
 
     def _group_numbers(self, data: Dataset) -> np.ndarray:
         """The known groups come first."""
@@ -438,6 +433,7 @@ class Fitted:
             "carried": prior_file or {},
             "theta": self.thetas or {},
             "series": self.series._asdict() if self.series else {},
+            "rows": {} if self.reach is None else {"reach": self.reach},
             "site": self.site._asdict() if self.site else {},
             "randomised": {"centre": self.randomised.centre, "root": self.randomised.root} if self.randomised else {},
         }
@@ -464,6 +460,7 @@ class Fitted:
                 About.from_json(header.get("about", {})),
                 tuple(header["warnings"]),
                 series=LinearRows(**under("series/")) if under("series/") else None,
+                reach=under("rows/").get("reach"),
             )
             if found.about.curve is not None:
                 likelihood = likelihood_of(found.likelihood_name, found.encoding)

@@ -16,6 +16,7 @@ from jgprior.data.factors import Factor, columns_in
 from jgprior.errors import FitError, InputError
 from jgprior.estimators.inputs.frames import labels_of
 from jgprior.estimators.records import Grouping, Overview
+from jgprior.estimators.results.beyond import doubt_beyond, reach_by_group
 from jgprior.estimators.results.carried import CarriedPrior
 from jgprior.estimators.results.fitted import Fitted
 from jgprior.estimators.results.overview import as_frame
@@ -100,9 +101,10 @@ class MixedFit(Fitted):
     def of_one_group(self) -> Fitted:
         return self.prior.without_rows()
 
-    @property
-    def _followed(self) -> np.ndarray:
-        return self.history.rows.x
+    def _reach(self, codes: np.ndarray) -> np.ndarray:
+        groups, places = np.unique(codes, return_inverse=True)
+        rows = self.history.of_groups(groups)
+        return reach_by_group(rows.x, np.searchsorted(groups, rows.codes[:, 0]), len(groups))[:, places]
 
     def _group_numbers(self, data: Dataset) -> np.ndarray:
         codes = self.factors[0].codes(data.factors, apart=True)
@@ -130,10 +132,11 @@ class MixedFit(Fitted):
         *,
         doubts_beyond: bool = True,
     ) -> np.ndarray:
-        doubt = doubt + (self._doubt_beyond(rows.x) if doubts_beyond else 0)
-        return prediction.ask(
-            self.posterior, rows, np.broadcast_to(codes, (len(rows.x), len(self.factors))), question, values, doubt
-        )
+        codes = np.broadcast_to(codes, (len(rows.x), len(self.factors)))
+        if doubts_beyond:
+            reach_of = lambda places: self._reach(codes[places, 0])
+            doubt = doubt + doubt_beyond(self.likelihood, self.mixture, self.encoding, rows.x, reach_of)
+        return prediction.ask(self.posterior, rows, codes, question, values, doubt)
 
     def ask(self, data: Dataset, question: Any, values: Any = None, *, doubts_beyond: bool = True) -> np.ndarray:
         given = lambda rows: None if values is None else np.asarray(values[rows], float)
