@@ -1,5 +1,6 @@
 from . import bounds as bounds
 from . import data as data
+from . import decisions as decisions
 from . import estimators as estimators
 from . import grouped as grouped
 from . import inference as inference

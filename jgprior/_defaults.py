@@ -62,3 +62,10 @@ class Learn:
     validation = 0.25
     num_steps = 1000
     learning_rate = 0.03
+
+
+class Trial:
+    threshold = 0.95
+    margin = 0.0
+    better = "higher"
+    power = 0.8

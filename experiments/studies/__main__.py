@@ -22,6 +22,7 @@ NAMES = (
     "few_groups",
     "all_groups",
     "counts_and_ratings",
+    "next_try",
     "certificate_coverage",
 )
 

@@ -279,6 +279,34 @@ def learn_prior(
 
 
 @app.command()
+def design(
+    prior: Annotated[Path, typer.Argument(help="A prior file for the control arm.")],
+    sizes: Annotated[str, typer.Option(metavar="CONTROL,TREATED", help="In subjects, or in units of exposure.")],
+    threshold: Annotated[
+        float, typer.Option(help="The probability of benefit that success needs.")
+    ] = defaults.Trial.threshold,
+    margin: Annotated[float, typer.Option(help="By how much the treated arm must be better.")] = defaults.Trial.margin,
+    better: Annotated[str, typer.Option(metavar="higher|lower", help="Which way is better.")] = defaults.Trial.better,
+    sigma: Annotated[float | None, typer.Option(help="One subject's sd, for a normal outcome.")] = None,
+    effect: Annotated[
+        float | None,
+        typer.Option(help="The true treated value less the control's. By default, one that gives 80% power."),
+    ] = None,
+    at: Annotated[
+        list[str] | None, typer.Option(metavar="COL=VALUE", help="For each of the prior's covariates.")
+    ] = None,
+    out: Annotated[Path, typer.Option(help="The page with the figures.")] = Path("design.html"),
+) -> None:
+    """Draw a two-arm trial's type I error and power, with and without a prior; as CSV when piped."""
+    from jgprior.cli import designing
+
+    values = dict(_pairs("--at", "COL=VALUE", at or []))
+    designing.design(
+        prior, sizes, effect, out, threshold=threshold, margin=margin, better=better, sigma=sigma, at=values
+    )
+
+
+@app.command()
 def init(name: Annotated[str, typer.Argument(help="A shipped config, such as quickstart.")]) -> None:
     """Copy a shipped config here, to edit."""
     from jgprior.cli import studies as commands

@@ -39,7 +39,9 @@ class Code(NamedTuple):
 _NO_CODE = Code()
 
 
-def _opened(path: Path, trial: str | None, code: Code, *, needs_curve: bool = True) -> Fitted | CarriedPrior:
+def open_saved(
+    path: Path, trial: str | None = None, code: Code = _NO_CODE, *, needs_curve: bool = True
+) -> Fitted | CarriedPrior:
     devices.configure(Run())
     like = catalog.resolve(code.curve) if code.curve else None if needs_curve or code.is_allowed else WITHOUT_CODE
     saved = opened(path, like=like, trial=trial, allow_code=code.is_allowed)
@@ -58,11 +60,11 @@ def _opened(path: Path, trial: str | None, code: Code, *, needs_curve: bool = Tr
 
 def open_fitted(path: Path, trial: str | None = None, code: Code = _NO_CODE) -> Fitted:
     """For a prior file, the model of a new group of which nothing has been seen."""
-    saved = _opened(path, trial, code)
+    saved = open_saved(path, trial, code)
     return saved.without_rows() if isinstance(saved, CarriedPrior) else saved
 
 
-def _write(frame: pd.DataFrame) -> None:
+def write(frame: pd.DataFrame) -> None:
     sys.stdout.flush()
     sys.stdout.buffer.write(to_csv(frame, index=False).encode())
 
@@ -117,7 +119,7 @@ def predict(
         say("\n".join([*certificate.claims(is_randomised=randomised), *pointer]))
     elif fitted.randomised is not None and not randomised:
         say("This model's certificate covers `predict --randomised`, not these averaged predictions.")
-    _write(frame)
+    write(frame)
 
 
 def _of_prior(prior: CarriedPrior, mass: float, of: str) -> pd.DataFrame:
@@ -144,7 +146,7 @@ def _summaries(saved: Fitted | CarriedPrior, mass: float) -> dict[str, Callable[
 
 
 def summary(path: Path, mass: float, trial: str | None, of: str | None = None, code: Code = _NO_CODE) -> None:
-    saved = _opened(path, trial, code, needs_curve=of in ("groups", "profile"))
+    saved = open_saved(path, trial, code, needs_curve=of in ("groups", "profile"))
     shown = saved.without_rows() if isinstance(saved, CarriedPrior) else saved.of_one_group
     summaries = _summaries(saved, mass) | {"profile": lambda: profile(shown, mass)}
     if of is not None and of not in summaries:
@@ -159,7 +161,7 @@ def summary(path: Path, mass: float, trial: str | None, of: str | None = None, c
     for name, value in saved.parameters.items():
         say(f"{name.capitalize()}: {value:.4g}")
     if not sys.stdout.isatty():
-        _write(frame)
+        write(frame)
         return
     cell = lambda value: str(value) if not isinstance(value, float) else "" if np.isnan(value) else f"{value:.4g}"
     show_table(list(frame), [list(map(cell, row)) for row in frame.itertuples(index=False)])

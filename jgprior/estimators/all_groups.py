@@ -125,6 +125,12 @@ class _Grouped(_Estimator):
         """
         return self._mixed().summary(mass)
 
+    def sample(self, num: int, random_state: Any = None) -> pd.DataFrame:
+        """Draws of the population's effects. For the groups' own values, give `sample_y` a row of each."""
+        note = "A prior that is held fixed has no joint draws of its population, so these are of a new group."
+        frames.announce([], [note] * (self._mixed().grouping.prior == "held"))
+        return super().sample(num, random_state)
+
     def spread(self, mass: float = _defaults.MASS) -> pd.DataFrame:
         """The sd between groups of each varying term, with the columns factor, term, sd, lower and upper."""
         frames.announce([], [NO_OVERVIEW] * (self.prior_.record.overview is None))

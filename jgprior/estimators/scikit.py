@@ -23,7 +23,7 @@ from jgprior.estimators.fits.fitting import fit_table
 from jgprior.estimators.inputs.frames import announce, labelled, labels_of, new_data, seed_of, training_data
 from jgprior.estimators.inputs.setting import ROLES, check_rows, fit_encoding, likelihood_name
 from jgprior.estimators.records import About
-from jgprior.estimators.results import pictures
+from jgprior.estimators.results import draws, pictures
 from jgprior.estimators.results.carried import FROM_ARRAYS, CarriedPrior, is_from_arrays
 from jgprior.estimators.results.fitted import Fitted
 from jgprior.inference import predictive
@@ -148,6 +148,25 @@ class _Estimator(BaseEstimator):
         check_is_fitted(self)
         return self.fitted_.summary(mass)
 
+    def sample(self, num: int, random_state: Any = None) -> pd.DataFrame:
+        """`num` joint draws of the terms of `summary`, which are its columns. Without `random_state` they are fresh."""
+        check_is_fitted(self)
+        return draws.coefficients(self.fitted_, num, random_state)
+
+    def sample_y(self, X: Any, n_samples: int = 1, random_state: Any = None, noise: bool = False) -> np.ndarray:
+        """Draws that are joint over the rows and their groups, as [rows, n_samples].
+
+        Args:
+            random_state: Without one, the draws are fresh each time.
+            noise: Whether to draw targets, or only each row's expected target. For two classes that is the second's
+                probability; for more it is all of theirs, as [rows, classes, n_samples] in the order of `classes_`.
+        """
+        data = self._rows(X)
+        return self._as_given(draws.targets(self.fitted_, data, n_samples, random_state, noise=noise))
+
+    def _as_given(self, drawn: np.ndarray) -> np.ndarray:
+        return drawn
+
     def profile(self, mass: float = _defaults.MASS) -> pd.DataFrame:
         """The curve along each numeric input, as in `CarriedPrior.profile`. A grouped model gives a new group's."""
         check_is_fitted(self)
@@ -176,11 +195,11 @@ class _Estimator(BaseEstimator):
 
         check_is_fitted(self)
         check_counts(num_draws=num_draws)
-        fitted, draws = self.fitted_, self.fitted_.draws(num_draws, random_state)
-        by_chain = lambda values: np.asarray(values)[: len(draws) // 2 * 2].reshape(
-            2, len(draws) // 2, *np.shape(values)[1:]
+        fitted, thetas = self.fitted_, self.fitted_.draws(num_draws, random_state)
+        by_chain = lambda values: np.asarray(values)[: len(thetas) // 2 * 2].reshape(
+            2, len(thetas) // 2, *np.shape(values)[1:]
         )
-        terms = fitted.terms.values(draws)
+        terms = fitted.terms.values(thetas)
         groups = {"posterior": {str(name): by_chain(values) for name, values in terms.items()}}
         if y is not None:
             if not all(member.is_plain for member in fitted.members):
@@ -190,9 +209,9 @@ class _Estimator(BaseEstimator):
                 )
             data, encoding = self._rows(X, y), fitted.encoding
             rows = LinearRows.of(encoding.inputs(data.features), encoding.labels(data.target), encoding.extras(data))
-            atoms = [(None, predictive.Atoms(np.zeros(len(draws)), draws, np.zeros((len(draws), 1))))]
+            atoms = [(None, predictive.Atoms(np.zeros(len(thetas)), thetas, np.zeros((len(thetas), 1))))]
             with in_float64():
-                losses = fitted.predictive(rows, atoms=atoms).ask(predictive.atom_losses, rows.y)[:, : len(draws)]
+                losses = fitted.predictive(rows, atoms=atoms).ask(predictive.atom_losses, rows.y)[:, : len(thetas)]
             groups["log_likelihood"] = {"y": by_chain(-losses.T - np.log(encoding.target.scale))}
         return from_groups(groups)
 
@@ -306,6 +325,11 @@ class Classifier(ClassifierMixin, _Estimator):
             )
             announce([], self.notes_[-1:])
         return self
+
+    def _as_given(self, drawn: np.ndarray) -> np.ndarray:
+        if drawn.ndim == 2:
+            return self.levels_[drawn]
+        return drawn[:, self._order[1] if len(self._order) == 2 else self._order]
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """With a column for each of `classes_`."""

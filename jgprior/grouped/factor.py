@@ -198,6 +198,20 @@ class Factor:
         head -= self._links @ tail
         return np.concatenate([part.reshape(num_lanes, -1, count) for part in (head, tail)], axis=1)
 
+    @functools.cached_property
+    def _roots(self) -> tuple[np.ndarray, np.ndarray]:
+        return np.linalg.cholesky(self.head_inverse), np.linalg.cholesky(self.tail_inverse)
+
+    def colour(self, normals: Float[Any, "lanes size count"]) -> Float[Any, "lanes size count"]:
+        """Draws with the covariance H⁻¹: the tail's with S⁻¹, and the head's with A⁻¹ about −M times those."""
+        num_lanes, _, count = normals.shape
+        head, tail = (
+            (root @ part.reshape(*root.shape[:3], count)).reshape(-1, count)
+            for root, part in zip(self._roots, np.split(normals, [self.pattern.head_size], axis=1), strict=True)
+        )
+        head -= self._links @ tail
+        return np.concatenate([part.reshape(num_lanes, -1, count) for part in (head, tail)], axis=1)
+
     def _across(self, groups: np.ndarray, tails: np.ndarray) -> Float[Any, "lanes block pairs"]:
         """The entries of −M·S⁻¹ for these groups and effects of the tail. Each is a sum over its group's cells."""
         pattern, inverse = self.pattern, self.tail_inverse.reshape(len(self.links), -1)

@@ -46,8 +46,8 @@ def _between(transition: Any, symmetric: Any) -> Any:
     return _product(transition, _product(transition, symmetric).swapaxes(0, 1))
 
 
-def _transitions(wander: Wander, rows: Rows, num_outputs: int) -> Float[Any, "tiles tile outputs states states"]:
-    """A, into each step. It is zero where a group begins."""
+def _over_gaps(wander: Wander, rows: Rows) -> Float[Any, "tiles tile 3 3"]:
+    """A, into each row, for one output. It is zero where a group begins."""
     times, (num_tiles, tile) = wander.times, wander.times.shape
     gaps = jnp.abs(times - jnp.roll(times.ravel(), 1).reshape(times.shape))
     goes_on = np.zeros(num_tiles, bool) if rows.group is None else jnp.diff(rows.group, prepend=-1) == 0
@@ -56,11 +56,35 @@ def _transitions(wander: Wander, rows: Rows, num_outputs: int) -> Float[Any, "ti
     reach = math.sqrt(3) * gaps * jnp.exp(-wander.log_lengths[:, 1:])
     decay, zero = jnp.exp(-reach), jnp.zeros_like(reach)
     entries = [rough, zero, zero, zero, decay * (1 + reach), decay * reach, zero, -decay * reach, decay * (1 - reach)]
-    of_one = jnp.stack(entries, axis=-1).reshape(num_tiles, tile, 1, 3, 3) * goes_on[..., None, None, None]
+    return jnp.stack(entries, axis=-1).reshape(num_tiles, tile, 3, 3) * goes_on[..., None, None]
+
+
+def _transitions(wander: Wander, rows: Rows, num_outputs: int) -> Float[Any, "tiles tile outputs states states"]:
+    """A, into each step."""
+    of_one = _over_gaps(wander, rows)[:, :, None]
     if num_outputs == 1:
         return of_one
     is_new_row = (np.arange(num_outputs) == 0)[:, None, None]
     return jnp.where(is_new_row, jnp.kron(jnp.eye(num_outputs), of_one), jnp.eye(3 * num_outputs))
+
+
+def simulated(wander: Wander, rows: Rows, normals: Float[Any, "tiles tile 3 outputs columns"]) -> Columns:
+    """Draws of the process before any row is seen. The noise over a gap has the covariance I − A·Aᵀ."""
+    transitions = _over_gaps(wander, rows).reshape(-1, 3, 3)
+    noise, flat = np.eye(3) - transitions @ transitions.mT, normals.reshape(len(transitions), 3, -1)
+    root = lambda variance: jnp.sqrt(jnp.maximum(variance, 1e-30))[:, None]
+    # The slope's is factored first: over a short gap, the value's own variance is lost to rounding.
+    slope = root(noise[:, 2, 2])
+    shared = jnp.where(slope > 1e-7, noise[:, 1, 2, None] / slope, 0)
+    value = root(noise[:, 1, 1] - shared[:, 0] ** 2) * flat[:, 1] + shared * flat[:, 2]
+    shocks = jnp.stack([root(noise[:, 0, 0]) * flat[:, 0], value, slope * flat[:, 2]], axis=1)
+
+    def step(state: Any, inputs: Any) -> Any:
+        transition, shock = inputs
+        return (state := transition @ state + shock), state
+
+    states = jax.lax.scan(step, jnp.zeros_like(shocks[0]), (transitions, shocks))[1].reshape(normals.shape)
+    return jnp.sum(jnp.exp(wander.log_amplitudes)[..., None, None] * states[:, :, :2], axis=2)
 
 
 def _loadings(wander: Wander, directions: Any) -> Float[Any, "tiles tile outputs states"]:

@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from jgprior.errors import InputError
-from jgprior.grouped import series
+from jgprior.grouped import curve_draws, series
 from jgprior.grouped.chunks import MAX_BYTES
 from jgprior.grouped.crossed import Crossed
 from jgprior.grouped.factor import Factor
@@ -23,6 +23,7 @@ from jgprior.grouped.rows import Table
 from jgprior.grouped.series import Borrowed, Series
 from jgprior.grouped.states import States, states_of
 from jgprior.inference.linear import LinearRows
+from jgprior.inference.predictive import Draws
 from jgprior.inference.updating import on_own_scale
 from jgprior.models.likelihoods import Likelihood
 
@@ -109,7 +110,9 @@ class OneFactor:
         weights = np.exp(states.draw_log_weights) * (shares / shares.sum(1, keepdims=True))[..., None]
         return int(np.sum(~(np.sum(weights**2, axis=(1, 2)) < 1 / _LEAST_DRAWS)))
 
-    def borrowed(self, rows: LinearRows, codes: Int[Any, "rows 1"]) -> list[Borrowed | None]:
+    def borrowed(
+        self, rows: LinearRows, codes: Int[Any, "rows 1"], draws: Draws | None = None
+    ) -> list[Borrowed | None]:
         """For each part that has a process."""
         if all(part.populations.process is None for part in self.parts):
             return [None] * len(self.parts)
@@ -123,7 +126,7 @@ class OneFactor:
             )
             population = jax.tree.map(lambda leaf: leaf[component], part.populations)
             both = Series.of(seen, batch.codes[:, 0], *network), Series.of(rows, codes[:, 0], *network)
-            return series.borrowed(self.likelihood, population, *both)
+            return series.borrowed(self.likelihood, population, *both, draws)
 
         return [None if part.populations.process is None else of_part(part) for part in self.parts]
 
@@ -134,6 +137,16 @@ class OneFactor:
     def at(self, codes: Int[Any, "rows 1"]) -> list[States]:
         """For each part."""
         return [States._make(leaf.take(codes[:, 0], axis=0) for leaf in each) for each in self.states]
+
+    def effects(self, codes: Int[Any, "n 1"], part: int, component: int, draws: Draws) -> Float[Any, "n draws effects"]:
+        """Draws of u for distinct groups, about the states' means and before any stretch."""
+        states, own = self.states[part], np.maximum(codes[:, 0], -1)
+        mean, mode, covariance = (leaf[own, component] for leaf in (states.mean, states.mode, states.covariance))
+        if self.parts[part].curve is None:
+            normals = draws.rng.standard_normal((len(own), draws.size, mean.shape[1]))
+            return curve_draws.effects(0 * mean, covariance, normals)
+        chosen = draws.choices(states.draw_log_weights[own, component])
+        return curve_draws.effects(mode - mean, covariance, curve_draws.normals(self.parts[part])[0][component, chosen])
 
 
 class _Linked(NamedTuple):
@@ -185,8 +198,24 @@ class SeveralFactors:
             0 if all(each.converged for each in self.components) else int(self.components[0].factor.pattern.counts[0])
         )
 
-    def borrowed(self, rows: LinearRows, codes: Int[Any, "rows factors"]) -> list[Borrowed | None]:
+    def borrowed(
+        self, rows: LinearRows, codes: Int[Any, "rows factors"], draws: Draws | None = None
+    ) -> list[Borrowed | None]:
         return [None]
+
+    def effects(
+        self, codes: Int[Any, "n factors"], part: int, component: int, draws: Draws
+    ) -> Float[Any, "n draws effects"]:
+        """Joint draws of u, about the states' means. Each negative code is another unseen group."""
+        factor = self.components[component].factor
+        pattern = factor.pattern
+        places = pattern.places_of(codes)
+        of_effect = codes.T.repeat(pattern.blocks, axis=0) * len(places) + np.arange(len(places))[:, None]
+        unseen, places[places < 0] = np.unique(of_effect[places < 0], return_inverse=True)
+        places += pattern.size * (of_effect < 0)
+        normals = draws.rng.standard_normal((pattern.size + len(unseen), draws.size))
+        normals[: pattern.size] = factor.colour(normals[None, : pattern.size])[0]
+        return normals[places.T].mT
 
     def _gathered(self, name: str, places: np.ndarray) -> np.ndarray:
         return np.stack([getattr(each, name)[places.T] for each in self.components], axis=1)

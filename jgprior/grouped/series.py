@@ -5,7 +5,8 @@ smoother that takes such observations to the mean of f at a new row. Then, given
 
     the new row's outputs ~ N((x − S·X)·θ + S·z, the smoother's variance)
 
-so a new row keeps its linear form. The whitened X and z are all that θ needs.
+so a new row keeps its linear form. The whitened X and z are all that θ needs. For joint draws, the smoother's error
+f − S·(f + noise) on a simulated process has just the covariance that is wanted (Durbin and Koopman's method).
 """
 
 from collections.abc import Iterator
@@ -16,11 +17,12 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from jgprior._core.compiling import SHORT_AXES, quick_jit
-from jgprior.grouped.kalman import Filter, Wander
+from jgprior.grouped.kalman import Filter, Wander, simulated
 from jgprior.grouped.model import Outputs, Population, has_noise
 from jgprior.grouped.rows import Rows
 from jgprior.grouped.serial import Problem, observed_design
 from jgprior.inference.linear import LinearRows
+from jgprior.inference.predictive import Draws
 from jgprior.inference.updating import through
 from jgprior.models.likelihoods import Likelihood
 from jgprior.models.process import Process
@@ -28,6 +30,7 @@ from jgprior.priors.features import Warp
 
 _ROWS_AT_ONCE = 6000
 _COLUMNS_AT_ONCE = 16
+_DRAWS_AT_ONCE = 64
 
 
 class Series(NamedTuple):
@@ -60,6 +63,7 @@ class Smoothed(NamedTuple):
     means: Float[Any, "rows outputs columns"]
     variances: Float[Any, "rows"]
     converged: Any
+    errors: Float[Any, "rows outputs draws"]
 
 
 class Borrowed(NamedTuple):
@@ -70,6 +74,8 @@ class Borrowed(NamedTuple):
     offset: Float[Any, "rows outputs"]
     variance: Float[Any, "rows"]
     """Under normal noise, as a multiple of σ²."""
+    errors: Float[Any, "rows outputs draws"]
+    """Joint draws of the process about its mean, if any were asked for. Under normal noise, as multiples of σ."""
 
     def take(self, places: Any) -> "Borrowed":
         return Borrowed._make(leaf[places] for leaf in self)
@@ -81,12 +87,22 @@ class Borrowed(NamedTuple):
             return rows, self.variance
         return rows._replace(column=np.sqrt(rows.column**2 + self.variance * np.exp(-2 * rows.log_noise))), 0.0
 
+    def wandering(self, likelihood: Likelihood, log_scale: Any) -> Float[Any, "draws rows outputs"]:
+        """The `errors` in the outputs' units. `log_scale` is the ln σ of each draw and group, before any row's own."""
+        return np.moveaxis(self.errors, -1, 0) * np.exp(np.expand_dims(log_scale, -1) * likelihood.is_normal)
+
 
 def _smooth(wander: Wander, directions: Any, columns: Any, rows: Rows) -> Any:
     kalman = Filter.of(wander, directions, rows)
     return kalman.whiten(columns), kalman.log_determinants, *kalman.smooth(columns)
 
 
+def _errors(wander: Wander, directions: Any, normals: Float[Any, "tiles tile 4 outputs draws"], rows: Rows) -> Any:
+    process = simulated(wander, rows, normals[:, :, :3])
+    return process - Filter.of(wander, directions, rows).smooth(directions @ process + normals[:, :, 3])[0]
+
+
+_compiled_errors = quick_jit(_errors, jax.jit, SHORT_AXES)
 _compiled_smooth = quick_jit(_smooth, jax.jit, SHORT_AXES)
 _compiled_sites = quick_jit(Problem.sites_for_the_mean, jax.jit, SHORT_AXES)
 
@@ -106,7 +122,20 @@ def _laid_out(values: np.ndarray, fill: float = 0, *, widen: bool = False) -> np
     return np.pad(values, padding, constant_values=fill)[:, None]
 
 
-def _of_ordered(likelihood: Likelihood, population: Population, process: Process, series: Series) -> Smoothed:
+def _drawn_errors(wander: Wander, directions: np.ndarray, rows: Rows, draws: Draws | None) -> np.ndarray:
+    count, num_outputs = directions.shape[:2]
+    errors = np.zeros((count, num_outputs, draws.size if draws else 0))
+    for start in range(0, errors.shape[-1], _DRAWS_AT_ONCE):
+        assert draws is not None
+        normals = _laid_out(draws.rng.standard_normal((count, 4, num_outputs, _DRAWS_AT_ONCE)))
+        block = np.asarray(_compiled_errors(wander, _laid_out(directions), normals, rows))
+        errors[..., start : start + _DRAWS_AT_ONCE] = block[:count, 0, :, : draws.size - start]
+    return errors
+
+
+def _of_ordered(
+    likelihood: Likelihood, population: Population, process: Process, series: Series, draws: Draws | None
+) -> Smoothed:
     """The rows are group after group, and in the order of time."""
     own, design, count = series.rows, series.design, len(series.groups)
     groups = np.cumsum(np.diff(series.groups, prepend=series.groups[0]) != 0)
@@ -143,7 +172,8 @@ def _of_ordered(likelihood: Likelihood, population: Population, process: Process
     results = _compiled_smooth(wander, _laid_out(directions), _laid_out(columns, widen=True), rows)
     whitened, log_determinants, means, variances = (np.asarray(leaf)[:count] for leaf in results)
     whitened, means = (leaf[:, 0, :, : columns.shape[-1]] for leaf in (whitened, means))
-    return Smoothed(whitened, constants - log_determinants / 2, means, np.maximum(variances.mean((1, 2)), 0), converged)
+    variances, errors = np.maximum(variances.mean((1, 2)), 0), _drawn_errors(wander, directions, rows, draws)
+    return Smoothed(whitened, constants - log_determinants / 2, means, variances, converged, errors)
 
 
 def _bundles(series: Series, process: Process) -> Iterator[np.ndarray]:
@@ -154,20 +184,21 @@ def _bundles(series: Series, process: Process) -> Iterator[np.ndarray]:
     yield from np.split(order, starts[is_cut])
 
 
-def smoothed(likelihood: Likelihood, population: Population, series: Series) -> Smoothed:
+def smoothed(likelihood: Likelihood, population: Population, series: Series, draws: Draws | None = None) -> Smoothed:
     """In the rows' own order. Unless the noise is normal, they are expanded about their mode under the `population`."""
     assert population.process is not None
     bundles = list(_bundles(series, population.process))
-    parts = [_of_ordered(likelihood, population, population.process, series.take(places)) for places in bundles]
+    parts = [_of_ordered(likelihood, population, population.process, series.take(places), draws) for places in bundles]
     back = np.argsort(np.concatenate(bundles))
     return Smoothed._make(np.concatenate(leaves)[back] for leaves in zip(*parts, strict=True))
 
 
-def borrowed(likelihood: Likelihood, population: Population, seen: Series, new: Series) -> Borrowed:
+def borrowed(
+    likelihood: Likelihood, population: Population, seen: Series, new: Series, draws: Draws | None = None
+) -> Borrowed:
     """The new rows join the seen ones with no weight."""
     ones = np.ones(len(new.groups))
     new = new._replace(rows=new.rows._replace(y=ones, column=ones, weights=0 * ones))
     both = jax.tree.map(lambda *leaves: np.concatenate(leaves), new, seen)
-    result = smoothed(likelihood, population, both)
-    means = result.means[: len(ones)]
-    return Borrowed(means[..., :-1], means[..., -1], result.variances[: len(ones)])
+    result = Smoothed._make(leaf[: len(ones)] for leaf in smoothed(likelihood, population, both, draws))
+    return Borrowed(result.means[..., :-1], result.means[..., -1], result.variances, result.errors)

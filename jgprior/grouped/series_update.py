@@ -12,6 +12,7 @@ from jgprior.inference import updating
 from jgprior.inference.conjugate import Sums
 from jgprior.inference.linear import LinearRows, Site, coefficient_places, count_own, own_parameters
 from jgprior.inference.linear_posterior import Approximation
+from jgprior.inference.predictive import Draws
 from jgprior.inference.updating import MemberFit, Update
 from jgprior.models.likelihoods import Likelihood
 from jgprior.priors.features import Member
@@ -80,7 +81,11 @@ def update(
     return updating.update(likelihood, prior, rows, lam, tilt, check=check, fit=_fit_member)
 
 
-def borrowed(likelihood: Likelihood, member: Member, seen: LinearRows | None, new: LinearRows) -> Borrowed:
+def borrowed(
+    likelihood: Likelihood, member: Member, seen: LinearRows | None, new: LinearRows, draws: Draws | None = None
+) -> Borrowed:
     """`seen` has the group's rows, weighted by λ."""
     seen = new.take(slice(0)) if seen is None else updating.on_own_scale(member, seen)[0]
-    return series.borrowed(likelihood, _population(likelihood, member), _series(member, seen), _series(member, new))
+    return series.borrowed(
+        likelihood, _population(likelihood, member), _series(member, seen), _series(member, new), draws
+    )

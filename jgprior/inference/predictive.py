@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from jgprior.inference.linear import coefficient_places, count_own, own_parameters
 from jgprior.models.box_cox import BoxCox, WarpedNormal
@@ -16,7 +16,23 @@ from jgprior.priors.gaussians import Gaussians, lower_root
 _FEW_ROWS, MANY_ROWS = 32, 2048
 """The two sizes of block that are ever compiled."""
 _FEW_ATOMS, _ATOMS_AT_ONCE = (16, 64), 128
+_FEW_CELLS, _MANY_CELLS = 1024, 2**16
 _NEWTON_STEPS = 10
+
+
+class Draws(NamedTuple):
+    """How many joint draws are wanted, and their source."""
+
+    size: int
+    rng: np.random.Generator
+
+    def choices(self, log_weights: Float[Any, "n options"], *, together: bool = False) -> Int[Any, "n draws"]:
+        """By each row's own weights. `together`, rows with the same weights make the same choices."""
+        totals = np.cumsum(np.exp(log_weights - log_weights.max(1, keepdims=True)), axis=1)
+        rows = np.arange(len(totals))[:, None]
+        levels = self.rng.random((1 if together else len(rows), self.size))
+        places = np.searchsorted((rows + totals / totals[:, -1:]).ravel(), rows + levels, side="right")
+        return np.minimum(places - rows * totals.shape[1], totals.shape[1] - 1)
 
 
 class Predictive(NamedTuple):
@@ -54,6 +70,12 @@ class Predictive(NamedTuple):
         noise = (np.sqrt(variance)[..., None] * nodes[:, None]).reshape(self.outputs.shape)
         return self._replace(outputs=self.outputs + noise)
 
+    def moved(self, shifts: Float[Any, "atoms rows outputs"]) -> "Predictive":
+        return self._replace(outputs=self.outputs + shifts.reshape(self.outputs.shape))
+
+    def of_atoms(self, places: Any) -> "Predictive":
+        return Predictive(self.likelihood, *jax.tree.map(lambda leaf: leaf[places], self[1:]))
+
     def unwarped(self, box_cox: BoxCox | None) -> "Predictive":
         """From the scale on which the noise is normal, to the target's own."""
         if box_cox is None:
@@ -90,6 +112,19 @@ class Predictive(NamedTuple):
 
         return np.concatenate([block(start) for start in range(0, rows, size)])[:rows]
 
+    def by_atom(self, question: Any, rng: np.random.Generator) -> Any:
+        """`question(cells, seed)` of every atom and row by itself, over blocks of a fixed shape."""
+        shape, count = self.column.shape, self.column.size
+        size = _FEW_CELLS if count <= 8 * _FEW_CELLS else _MANY_CELLS
+
+        def block(start: int) -> Any:
+            places = np.unravel_index(np.minimum(np.arange(start, start + size), count - 1), shape)
+            cells = jax.tree.map(lambda leaf: np.asarray(leaf[places], float), self[1:])
+            return question(Predictive(self.likelihood, *cells), rng.integers(2**62))
+
+        answers = np.concatenate([block(start) for start in range(0, count, size)])[:count]
+        return answers.reshape(*shape, *answers.shape[1:])
+
     def each(self, method: str, *values: Any, with_column: bool = True) -> Any:
         """A method of the likelihood, at every atom and row."""
 
@@ -115,6 +150,19 @@ def atom_losses(found: Predictive, y: Any) -> Float[Any, "rows atoms"]:
 @jax.jit
 def probabilities(found: Predictive, _: Any = None) -> Float[Any, "rows classes"]:
     return found.average(found.each("probabilities", with_column=False))
+
+
+@jax.jit
+def expected(cells: Predictive, _: Any) -> Float[Any, "cells ..."]:
+    """The target, or the probabilities of its classes."""
+    if cells.likelihood.has_classes:
+        return jax.vmap(cells.likelihood.probabilities)(cells.own, cells.outputs)
+    return jax.vmap(cells.likelihood.moments)(cells.own, cells.outputs, cells.column)[0]
+
+
+@jax.jit
+def outcomes(cells: Predictive, seed: Any) -> Float[Any, "cells"]:
+    return cells.likelihood.draw(jax.random.key(seed), cells.own, cells.outputs, cells.column)
 
 
 @np.errstate(over="ignore")

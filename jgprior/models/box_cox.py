@@ -10,10 +10,11 @@ it goes on as a line, so that a wide prediction has a tame mean. A power of 1 ch
 import math
 from typing import Any, ClassVar, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jgprior._core.types import Theta
+from jgprior._core.types import Key, Theta
 from jgprior.models.likelihoods.base import Labels, Likelihood, Outputs, special
 
 _NODES, _WEIGHTS = np.polynomial.hermite_e.hermegauss(16)
@@ -89,6 +90,10 @@ class WarpedNormal(Likelihood):
 
     def distribution(self, theta: Theta, outputs: Outputs, column: Any = 1.0) -> Any:
         raise NotImplementedError("NumPyro has no such distribution.")
+
+    def draw(self, key: Key, theta: Theta, outputs: Outputs, column: Any = 1.0) -> Labels:
+        noise = column * jnp.exp(theta["log_scale"]) * jax.random.normal(key, outputs.shape)
+        return BoxCox(theta["power"], self.amounts).inverse(outputs + noise)
 
     def moments(self, theta: Theta, outputs: Outputs, column: Any = 1.0) -> tuple[Outputs, Outputs]:
         """Of one row."""

@@ -74,25 +74,27 @@ def doubt_beyond(
     x: np.ndarray,
     reach_of: Callable[[np.ndarray], np.ndarray],
 ) -> np.ndarray:
-    """The variance to add to each row's outputs.
+    """The variance to add to each row's outputs, with a column for each numeric feature.
 
     Args:
         reach_of: For the places of some rows, the least and the greatest inputs of their groups' own rows, with the
             axes [2, rows, features]. They are NaN where a group has none.
     """
-    flexible, variances = [member for member in members if member.warp is not None], np.zeros(len(x))
-    if not flexible:
-        return variances
+    if not (flexible := [member for member in members if member.warp is not None]):
+        return np.zeros((len(x), 0))
     ranges = Ranges.of(encoding)
     rises = _rise(ranges.places(x))
+    variances = np.zeros(rises.shape)
     if not len(beyond := np.flatnonzero((np.abs(rises) > 1e-9).any(1))):
         return variances
     rises, (low, high) = rises[beyond], _rise(ranges.places(reach_of(beyond)))
     unseen = np.fmin(np.abs(rises), np.abs(rises - np.clip(rises, low, high)))
     squares = [_squared_bends(likelihood, member, ranges, x.shape[1]) for member in flexible]
     shares = [np.exp(member.gaussians.log_weights).sum() for member in flexible]
-    variances[beyond] = unseen**2 @ np.average(squares, axis=0, weights=shares)
-    return variances if likelihood.is_location else np.minimum(variances, _MOST_ON_A_LINK**2)
+    variances[beyond] = unseen**2 * np.average(squares, axis=0, weights=shares)
+    if likelihood.is_location:
+        return variances
+    return variances / np.maximum(variances.sum(1, keepdims=True) / _MOST_ON_A_LINK**2, 1)
 
 
 def reach_by_group(x: np.ndarray, groups: np.ndarray, count: int) -> np.ndarray:

@@ -13,7 +13,7 @@ import pandas as pd
 
 from jgprior import _catalog as catalog
 from jgprior import _defaults, priors
-from jgprior._core.checks import check_counts, check_range
+from jgprior._core.checks import check_range
 from jgprior._core.precision import in_float64
 from jgprior._files import write_arrays
 from jgprior.data.dataset import Dataset, Format
@@ -21,12 +21,13 @@ from jgprior.data.encoding import MAX_LEVELS, Column, Encoding
 from jgprior.errors import InputError
 from jgprior.estimators.inputs.frames import announce
 from jgprior.estimators.records import About, Overview, Provenance
-from jgprior.estimators.results import pictures
+from jgprior.estimators.results import draws, pictures
 from jgprior.estimators.results.fitted import LINEAR, Fitted
+from jgprior.estimators.results.marginal import marginal
 from jgprior.estimators.results.overview import as_frame, overview_without_doubt
 from jgprior.estimators.results.stored_curves import WITHOUT_CODE, curve_of
 from jgprior.estimators.results.terms import doubts
-from jgprior.estimators.results.worth import worth
+from jgprior.estimators.results.worth import effective_size, worth
 from jgprior.grouped.convergence import Convergence
 from jgprior.inference.linear import coefficient_places, linear_like
 from jgprior.models.curves import Curve
@@ -360,9 +361,7 @@ class CarriedPrior:
 
     def sample(self, num: int, random_state: int | None = 0) -> pd.DataFrame:
         """The coefficients of `num` new groups, with the terms of `summary` as columns."""
-        check_counts(num=num)
-        found = self.without_rows()
-        return found.terms.values(found.coefficients().draws(num, found.generator(random_state)))
+        return draws.coefficients(self.without_rows(), num, random_state)
 
     @property
     def worth(self) -> float:
@@ -373,6 +372,15 @@ class CarriedPrior:
             return np.nan
         information = self.record.information
         return worth(self.without_rows(), None if information is None else np.array(information))
+
+    def effective_size(self, sigma: float | None = None, *, at: Mapping[str, Any] | None = None) -> float:
+        """ELIR, the measure that RBesT reports: in subjects, or in units of exposure. `worth` is by moments.
+
+        Args:
+            sigma: One subject's sd, for studies that were given by their standard errors.
+            at: The values of any covariates.
+        """
+        return effective_size(marginal(self.without_rows(), at), sigma)
 
     def packed(self) -> dict[str, np.ndarray]:
         """The arrays of its file."""

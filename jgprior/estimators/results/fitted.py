@@ -35,7 +35,7 @@ from jgprior.grouped import curve_draws, series_update
 from jgprior.grouped.series import Borrowed
 from jgprior.inference import predictive
 from jgprior.inference.linear import LinearRows, Site, linear_like
-from jgprior.inference.predictive import Atoms, Predictive
+from jgprior.inference.predictive import Atoms, Draws, Predictive
 from jgprior.inference.updating import linearised, seen_by
 from jgprior.models.base import Conditional, with_noise
 from jgprior.models.curves import Curve
@@ -136,14 +136,14 @@ class Fitted:
         return self.model.init(jax.random.key(0))
 
     @functools.cached_property
-    def _flat_thetas(self) -> np.ndarray:
+    def flat_thetas(self) -> np.ndarray:
         thetas = self.thetas or {}
         bias = np.zeros((len(thetas["weight"]), *self.likelihood.output_shape))
         return flat_draws({"bias": bias, **thetas})
 
     def atoms(self, *, whole: bool = False, count: int = _ATOMS) -> list[tuple[Member | None, Atoms]]:
         if self.thetas is not None:
-            return [(None, Atoms.of_draws(self.likelihood, self._flat_thetas))]
+            return [(None, Atoms.of_draws(self.likelihood, self.flat_thetas))]
         whole = whole or self.curve is not None
         shares = np.array([np.exp(member.gaussians.log_weights / 2).sum() for member in self.members])
         counts = count * shares / shares.sum() / (2 if self.likelihood.is_normal and not whole else 1)
@@ -183,16 +183,58 @@ class Fitted:
             parts.append(part.unwarped(member and member.box_cox))
         return parts[0] if len(parts) == 1 else Predictive.joined(parts)
 
-    def _doubt(self, data: Dataset) -> np.ndarray:
-        """An unknown value could be any of the known ones; an unseen category, something beyond them too."""
-        total = np.zeros(len(data))
+    def _joint_under(self, member: Member | None, thetas: np.ndarray, rows: LinearRows, draws: Draws) -> Predictive:
+        likelihood, atoms = self.likelihood, [(member, Atoms(np.zeros(len(thetas)), thetas, None))]
+        if member is None or member.process is None:
+            return self.predictive(rows, atoms=atoms)
+        lent = series_update.borrowed(likelihood, member, self.series, rows, draws)
+        mixture = self.predictive(rows, atoms=atoms, borrowed=[lent._replace(variance=0 * lent.variance)])
+        log_scale = thetas[:, 1:2] if likelihood.is_normal and likelihood.parameters() else 0.0
+        return mixture.moved(lent.wandering(likelihood, log_scale))
+
+    def joint(self, rows: LinearRows, codes: np.ndarray, draws: Draws) -> Predictive:
+        """Each atom is one draw of the whole posterior."""
+        if self.has_draws or not self.members:
+            chosen = self.own_draws(draws)
+            if not self.is_linear:
+                return self.predictive(rows).of_atoms(chosen)
+            return self._joint_under(None, self.flat_thetas[chosen], rows, draws)
+        totals = [np.logaddexp.reduce(member.gaussians.log_weights) for member in self.members]
+        counts = np.bincount(draws.choices(np.array([totals]))[0], minlength=len(totals))
+        parts = [
+            self._joint_under(member, member.gaussians.draws(count, draws.rng), rows, draws._replace(size=count))
+            for member, count in zip(self.members, counts, strict=True)
+            if count
+        ]
+        return Predictive.joined(parts).of_atoms(draws.rng.permutation(draws.size))
+
+    def own_draws(self, draws: Draws) -> np.ndarray:
+        """Places among a sampler's draws, in random order. None repeats until all have been used."""
+        if not self.has_draws:
+            raise InputError(
+                "This fit kept only modes, so it has no posterior to draw from. Fit it with the default method."
+            )
+        return np.resize(draws.rng.permutation(len(next(iter((self.thetas or {}).values())))), draws.size)
+
+    @property
+    def draw_size(self) -> int:
+        """The numbers that one joint draw takes, beside those of the rows that are asked about."""
+        return len(self.series.y) if self.series else 0
+
+    def unknowns(self, data: Dataset) -> Iterator[tuple[np.ndarray, Any]]:
+        """Variances of the outputs, each with labels for the rows that share it, or None.
+
+        An unknown value could be any of the known ones; an unseen category, something beyond them too.
+        """
         for name, variance in self.about.doubts.items():
-            column, missing = self.encoding.by_name[name], pd.isna(data.arrays[name])
-            total += variance * missing * (column.missing_share == 0)
+            column, values = self.encoding.by_name[name], data.arrays[name]
+            yield variance * (missing := pd.isna(values)) * (column.missing_share == 0), None
             if column.levels is not None:
                 count = max(len(column.levels), 2)
-                total += variance * (count + 1) / (count - 1) * ((column.codes(data.arrays[name]) < 0) & ~missing)
-        return total
+                yield variance * (count + 1) / (count - 1) * ((column.codes(values) < 0) & ~missing), values
+
+    def _doubt(self, data: Dataset) -> np.ndarray:
+        return sum((variances for variances, _ in self.unknowns(data)), np.zeros(len(data)))
 
     @property
     def mixture(self) -> tuple[Member, ...]:
@@ -217,9 +259,14 @@ class Fitted:
     def is_warped(self) -> bool:
         return any(member.box_cox is not None for member in self.mixture)
 
-    def _doubt_beyond(self, x: np.ndarray) -> np.ndarray:
+    def doubt_beyond(self, x: np.ndarray, codes: np.ndarray | None = None) -> np.ndarray:
+        """By row and numeric feature."""
         reach = np.full((2, 1, x.shape[1]), np.nan) if self.reach is None else self.reach
         return doubt_beyond(self.likelihood, self.mixture, self.encoding, x, lambda _: reach)
+
+    def codes(self, data: Dataset) -> np.ndarray:
+        """Of each row's group in each factor. Every unseen group has a negative one of its own."""
+        return np.zeros((len(data), 1), int)
 
     def _group_numbers(self, data: Dataset) -> np.ndarray:
         """The known groups come first."""
@@ -246,7 +293,7 @@ class Fitted:
     def ask_encoded(
         self, rows: LinearRows, question: Any, values: Any = None, doubt: Any = 0.0, *, doubts_beyond: bool = True
     ) -> np.ndarray:
-        doubt = np.broadcast_to(doubt + (self._doubt_beyond(rows.x) if doubts_beyond else 0), len(rows.x))
+        doubt = np.broadcast_to(doubt + (self.doubt_beyond(rows.x).sum(1) if doubts_beyond else 0), len(rows.x))
         answers, borrowed = [], self._borrowed(rows, self._atoms) if self.about.time else []
         for start in range(0, len(rows.x), predictive.MANY_ROWS):
             block = slice(start, start + predictive.MANY_ROWS)
@@ -273,13 +320,13 @@ class Fitted:
             found = [predict(self.model, thetas, self.encoding.rows(part)) for _, part in self._blocks(data)]
         return jax.tree.map(lambda *parts: np.concatenate(parts), *found)
 
-    def _floored(self, probabilities: np.ndarray) -> np.ndarray:
+    def floored(self, probabilities: np.ndarray) -> np.ndarray:
         return floored(probabilities, self.about.floor or 0.0, probabilities.shape[1])
 
     def probabilities(self, data: Dataset) -> np.ndarray:
         if not isinstance(self.model, Conditional):
-            return self._floored(self._by_own_model(data).probabilities)
-        return self._floored(self.ask(data, predictive.probabilities))
+            return self.floored(self._by_own_model(data).probabilities)
+        return self.floored(self.ask(data, predictive.probabilities))
 
     def randomised_probabilities(self, data: Dataset, seed: int | None) -> np.ndarray:
         if self.randomised is None:
@@ -298,7 +345,7 @@ class Fitted:
                 )
                 for rows, part in self._blocks(data)
             ]
-        return self._floored(np.concatenate(found))
+        return self.floored(np.concatenate(found))
 
     def mean_and_sd(self, data: Dataset) -> tuple[np.ndarray, np.ndarray]:
         if not isinstance(self.model, Conditional):
@@ -361,7 +408,7 @@ class Fitted:
             raise InputError(f"Only a linear model has coefficients, and this one is {self.described['name']}.")
         if self.members:
             return linearised(self.likelihood, self.members)
-        flat, like = self._flat_thetas, linear_like(self.likelihood, self._num_weights)
+        flat, like = self.flat_thetas, linear_like(self.likelihood, self._num_weights)
         # Modes have no spread to report, and stand out by repeating each other.
         spread = (flat - flat.mean(0)).T / len(flat) ** 0.5 if self.has_draws else np.full((flat.shape[1], 1), np.nan)
         return Gaussians(np.zeros(1), flat.mean(0)[None], spread[None], like)
@@ -392,13 +439,15 @@ class Fitted:
 
     def summary(self, mass: float) -> pd.DataFrame:
         found = self.coefficients()
-        draws = self._flat_thetas if self.has_draws and not self.members else None
+        draws = self.flat_thetas if self.has_draws and not self.members else None
         return self.terms.summary(found, mass, draws)
 
     def generator(self, random_state: Any) -> np.random.Generator:
         """For draws. One seed gives independent streams under different posteriors, and None a fresh one."""
         if random_state is None:
             return np.random.default_rng()
+        if not self.is_linear:
+            return np.random.default_rng(seed_of(random_state))
         coefficients, target = self.coefficients(), self.encoding.target
         # Rounded, so that the same rows give the same draws in any order.
         moments = np.round([coefficients.mean, np.linalg.norm(coefficients.spreads, axis=1)], 4) + 0.0
@@ -408,7 +457,7 @@ class Fitted:
     def draws(self, count: int, seed: Any = 0) -> np.ndarray:
         """Flattened θ of a linear model. A sampler's own come in random order, and may be fewer than `count`."""
         rng = self.generator(seed)
-        return self.coefficients().draws(count, rng) if self.members else rng.permutation(self._flat_thetas)[:count]
+        return self.coefficients().draws(count, rng) if self.members else rng.permutation(self.flat_thetas)[:count]
 
     @property
     def _format_version(self) -> int:

@@ -21,12 +21,13 @@ from jgprior.estimators.results.carried import CarriedPrior
 from jgprior.estimators.results.fitted import Fitted
 from jgprior.estimators.results.overview import as_frame
 from jgprior.estimators.results.terms import LinearTerms
-from jgprior.grouped import prediction
+from jgprior.grouped import joint, prediction
 from jgprior.grouped.history import Batch, History
 from jgprior.grouped.model import NoiseLevels, Population
 from jgprior.grouped.parts import Part, parts_of_prior
 from jgprior.grouped.posterior import OneFactor, Posterior, SeveralFactors
 from jgprior.inference.linear import LinearRows, coefficient_places
+from jgprior.inference.predictive import Draws, Predictive
 from jgprior.priors.features import Member
 from jgprior.priors.files import Archive
 from jgprior.priors.members import process_arrays, process_from, under
@@ -106,6 +107,21 @@ class MixedFit(Fitted):
         rows = self.history.of_groups(groups)
         return reach_by_group(rows.x, np.searchsorted(groups, rows.codes[:, 0]), len(groups))[:, places]
 
+    def doubt_beyond(self, x: np.ndarray, codes: np.ndarray | None = None) -> np.ndarray:
+        assert codes is not None
+        reach_of = lambda places: self._reach(np.maximum(codes[places, 0], -1))
+        return doubt_beyond(self.likelihood, self.mixture, self.encoding, x, reach_of)
+
+    def codes(self, data: Dataset) -> np.ndarray:
+        return np.column_stack([factor.codes(data.factors, apart=True) for factor in self.factors])
+
+    def joint(self, rows: LinearRows, codes: np.ndarray, draws: Draws) -> Predictive:
+        return joint.atoms(self.posterior, rows, codes, draws, is_learned=self.part is not None)
+
+    @property
+    def draw_size(self) -> int:
+        return len(self.history.rows.y) if self.about.time or len(self.factors) > 1 else 0
+
     def _group_numbers(self, data: Dataset) -> np.ndarray:
         codes = self.factors[0].codes(data.factors, apart=True)
         return np.where(codes < 0, len(self.factors[0].labels) - 1 - codes, codes)
@@ -115,7 +131,7 @@ class MixedFit(Fitted):
         if not len(data):
             raise InputError("There are no rows to predict for.")
         data = self.counted(data)
-        codes = np.column_stack([factor.codes(data.factors, apart=self.curve is not None) for factor in self.factors])
+        codes = self.codes(data) if self.curve is not None else np.maximum(self.codes(data), -1)
         for start in range(0, len(data), size := _CELLS_AT_ONCE // (self.encoding.num_features + 1)):
             part = data.take(rows := slice(start, start + size))
             x, column = self.encoding.inputs(part.features), self.encoding.extras(part)
@@ -134,8 +150,7 @@ class MixedFit(Fitted):
     ) -> np.ndarray:
         codes = np.broadcast_to(codes, (len(rows.x), len(self.factors)))
         if doubts_beyond:
-            reach_of = lambda places: self._reach(codes[places, 0])
-            doubt = doubt + doubt_beyond(self.likelihood, self.mixture, self.encoding, rows.x, reach_of)
+            doubt = doubt + self.doubt_beyond(rows.x, codes).sum(1)
         return prediction.ask(self.posterior, rows, codes, question, values, doubt)
 
     def ask(self, data: Dataset, question: Any, values: Any = None, *, doubts_beyond: bool = True) -> np.ndarray:

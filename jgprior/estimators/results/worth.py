@@ -2,14 +2,21 @@
 
 For one coefficient it is E Var(y|θ) / Var E(y|θ). For more it is rank F / tr(Σ·F), which is n for the posterior of n
 rows. Σ is the prior's covariance, and F one row's mean Fisher information about the coefficients.
+
+ELIR (Neuenschwander et al. 2020) is another measure: E[−(ln π)″(θ)/F(θ)] under the prior, with θ the natural parameter.
 """
+
+from collections.abc import Callable
 
 import numpy as np
 
 from jgprior._core.precision import in_float64
 from jgprior.estimators.results.fitted import Fitted
+from jgprior.estimators.results.marginal import Marginal, subject_sd
 from jgprior.inference.linear import coefficient_places, count_own, own_parameters
 from jgprior.inference.predictive import Atoms
+
+_NODES = 8001
 
 
 @in_float64()
@@ -33,3 +40,24 @@ def worth(before_any_rows: Fitted, information: np.ndarray | None) -> float:
     column = information[0, 0] ** -0.5 if information is not None and has_errors else 1.0
     means, variances = map(np.asarray, likelihood.moments(parameters, atoms.thetas[:, 0], column))
     return float(weights @ variances / (weights @ (means - np.average(means, weights=weights)) ** 2))
+
+
+def elir(log_density: Callable[[np.ndarray], np.ndarray], links: np.ndarray, family: str, sigma: float = 1.0) -> float:
+    """By quadrature on `links`, whose spacing must change smoothly. The density need not be normalised."""
+    log_information = {
+        "binomial": -np.logaddexp(0, links) - np.logaddexp(0, -links),
+        "poisson": links,
+        "normal": np.full(len(links), -2 * np.log(sigma)),
+    }[family]
+    logs = log_density(links)
+    logs = logs - logs.max()
+    bends = -np.gradient(np.gradient(logs, links), links)
+    return float(np.trapezoid(bends * np.exp(logs - log_information), links) / np.trapezoid(np.exp(logs), links))
+
+
+def effective_size(prior: Marginal, sigma: float | None) -> float:
+    """On a link scale 1/F grows exponentially, which moves a component's share of the integral out by its variance."""
+    centre, narrowest = prior.quantiles(np.array(0.5)), prior.sds.min()
+    reach = np.max(np.abs(prior.means - centre) + prior.sds * (9 + prior.sds * (prior.family != "normal")))
+    links = centre + narrowest * np.sinh(np.arcsinh(reach / narrowest) * np.linspace(-1, 1, _NODES))
+    return elir(prior.log_density, links, prior.family, subject_sd(prior.family, sigma, prior.noise))

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float, Shaped
 
 from jgprior._core.checks import is_concrete
-from jgprior._core.types import Theta
+from jgprior._core.types import Key, Theta
 from jgprior.errors import InputError
 
 Outputs = Float[Array, "..."]
@@ -78,6 +78,9 @@ class Likelihood(eqx.Module):
     @abc.abstractmethod
     def distribution(self, theta: Theta, outputs: Outputs, column: Any = 1.0) -> Any:
         """As a NumPyro distribution."""
+
+    def draw(self, key: Key, theta: Theta, outputs: Outputs, column: Any = 1.0) -> Labels:
+        return self.distribution(theta, outputs, column).sample(key)
 
     def steady_bend(self, theta: Theta) -> Any:
         """A positive constant to stand for the loss's second derivative in the output, if that can be negative."""

@@ -1,0 +1,3 @@
+from .trial import Analysis as Analysis
+from .trial import Sizes as Sizes
+from .trial import TwoArmTrial as TwoArmTrial
