@@ -13,7 +13,7 @@ from jgprior._core.types import Batch, LossFn, Theta
 from jgprior.errors import InputError
 from jgprior.inference.prediction import class_probabilities
 from jgprior.models import Model
-from jgprior.models.base import predicted
+from jgprior.models.base import labelled, predicted
 
 Risks = Float[Array, "n"]
 _SHARPNESS = 3.0
@@ -31,7 +31,7 @@ def majority_error(labels: Any, shares: Any) -> Any:
 
 
 class Risk(eqx.Module):
-    """The error rate, the bounded log-loss, or the user's own loss."""
+    """The error rate, the bounded log-loss, or the user's own loss. A sequence's is the mean over its tokens."""
 
     model: Model
     name: str = eqx.field(static=True)
@@ -49,8 +49,10 @@ class Risk(eqx.Module):
             raise InputError(
                 f"The {loss} certificate is for classification. For regression, pass your own loss in [0, 1]."
             )
-        if not 0 < floor * shape.shape[1] < 1:
-            raise InputError(f"`floor` must lie between 0 and 1/{shape.shape[1]}, but got {floor}.")
+        if shape.ndim > 2 and loss == "error":
+            return cls(model, "token_error", floor)
+        if not 0 < floor * shape.shape[-1] < 1:
+            raise InputError(f"`floor` must lie between 0 and 1/{shape.shape[-1]}, but got {floor}.")
         return cls(model, loss, floor)
 
     @property
@@ -61,7 +63,12 @@ class Risk(eqx.Module):
     def __call__(self, theta: Theta, batch: Batch, *, smooth: bool = False) -> Risks:
         if self.own is not None:
             return Rows(batch).losses(self.own, theta)
-        return self.of_probabilities(class_probabilities(self.model.predict(theta, batch[0])), batch[1], smooth=smooth)
+        chances = class_probabilities(self.model.predict(theta, batch[0]))
+        if chances.ndim == 2:
+            return self.of_probabilities(chances, batch[1], smooth=smooth)
+        _, y, real = labelled(self.model, batch) or batch
+        risks = self.of_probabilities(chances.reshape(y.size, -1), y.ravel(), smooth=smooth).reshape(y.shape)
+        return risks.sum(1, where=real) / jnp.maximum(jnp.broadcast_to(real, y.shape).sum(1), 1)
 
     def of_probabilities(self, probabilities: Float[Any, "n classes"], y: Any, *, smooth: bool = False) -> Risks:
         """With `smooth`, what training descends: the error has no gradient, so a sharpened softmax stands in."""

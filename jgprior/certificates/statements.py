@@ -12,7 +12,12 @@ from jgprior.bounds.kinds import MEANING, Kind
 from jgprior.certificates.units import MANY_REPEATS
 from jgprior.inference.method import Checked
 
-LOSS_NAMES = {"error": "error rate", "log_loss": "bounded log-loss", "loss": "loss"}
+LOSS_NAMES = {
+    "error": "error rate",
+    "token_error": "share of wrong tokens in a sequence",
+    "log_loss": "bounded log-loss",
+    "loss": "loss",
+}
 
 
 def up(value: Any) -> str:

@@ -330,6 +330,14 @@ def report(folder: Folder) -> None:
     commands.report(commands.RunFolder(folder), exports=True)
 
 
+@app.command()
+def check() -> None:
+    """Check this machine's accelerator against float64 on its CPU, and time both."""
+    from jgprior.cli import checking
+
+    raise typer.Exit(checking.check())
+
+
 def main(arguments: list[str] | None = None) -> None:
     from jgprior.runner.execution.stopping import Interrupted
 

@@ -42,7 +42,7 @@ _NO_CODE = Code()
 def open_saved(
     path: Path, trial: str | None = None, code: Code = _NO_CODE, *, needs_curve: bool = True
 ) -> Fitted | CarriedPrior:
-    devices.configure(Run())
+    devices.configure(Run(), for_tables=True)
     like = catalog.resolve(code.curve) if code.curve else None if needs_curve or code.is_allowed else WITHOUT_CODE
     saved = opened(path, like=like, trial=trial, allow_code=code.is_allowed)
     if code.curve and saved.curve is None:

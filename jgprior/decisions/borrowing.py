@@ -30,23 +30,19 @@ def _variants(trial: TwoArmTrial) -> dict[str, TwoArmTrial]:
         f"with {robust.record.vague:.0%} vague": dataclasses.replace(trial, control_prior=robust),
     }
     if trial.sizes[0]:
-        alone = {"likelihood": trial.outcome.name, "sigma": getattr(trial.outcome, "sigma", None)}
-        trials["flat"] = dataclasses.replace(trial, control_prior=None, at=None, **alone)
+        name, sigma = trial.outcome.name, getattr(trial.outcome, "sigma", None)
+        trials["flat"] = dataclasses.replace(trial, control_prior=None, at=None, likelihood=name, sigma=sigma)
     return trials
 
 
 def _control_values(learned: TwoArmTrial) -> np.ndarray:
     """Well past the prior, since a conflict with it is where borrowing costs."""
     low, high = learned.control_values([0.01, 0.99])
-    reach = (high - low) / 2
-    if learned.sizes[0]:
-        reach = max(
-            reach,
-            2
-            * learned.outcome.results((low + high) / 2, learned.sizes[0]).std()
-            / learned.sizes[0] ** learned.outcome.is_count,
-        )
-    return np.linspace(*np.clip([low - reach, high + reach], *learned.outcome.values), _POINTS)
+    outcome, size, reach = learned.outcome, learned.sizes[0], (high - low) / 2
+    if size:
+        error = outcome.results((low + high) / 2, size).std() / (size if outcome.is_count else 1)
+        reach = max(reach, 2 * error)
+    return np.linspace(max(low - reach, outcome.values[0]), min(high + reach, outcome.values[1]), _POINTS)
 
 
 def _chances(trial: TwoArmTrial, control: np.ndarray, differences: np.ndarray) -> np.ndarray:

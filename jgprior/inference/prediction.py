@@ -9,10 +9,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
 from jgprior._core.batches import Rows
+from jgprior._core.precision import precise_jit
 from jgprior._core.trees import as_pytree, count_samples, split_parameters, take_sample
 from jgprior._core.types import Batch, LossFn, Scalar, Theta, Thetas
 from jgprior.models import Model
-from jgprior.models.base import check_model, predicted
+from jgprior.models.base import check_model, labelled, predicted
 from jgprior.models.likelihoods.base import distributions
 
 _NUM_BINS = 10
@@ -38,7 +39,7 @@ def _average(fn: Callable[[Theta], tuple[Any, Any]], thetas: Thetas, num_rows: i
     return log_total - jnp.log(count), jax.tree.map(lambda total: total / count, sums)
 
 
-@eqx.filter_jit
+@precise_jit
 def _loss_totals(loss_fn: LossFn, thetas: Thetas, rows: Rows) -> Float[Array, "2"]:
     def both(theta: Theta) -> tuple[Any, Any]:
         losses = rows.losses(loss_fn, theta)
@@ -67,7 +68,7 @@ def model_average_loss(
 class Prediction(NamedTuple):
     """`probabilities` for a classifier; `mean` and `sd`, noise included, for a regression."""
 
-    probabilities: Float[Array, "n classes"] | None = None
+    probabilities: Float[Array, "n ... classes"] | None = None
     mean: Float[Array, "..."] | None = None
     sd: Float[Array, "..."] | None = None
 
@@ -84,9 +85,10 @@ def predict(model: Model, thetas: Thetas, x: Any) -> Prediction:
     """The model average's class probabilities, or its mean and standard deviation."""
     x = jax.tree.map(jnp.asarray, x)
     first, num_rows = predicted(model, take_sample(thetas, 0), x), Rows(x).count
-    if class_probabilities(first) is not None:
+    if (chances := class_probabilities(first)) is not None:
+        size = chances.size if chances.ndim > 2 else num_rows
         return Prediction(
-            _average(lambda t: (jnp.zeros(()), class_probabilities(model.predict(t, x))), thetas, num_rows)[1]
+            _average(lambda t: (jnp.zeros(()), class_probabilities(model.predict(t, x))), thetas, size)[1]
         )
 
     def moments(theta: Theta) -> tuple[Any, Any]:
@@ -112,21 +114,27 @@ class Evaluation(NamedTuple):
     y falling below each decile."""
 
 
-@eqx.filter_jit
+def _class_totals(probabilities: Any, y: Any, weights: Any) -> dict[str, Any]:
+    """Of rows, or of tokens."""
+    confidence = jnp.where(weights > 0, probabilities.max(-1), 0).ravel()
+    right, weights = (probabilities.argmax(-1) == y).ravel(), weights.ravel()
+    bins = jnp.minimum((confidence * _NUM_BINS).astype(int), _NUM_BINS - 1)
+    table = jnp.stack([confidence, right, jnp.ones_like(confidence)]) * weights @ jax.nn.one_hot(bins, _NUM_BINS)
+    return {"error": weights @ (~right + 0 * confidence), "labels": weights.sum(), "table": table}
+
+
+@precise_jit
 def _prediction_totals(model: Model, thetas: Thetas, rows: Rows) -> dict[str, Any]:
     batch, weights = rows.batch, jnp.ones(rows.count) if rows.weights is None else rows.weights
-    if not isinstance(batch, tuple | list) or len(batch) != 2:
+    if (parts := labelled(model, batch)) is None:
         return {}
-    x, y = batch
+    x, y, real = parts
     first = predicted(model, take_sample(thetas, 0), x)
     if first.batch_shape != jnp.shape(y):  # a density model
         return {}
     found = predict(model, thetas, x)
     if found.probabilities is not None:
-        confidence, right = found.probabilities.max(1), found.probabilities.argmax(1) == y
-        bins = jnp.minimum((confidence * _NUM_BINS).astype(int), _NUM_BINS - 1)
-        table = jnp.stack([confidence, right, jnp.ones_like(confidence)]) * weights @ jax.nn.one_hot(bins, _NUM_BINS)
-        return {"error": weights @ (~right + 0 * confidence), "table": table}
+        return _class_totals(found.probabilities, y, jnp.where(real, jnp.broadcast_to(weights.T, y.T.shape).T, 0))
     if getattr(getattr(model, "likelihood", None), "is_censored", False):  # such a time is no outcome to compare with
         return {}
     totals = {"squares": jnp.sum(weights * ((found.mean - y) ** 2).T)}
@@ -139,7 +147,10 @@ def _prediction_totals(model: Model, thetas: Thetas, rows: Rows) -> dict[str, An
 
 
 def evaluate(model: Model, thetas: Thetas, data: Batch, *, weights: ArrayLike | None = None) -> Evaluation:
-    """Losses, error or RMSE, and calibration of the model average on `(x, y)`, or on a stream of them."""
+    """Losses, error or RMSE, and calibration of the model average on `(x, y)`, or on a stream of them.
+
+    For sequences, the losses are per sequence, and the error and the calibration are over the real tokens.
+    """
     check_model(model, "loss", "predict")
     rows = Rows.checked("data", model.loss, data, weights)
     totals: dict[str, Any] = {}
@@ -156,7 +167,7 @@ def evaluate(model: Model, thetas: Thetas, data: Batch, *, weights: ArrayLike | 
 def _from_totals(totals: dict[str, Any], weight: Any) -> Evaluation:
     result = Evaluation(*(totals["losses"] / weight))
     if "error" in totals:
-        result = result._replace(error=totals["error"] / weight)
+        result = result._replace(error=totals["error"] / totals["labels"])
     if "squares" in totals:
         result = result._replace(rmse=jnp.sqrt(totals["squares"] / weight))
     if "table" in totals:

@@ -57,7 +57,7 @@ class FineTuned(Checked):
 
 
 @eqx.filter_jit
-def fisher_diagonal(key: Key, model: Model, theta: Theta, x: Any) -> Theta:
+def fisher_diagonal(key: Key, model: Model, theta: Theta, x: Any, *mask: Any) -> Theta:
     """The mean squared gradient of one row's loss, with labels drawn from the model itself."""
     parameters, rest = split_parameters(theta)
     y = predicted(model, theta, x).sample(key)
@@ -66,7 +66,7 @@ def fisher_diagonal(key: Key, model: Model, theta: Theta, x: Any) -> Theta:
         loss = lambda each: model.loss(eqx.combine(each, rest), jax.tree.map(lambda leaf: leaf[None], row)).sum()
         return jax.tree.map(lambda sum_, slope: sum_ + slope**2 / len(y), total, jax.grad(loss)(parameters)), None
 
-    return jax.lax.scan(add, jax.tree.map(jnp.zeros_like, parameters), (x, y))[0]
+    return jax.lax.scan(add, jax.tree.map(jnp.zeros_like, parameters), (x, y, *mask))[0]
 
 
 class _Problem(eqx.Module):
@@ -209,7 +209,8 @@ def fine_tune(
     if source is not None:
         Rows.checked("source", model.loss, source)
         rows = np.asarray(jax.random.permutation(source_key, count_rows(source, "source")))[:_MAX_CURVATURE_ROWS]
-        fisher = fisher_diagonal(label_key, model, theta, take_rows(source, rows)[0])
+        x, _, *mask = take_rows(source, rows)
+        fisher = fisher_diagonal(label_key, model, theta, x, *mask)
         units = jax.tree.map(lambda unit, f: unit * jnp.sqrt(2 / (1 + f / (f.mean() + 1e-30))), units, fisher)
     shuffled = jax.tree.map(jnp.asarray, take_rows(data, np.asarray(jax.random.permutation(order_key, count))))
     folds, rate = jnp.arange(count) % _NUM_FOLDS, as_float(learning_rate)

@@ -34,6 +34,13 @@ def trait(model: Any, name: str) -> bool:
     return bool(getattr(getattr(model, "__self__", model), name, False))
 
 
+def labelled(model: Any, batch: Batch) -> tuple[Any, Any, Any] | None:
+    """x, y and which of y's entries are real; or None if the batch has no such form."""
+    if not isinstance(batch, tuple | list) or len(batch) not in (2, 2 + trait(model, "takes_sequences")):
+        return None
+    return batch[0], batch[1], jnp.asarray(batch[2], bool) if len(batch) == 3 else True
+
+
 def check_model(model: Any, *methods: str) -> None:
     if missing := [name for name in methods if not hasattr(model, name)]:
         raise InputError(

@@ -47,7 +47,9 @@ def perturbed_reference(key: Key, data: Batch, scale: ArrayLike, *, copies: int 
 
 
 @eqx.filter_jit
-def teacher_reference(key: Key, model: Model, thetas: Thetas, x: Any, *, saw_data: bool = True) -> Batch:
+def teacher_reference(
+    key: Key, model: Model, thetas: Thetas, x: Any, *, saw_data: bool = True, mask: Any = None
+) -> Batch:
     """Unlabelled inputs `x`, each with a label drawn from the model average of the teacher `thetas`.
 
     Labels are drawn, not the most likely ones, because J measures how the loss varies with the label too.
@@ -55,6 +57,7 @@ def teacher_reference(key: Key, model: Model, thetas: Thetas, x: Any, *, saw_dat
     Args:
         saw_data: Was the teacher fitted to the training rows? If so, a bound built on this is only an
             `objective` and cross-validation is refused. Otherwise the bound is an `estimate`.
+        mask: For sequences, the real tokens. Each one's label is drawn given x as it stands, from one θ a sequence.
     """
     n, (choice_key, label_key) = count_rows(x, "x"), jax.random.split(key)
     count = count_samples(thetas)
@@ -65,4 +68,9 @@ def teacher_reference(key: Key, model: Model, thetas: Thetas, x: Any, *, saw_dat
         raise InputError("A teacher must predict one label for each row of x, which a density model does not.")
     keep = lambda index, y: jnp.where((chosen == index).reshape(-1, *[1] * (y.ndim - 1)), label(index), y)
     y = jax.lax.fori_loop(1, count, keep, y)
-    return Draw.tree_unflatten(TAUGHT, (x, y)) if saw_data else (x, y)
+    if mask is not None and (y.ndim != 2 or jnp.shape(mask) != y.shape):
+        raise InputError(
+            f"`mask` is for sequences, and must have their labels' shape {y.shape}, not {jnp.shape(mask)}."
+        )
+    batch = (x, y) if mask is None else (x, y, mask)
+    return Draw.tree_unflatten(TAUGHT, batch) if saw_data else batch

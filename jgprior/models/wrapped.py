@@ -1,7 +1,7 @@
 """Any network as a model."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
@@ -9,9 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from jgprior._core.checks import is_concrete
 from jgprior._core.trees import select_named, split_parameters
 from jgprior._core.types import Batch, Key, Theta
 from jgprior.errors import InputError
+from jgprior.models.base import labelled
 from jgprior.models.likelihoods import Classes, Likelihood, Normal
 
 
@@ -25,6 +27,9 @@ class Wrapped(eqx.Module):
     likelihood: Likelihood | None
     """None for as many classes as there are logits."""
     trained_on: Batch | None
+
+    takes_sequences: ClassVar[bool] = True
+    """A batch may be (x, y, mask)."""
 
     @property
     def _own(self) -> dict[str, Any]:
@@ -40,17 +45,22 @@ class Wrapped(eqx.Module):
 
     def outputs(self, theta: Theta, x: Any) -> Float[Array, "n ..."]:
         found = self.apply(self.whole(theta), x)
-        if not eqx.is_array(found) or found.ndim not in (1, 2):
+        if not eqx.is_array(found) or found.ndim not in (1, 2, 3):
             got = f"shape {found.shape}" if eqx.is_array(found) else f"a {type(found).__name__}"
-            raise InputError(f"apply(params, x) must return logits or means of shape (n,) or (n, k), but gave {got}.")
+            raise InputError(
+                "apply(params, x) must return logits or means of shape (n,) or (n, k), or logits of shape "
+                f"(n, time, vocabulary), but gave {got}."
+            )
         found = jnp.asarray(found, jnp.promote_types(found.dtype, jnp.float32))
         return found[:, 0] if found.shape[1:] == (1,) else found
 
     def _parts(self, theta: Theta, x: Any) -> tuple[Likelihood, Any, Any]:
         x, column = (x[:, :-1], x[:, -1]) if self.likelihood and self.likelihood.has_column else (x, 1.0)
         outputs = self.outputs(theta, x)
-        likelihood = self.likelihood or Classes(outputs.shape[1] if outputs.ndim > 1 else 2, log_odds=outputs.ndim == 1)
-        if outputs.shape[1:] != likelihood.output_shape:
+        likelihood = self.likelihood or Classes(
+            outputs.shape[-1] if outputs.ndim > 1 else 2, log_odds=outputs.ndim == 1
+        )
+        if outputs.shape[2 if outputs.ndim == 3 else 1 :] != likelihood.output_shape:
             raise InputError(
                 f"The {likelihood.name} likelihood needs outputs of shape {(len(outputs), *likelihood.output_shape)}, "
                 f"but the network gives {outputs.shape}."
@@ -61,9 +71,13 @@ class Wrapped(eqx.Module):
         jax.eval_shape(lambda: self.loss(self.init(), batch))
 
     def loss(self, theta: Theta, batch: Batch) -> Float[Array, "n"]:
-        if not isinstance(batch, tuple | list) or len(batch) != 2:
-            raise InputError("A wrapped network takes batches of the form (x, y).")
+        if (parts := labelled(self, batch)) is None:
+            raise InputError("A wrapped network takes batches of the form (x, y); for sequences, also (x, y, mask).")
         likelihood, outputs, column = self._parts(theta, batch[0])
+        if outputs.ndim == 3:
+            return _of_sequences(likelihood, theta, outputs, *parts[1:])
+        if len(batch) == 3:
+            raise InputError("A batch (x, y, mask) needs logits of shape (n, time, vocabulary). Pass (x, y).")
         if np.shape(batch[1]) != (len(outputs),):
             raise InputError(
                 f"y must have shape ({len(outputs)},), but has {np.shape(batch[1])}. "
@@ -75,6 +89,23 @@ class Wrapped(eqx.Module):
     def predict(self, theta: Theta, x: Any) -> Any:
         likelihood, outputs, column = self._parts(theta, x)
         return likelihood.distribution(theta, outputs, column)
+
+
+def _of_sequences(likelihood: Likelihood, theta: Theta, logits: Any, y: Any, real: Any) -> Float[Array, "n"]:
+    """Each sequence's loss: the sum over its real tokens. The others' labels and logits may be anything."""
+    if np.shape(y) != logits.shape[:2] or np.shape(real) not in ((), logits.shape[:2]):
+        raise InputError(
+            f"For logits of shape {logits.shape}, y and any mask must have shape {logits.shape[:2]}, but y has "
+            f"{np.shape(y)}{f' and the mask {np.shape(real)}' * bool(np.ndim(real))}."
+        )
+    if is_concrete(y, real) and (place := likelihood.first_invalid(np.where(real, y, 0).ravel())) is not None:
+        row, token = divmod(place, logits.shape[1])
+        raise InputError(
+            f"Tokens must be whole numbers from 0 to {logits.shape[2] - 1}, but row {row} has "
+            f"{np.asarray(y)[row, token]} in place {token}. Mark padding with a batch (x, y, mask)."
+        )
+    logits, y = jnp.where(jnp.expand_dims(real, -1), logits, 0), jnp.where(real, y, 0)
+    return likelihood.checked_loss(theta, logits, y, 1.0).sum(1, where=real)
 
 
 def _row_by_row(state: Any, network: Any, x: Any) -> Any:
@@ -105,6 +136,9 @@ def wrap(
     trained_on: Batch | None = None,
 ) -> Wrapped:
     """A `Model` from a function and its parameters, or from a network. `model.init()` gives the parameters back.
+
+    With logits of shape (n, time, vocabulary), a batch is `(x, y)` or `(x, y, mask)`. The example is then the
+    sequence, and its loss is the sum over its real tokens.
 
     Args:
         apply: A function `apply(params, x)` that gives a batch's logits or means; or a Flax Linen module, with

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from jgprior._core.checks import as_float, checked_scalar, is_concrete
+from jgprior._core.precision import precisely
 from jgprior._core.trees import named_parameters, ravel
 from jgprior._core.types import Batch, Number, Theta
 from jgprior.errors import InputError
@@ -18,6 +19,7 @@ from jgprior.priors.multivariate import Matrix, MultivariateNormal
 from jgprior.priors.tilted import spared_entries
 
 
+@precisely
 def cov_yx_matrix(batch: Batch, *, weights: ArrayLike | None = None) -> Matrix:
     """Cov(yx) = E[xxᵀ] − μμᵀ with μ = E[yx] and y = ±1. Labels may be given as 0/1 or ±1.
 
@@ -33,6 +35,7 @@ def cov_yx_matrix(batch: Batch, *, weights: ArrayLike | None = None) -> Matrix:
     return _second_moment(signed - jnp.average(signed, axis=0, weights=weights), weights)
 
 
+@precisely
 def cov_yx(
     base: Normal, reference: Batch, strength: Number, *, weights: ArrayLike | None = None, spare: Iterable[str] = ()
 ) -> MultivariateNormal:
@@ -44,6 +47,7 @@ def cov_yx(
     return _tilt(base, columns, cov_yx_matrix((x, reference[1]), weights=weights), strength, spare)
 
 
+@precisely
 def g_prior(
     base: Normal, inputs: ArrayLike, strength: Number, *, weights: ArrayLike | None = None, spare: Iterable[str] = ()
 ) -> MultivariateNormal:

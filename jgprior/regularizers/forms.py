@@ -1,6 +1,7 @@
 """J and the variance as min over c of a mean of per-example terms: the form that minibatches can estimate."""
 
 import abc
+import math
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -9,6 +10,10 @@ from jaxtyping import Array, Float
 
 from jgprior._core.types import Scalar
 from jgprior.regularizers.statistics import exp_remainder, jensen_gap, loss_variance
+
+_TAME_SHARE = 0.2
+_TAME_RATIO, _WILD_RATIO = 4.0, 2.0
+"""The most that r may be. The second leaves room for several microbatches that each hold a new largest weight."""
 
 
 class Summary(NamedTuple):
@@ -37,8 +42,22 @@ class Form(eqx.Module):
     def terms(self, losses: Float[Array, "..."], auxiliary: Any, weights: Any) -> Float[Array, "..."]:
         """Finite wherever the weight is zero."""
 
+    @abc.abstractmethod
+    def moved(self, squared_slope: Any, best: Any, auxiliary: Any) -> Any:
+        """The terms' mean squared slope under another c, from that under the best one."""
+
+    def effective_share(self, squared_slope: Scalar) -> Scalar:
+        """From the mean squared slope under the best c."""
+        return jnp.ones_like(squared_slope)
+
+    def tethered(self, auxiliary: Scalar, best: Scalar, squared_slope: Scalar) -> Scalar:
+        """An old c, brought near enough to the best one that the gradient stays near its own size."""
+        return auxiliary
+
 
 class GapForm(Form):
+    """An example's slope is λ·(1 − r·q), where q has the mean 1 and r = exp(best c − c)."""
+
     lam: Scalar
 
     def summarise(self, losses: Float[Array, "..."], weights: Any) -> Summary:
@@ -53,6 +72,21 @@ class GapForm(Form):
         u = -self.lam.astype(losses.dtype) * losses - auxiliary
         return exp_remainder(u if weights is None else jnp.where(weights != 0, u, 0))
 
+    def moved(self, squared_slope: Any, best: Any, auxiliary: Any) -> Any:
+        excess = jnp.expm1(best - auxiliary)
+        return (1 + excess) ** 2 * squared_slope + (self.lam.astype(excess.dtype) * excess) ** 2
+
+    def effective_share(self, squared_slope: Scalar) -> Scalar:
+        """1/mean q²."""
+        lam = self.lam.astype(squared_slope.dtype)
+        return 1 / (1 + squared_slope / jnp.where(lam > 0, lam, 1) ** 2)
+
+    def tethered(self, auxiliary: Scalar, best: Scalar, squared_slope: Scalar) -> Scalar:
+        """Where the weights are tame, a small r is left alone: it is harmless, and a few examples can give one."""
+        is_wild = self.effective_share(squared_slope) < _TAME_SHARE
+        near = jnp.clip(auxiliary, best - math.log(_WILD_RATIO), best + math.log(_WILD_RATIO))
+        return jnp.where(is_wild, near, jnp.maximum(auxiliary, best - math.log(_TAME_RATIO)))
+
 
 class VarianceForm(Form):
     def summarise(self, losses: Float[Array, "..."], weights: Any) -> Summary:
@@ -64,3 +98,6 @@ class VarianceForm(Form):
 
     def terms(self, losses: Float[Array, "..."], auxiliary: Any, weights: Any) -> Float[Array, "..."]:
         return (losses - auxiliary) ** 2
+
+    def moved(self, squared_slope: Any, best: Any, auxiliary: Any) -> Any:
+        return squared_slope + 4 * (best - auxiliary) ** 2

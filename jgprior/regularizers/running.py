@@ -26,6 +26,7 @@ class _Seen(NamedTuple):
     weight: Scalar
     summary: Summary
     squared_slope: Scalar
+    """Under the summary's c."""
     negative_share: Scalar
 
 
@@ -38,15 +39,32 @@ class RunningState(NamedTuple):
     seen: _Seen
 
 
-class Monitor(NamedTuple):
-    """Over all microbatches and devices of one step."""
-
+class _Figures(NamedTuple):
     value: Scalar
     """J, or the variance."""
     negative_share: Scalar
     """The share of examples whose loss the step pushes up, not down."""
     weight: Scalar
     """The weight that was used; it moves only under `self_scaling`."""
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class Monitor(_Figures):
+    """Over all microbatches and devices of one step. It unpacks as `value, negative_share, weight`."""
+
+    effective_share: Any = 1.0
+    """The share of examples that effectively carry J's weights exp(−λℓ). If it stays under 0.2, lower λ."""
+
+    def tree_flatten_with_keys(self) -> tuple[list[Any], None]:
+        names = (*self._fields, "effective_share")
+        return [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in names], None
+
+    @classmethod
+    def tree_unflatten(cls, _: None, leaves: Any) -> "Monitor":
+        *figures, share = leaves
+        monitor = cls(*figures)
+        monitor.effective_share = share
+        return monitor
 
 
 class _Running(eqx.Module):
@@ -83,31 +101,40 @@ class _Running(eqx.Module):
         losses, weights = _masked(losses, weights, where)
         frozen, dtype = jax.lax.stop_gradient(losses), state.auxiliary.dtype
         total = jnp.asarray(losses.size if weights is None else weights.sum(), dtype)
-        totals, parts = self._beside(
-            (state.seen.weight, state.seen.summary), (total, self.form.summarise(frozen, weights))
-        )
+        own = self.form.summarise(frozen, weights)
+        terms = lambda losses, auxiliary: self.form.terms(losses, auxiliary.astype(losses.dtype), weights)
+        slopes_under = lambda auxiliary: jax.grad(lambda losses: terms(losses, auxiliary).sum())(frozen)
+        own_square = weighted_mean(slopes_under(own.auxiliary) ** 2, weights)
+        totals, parts, squares = self._beside(tuple(state.seen[:3]), (total, own, own_square))
         summary = self.form.merge(parts, totals)
-        auxiliary = jnp.where(state.started, state.auxiliary, summary.auxiliary).astype(losses.dtype)
-        terms = lambda losses: self.form.terms(losses, auxiliary, weights)
-        slopes = jax.grad(lambda losses: terms(losses).sum())(frozen)
+        squared_slope = weighted_mean(self.form.moved(squares, parts.auxiliary, summary.auxiliary), totals)
+        auxiliary, used_square = self._auxiliary(state, summary, squared_slope)
+        slopes, weight = slopes_under(auxiliary), self._weight(state, used_square).astype(losses.dtype)
         pooled = lambda old, new: weighted_mean(self._beside(old, weighted_mean(new, weights)), totals)
-        squared_slope = pooled(state.seen.squared_slope, slopes**2)
-        weight = self._weight(state, squared_slope).astype(losses.dtype)
         negative_share = pooled(state.seen.negative_share, (1 + weight * slopes < 0).astype(dtype))
-        penalised = losses + weight * terms(losses)
+        penalised = losses + weight * terms(losses, auxiliary)
         seen = jax.lax.stop_gradient(_Seen(totals.sum(), summary, squared_slope, negative_share))
         return penalised if weights is None else jnp.where(weights != 0, penalised, 0), state._replace(seen=seen)
 
     def update(self, state: RunningState) -> tuple[RunningState, Monitor]:
         """Call once per optimizer step, after its last microbatch. A step with NaN is reported and not learned."""
         seen, kept = state.seen, jnp.where(state.started, self.decay, 0).astype(state.auxiliary.dtype)
-        monitor = Monitor(seen.summary.value, seen.negative_share, self._weight(state, seen.squared_slope))
+        used_square = self._auxiliary(state, seen.summary, seen.squared_slope)[1]
+        monitor = Monitor(seen.summary.value, seen.negative_share, self._weight(state, used_square))
+        monitor.effective_share = self.form.effective_share(seen.squared_slope)
         blank = jax.tree.map(jnp.zeros_like, seen)
         auxiliary = kept * state.auxiliary + (1 - kept) * seen.summary.auxiliary
         # The spread falls slowly and rises at once, so that one easy batch cannot inflate the weight.
-        spread = jnp.fmax(_SPREAD_DECAY * state.spread, jnp.nan_to_num(jnp.sqrt(seen.squared_slope), posinf=0))
+        spread = jnp.fmax(_SPREAD_DECAY * state.spread, jnp.nan_to_num(jnp.sqrt(used_square), posinf=0))
         following = RunningState(auxiliary, spread, jnp.asarray(True), blank)
         return choose((seen.weight > 0) & jnp.isfinite(auxiliary), following, state._replace(seen=blank)), monitor
+
+    def _auxiliary(self, state: RunningState, summary: Summary, squared_slope: Scalar) -> tuple[Scalar, Scalar]:
+        """The c to use on the step's examples so far, and their mean squared slope under it."""
+        best = summary.auxiliary
+        tethered = self.form.tethered(state.auxiliary, best, jnp.maximum(squared_slope, state.spread**2))
+        auxiliary = jax.lax.stop_gradient(jnp.where(state.started, tethered, best))
+        return auxiliary, self.form.moved(squared_slope, best, auxiliary)
 
     def _weight(self, state: RunningState, squared_slope: Scalar) -> Scalar:
         if not self.self_scaling:
@@ -144,7 +171,11 @@ class RunningGap(_Running):
     """Turns per-example losses into ones whose mean is L + weight·J(λ), however the batch is split.
 
     Each loss gets the term weight·h(−λℓ − c), with h(u) = exp(u) − 1 − u. The scalar c comes from the step
-    before, so microbatches and devices add up to the full batch's gradient once c has settled.
+    before, so microbatches and devices add up to the full batch's gradient once c has settled. Where a few examples
+    carry all the weight, c jumps from step to step, and it is then kept within ln 2 of this step's own.
+
+    Every entry of `losses` is an example, as in `jensen_gap(losses, axis=None)`. So losses of shape (batch, time)
+    make the token the example; for the sequence, sum them over time first.
 
     Args:
         weight: From −1/λ up. A negative one weights each example by p^λ, so that wrong labels fade. That is a

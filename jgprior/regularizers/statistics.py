@@ -103,7 +103,9 @@ def jensen_gap(
     Args:
         losses: Per-example negative log-likelihoods. Half precision is accumulated in float32.
         lam: λ ≥ 0. It may be traced, and broadcasts against the result.
-        axis: The axis or axes of the examples; None for all.
+        axis: The axis or axes of the examples. On losses of shape (batch, time), the default gives each sequence a J
+            of its own tokens. None makes every token an example, as `RunningGap` does. For the sequence as the
+            example, sum over time first.
         weights: Non-negative, shaped like `losses` or one per example. They need not sum to one.
         where: Which entries count. The others may hold NaN. With none left, J is 0.
         per_lam: Return J/λ, the term of the training objective L + J/λ, continued to λ = 0.

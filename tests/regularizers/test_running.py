@@ -68,6 +68,46 @@ def test_self_scaling_sets_the_spread_of_the_weights_at_any_scale_of_loss(name):
         assert (weights[REAL].mean(), weights[REAL].std()) == (approx(1, abs=1e-3), approx(1.5, rel=1e-3))
 
 
+@pytest.mark.parametrize("microbatches", [1, 8])
+@pytest.mark.parametrize("weight", [1.0, -1.0, 5.0])
+def test_widely_spread_losses_keep_the_gradient_near_the_batchs_own(weight, microbatches):
+    penalty, real = jg.RunningGap(1.0, weight), np.ones((microbatches, 32 // microbatches), bool)
+    step = lambda state, losses: one_step(penalty, state, losses, real)[1::-1]
+    for sd in (1, 2, 4, 30, 1000):
+        losses = np.random.default_rng(sd).normal(30, sd, (1000, *real.shape)).astype(np.float32)
+        weights = jax.lax.scan(step, penalty.init(), losses)[1].reshape(1000, 32)
+        own = 1 + weight * (1 - 32 * special.softmax(-np.float64(losses).reshape(1000, 32), axis=1))
+        ratios = np.linalg.norm(weights, axis=1) / np.linalg.norm(own, axis=1)
+        assert ratios.max() < 5
+        assert ratios.min() > 0.2 / microbatches  # an early microbatch cannot know that it holds the largest weight
+
+
+def test_tame_weights_use_the_last_steps_c_whatever_the_microbatches():
+    penalty, earlier = make("gap", 3.0), 0.8 * LOSSES
+    state = one_step(penalty, penalty.init(), earlier, REAL)[1]
+    wanted = 1 + 3 * 0.7 * (1 - np.exp(-0.7 * LOSSES) / np.exp(-0.7 * earlier[REAL]).mean())
+    order = np.argsort(-LOSSES[REAL])[:, None]  # one at a time, the least likely first
+    weights = one_step(penalty, state, LOSSES[REAL][order], order >= 0)[0]
+    np.testing.assert_allclose(weights, wanted[REAL][order], atol=2e-5)
+
+
+def test_the_monitor_gives_the_effective_share_of_all_tokens():
+    penalty = make("gap", 1.0)
+    state = one_step(penalty, penalty.init(), LOSSES, REAL)[1]
+    monitor, shares = one_step(penalty, state, 30 * LOSSES, REAL)[2], special.softmax(-21 * LOSSES[REAL])
+    assert monitor.effective_share == approx(1 / np.sum(shares**2) / REAL.sum(), rel=1e-4)
+    value, _, _ = monitor
+    assert value == approx(jg.jensen_gap(30 * LOSSES, 0.7, axis=None, where=REAL), rel=1e-5)
+
+
+def test_a_stored_state_still_loads():
+    """Its leaves, in order, as the first releases gave them."""
+    penalty, stored = make("gap", 1.0), [-0.5, 0.3, True, 0.0, 0.0, 0.0, 0.0, 0.0]
+    state = jax.tree.unflatten(jax.tree.structure(penalty.init()), map(jnp.asarray, stored))
+    weights = one_step(penalty, state, LOSSES, REAL)[0]
+    np.testing.assert_allclose(weights[REAL], 1.7 - 0.7 * np.exp(0.5 - 0.7 * LOSSES[REAL]), atol=1e-5)
+
+
 def test_a_step_with_nan_is_reported_and_forgotten():
     penalty = make("gap", 3.0)
     before = one_step(penalty, penalty.init(), LOSSES, REAL)[1]

@@ -1,5 +1,6 @@
 """Real processes and real signals."""
 
+import importlib
 import json
 import os
 import re
@@ -25,7 +26,8 @@ from jgprior.inference.nuts import NUTS
 from jgprior.inference.sgmcmc import SGMCMC
 from jgprior.runner import config
 from jgprior.runner.config.schema import Slurm
-from jgprior.runner.execution import cluster, devices
+from jgprior.runner.execution import checking, cluster, devices
+from jgprior.runner.execution.folder import RunFolder
 from jgprior.runner.execution.job import Job
 from jgprior.runner.execution.stopping import Interrupted, Stop
 from jgprior.runner.tasks import fit, learn
@@ -168,7 +170,8 @@ def test_submitits_local_executor_runs_own_code_and_requeues_on_pre_emption(cli)
         "    if 'FROM_SETUP' in os.environ: pathlib.Path('pid').write_text(str(os.getpid()))\n"
         "    return jg.models.LinearGaussian(num_features)\n"
     )
-    Path("c.yaml").write_text(LONG + "model: m.py:model\nslurm: {executor: local, setup: [export FROM_SETUP=1]}")
+    Path("activate").write_text("export FROM_SETUP=1")
+    Path("c.yaml").write_text(LONG + "model: m.py:model\nslurm: {executor: local, setup: [source ./activate]}")
     process = launch("run", "c.yaml")
     wait_until(steps_saved, lambda: process.poll() is None)
     os.kill(first := int(Path("pid").read_text()), signal.SIGUSR2)
@@ -176,6 +179,46 @@ def test_submitits_local_executor_runs_own_code_and_requeues_on_pre_emption(cli)
     assert process.returncode == 0, message
     assert int(Path("pid").read_text()) != first
     assert next(iter(jg.load_run("runs/c").records.values()))["resumed_at_step"] > 0
+
+
+def test_the_local_executor_requeues_as_often_as_it_is_told(monkeypatch, tmp_path):
+    """Each attempt runs out of time at once. The jobs import their class from a file."""
+    (tmp_path / "hasty.py").write_text(
+        "import signal\n"
+        "class Job:\n"
+        "    requeues = 0\n"
+        "    def __call__(self):\n"
+        "        print('attempt', flush=True)\n"
+        "        signal.raise_signal(signal.SIGUSR2)\n"
+        "    def checkpoint(self):\n"
+        "        import submitit\n"
+        "        self.requeues += 1\n"
+        "        return submitit.helpers.DelayedSubmission(self)\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    slurm = Slurm(executor="local", minutes=1, max_requeues=7, setup=[f"export PYTHONPATH={tmp_path}"])
+    cluster._run_here(slurm, RunFolder(tmp_path), [importlib.import_module("hasty").Job()])
+    assert sum(path.read_text().count("attempt\n") for path in tmp_path.glob("slurm/*log.out")) == 8
+
+
+def test_beside_a_tpu_the_host_does_a_tables_work(cli, monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
+    model = Path(__file__).parents[1] / "samples" / "dates_2"
+    try:
+        assert "intercept" in cli("summary", model / "model.npz").out
+        assert "prediction" in cli("predict", model / "run", model / "table.csv").out
+        cli("fit", model / "table.csv", "--target=y", "--out=fitted")
+        assert jax.config.jax_default_device.platform == "cpu"
+        assert "run.x64=false" in cli("run", "g_prior", status=2).err
+    finally:
+        jax.config.update("jax_default_device", None)
+
+
+def test_the_check_of_a_machine_passes_here_and_can_fail(cli, monkeypatch):
+    printed = cli("check")
+    assert all(name in printed.out for name in checking.JOBS) and "All agree" in printed.err
+    monkeypatch.setattr(checking, "JOBS", {"rounding": checking.Job(lambda: lambda: jax.numpy.ones(()) / 3, 1e-12)})
+    assert "disagree with the CPU: rounding" in cli("check", status=1).err
 
 
 def test_local_jobs_take_turns_on_the_visible_gpus(monkeypatch):

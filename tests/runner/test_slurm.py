@@ -16,6 +16,11 @@ import jgprior as jg
 
 pytestmark = pytest.mark.long
 
+LONG = """
+data: {name: linear_simulator, n: 2000}
+inference: {name: nuts, num_chains: 1, num_warmup: 100, num_samples: 60000}
+run: {checkpoint_seconds: 0}
+"""
 # The first attempt never gets past building the model, as if inside one long compiled call.
 STUCK = """
 import os, pathlib, time, jgprior as jg
@@ -67,12 +72,17 @@ def slurm(monkeypatch):
             "SlurmctldPidFile": folder / "controller.pid",
             "SlurmdPidFile": folder / "node.pid",
             "ProctrackType": "proctrack/linuxproc",
-            "TaskPlugin": "task/none",
+            "TaskPlugin": "task/affinity",
+            "SelectType": "select/cons_tres",
+            "SelectTypeParameters": "CR_CPU",
+            "PreemptType": "preempt/partition_prio",
+            "PreemptMode": "REQUEUE",
+            "SlurmctldParameters": "preempt_send_user_signal",
             "MpiDefault": "none",
             "SchedulerParameters": "sched_interval=2,batch_sched_delay=0",
             "SlurmdParameters": "config_overrides",
             "NodeName": f"{host} NodeAddr=127.0.0.1 CPUs=2 RealMemory=8000",
-            "PartitionName": "all Nodes=ALL Default=YES State=UP",
+            "PartitionName": "all Nodes=ALL Default=YES State=UP\nPartitionName=urgent Nodes=ALL PriorityTier=2",
         }
         (folder / "slurm.conf").write_text("".join(f"{key}={value}\n" for key, value in settings.items()))
         monkeypatch.setenv("SLURM_CONF", str(folder / "slurm.conf"))
@@ -128,3 +138,21 @@ def test_a_job_that_reaches_no_safe_point_is_requeued_at_its_time_limit(cli, slu
     slurm()
     assert "Requeued job" in "".join(path.read_text() for path in Path("runs/c/slurm").glob("*log.out"))
     assert jg.load_run("runs/c").results.status.tolist() == ["done"]
+
+
+def test_a_job_gets_its_cores_and_resumes_after_pre_emption(cli, slurm):
+    Path("m.py").write_text(
+        "import os, jgprior as jg\n"
+        "def model(num_features):\n"
+        "    if 'SLURM_JOB_ID' in os.environ:\n"
+        "        print(len(os.sched_getaffinity(0)), os.environ['SLURM_CPUS_PER_TASK'], file=open('cores', 'a'))\n"
+        "    return jg.models.LinearGaussian(num_features)\n"
+    )
+    Path("c.yaml").write_text(LONG + "model: m.py:model\nslurm: {minutes: 30, max_requeues: 0}")
+    cli("run", "c.yaml")
+    wait_until(lambda: any(Path("runs/c/checkpoints").glob("*.npz")))
+    slurm_says("sbatch", "--partition=urgent", "--cpus-per-task=2", "--wrap=touch urgent")
+    slurm()
+    (record,) = jg.load_run("runs/c").records.values()
+    assert Path("urgent").exists() and record["resumed_at_step"] > 0
+    assert set(Path("cores").read_text().splitlines()) == {"2 2"}

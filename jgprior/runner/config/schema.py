@@ -436,7 +436,7 @@ class Slurm(Section):
     minutes: PositiveInt = 60
     """The time limit of each job."""
     setup: list[str] = []
-    """Shell lines that run first, such as `source .venv/bin/activate`."""
+    """Lines for bash that run before each attempt, such as `source .venv/bin/activate`."""
     trials_per_job: PositiveInt = 16
     """Sets the length of the array."""
     max_requeues: NonNegativeInt = 20

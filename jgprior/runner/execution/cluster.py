@@ -33,6 +33,8 @@ _GRACE_SECONDS = 20
 class ShardJob:
     """What each job runs. It carries only paths, so the job reads the config, and the user's code, from disk."""
 
+    requeues = 0
+
     def __init__(self, folder: Path, shard: tuple[int, int], working_directory: Path) -> None:
         self.folder, self.shard, self.working_directory = folder, shard, working_directory
 
@@ -41,6 +43,7 @@ class ShardJob:
         sys.path.append(str(self.working_directory))
         folder, ended = RunFolder(self.folder), Future[list[Any]]()
         config = folder.config
+        _check_cores(config.study.slurm or Slurm())
 
         def work() -> None:
             try:
@@ -68,7 +71,13 @@ class ShardJob:
     def checkpoint(self) -> Any:
         import submitit
 
+        self.requeues += 1
         return submitit.helpers.DelayedSubmission(self)
+
+
+def _check_cores(slurm: Slurm) -> None:
+    if hasattr(os, "sched_getaffinity") and (count := len(os.sched_getaffinity(0))) < slurm.cpus:
+        say(f"Warning: this job asked for {slurm.cpus} cores, but may use only {count}. Lower slurm.cpus.", "yellow")
 
 
 def _check_tools(slurm: Slurm) -> None:
@@ -111,22 +120,40 @@ def _local_slots(slurm: Slurm) -> list[str]:
     return [show(",".join(ids[i : i + slurm.gpus])) for i in range(0, len(ids) - slurm.gpus + 1, slurm.gpus)][:most]
 
 
-def _run_here(slurm: Slurm, folder: RunFolder, shards: list[ShardJob]) -> None:
+def _start_here(slurm: Slurm, folder: RunFolder, shard: ShardJob, slot: str) -> Any:
+    """submitit would give the setup to /bin/sh. As under sbatch, it goes to bash, before each attempt."""
     import submitit
 
-    free, running = _local_slots(slurm), list[tuple[Any, str]]()
+    script = " &&\n".join([slot, *slurm.setup, 'exec "$@"'])
+    executor = submitit.LocalExecutor(
+        folder.path.resolve() / "slurm",
+        max_num_timeout=slurm.max_requeues - shard.requeues,
+        python=shlex.join(["bash", "-c", script, "bash", sys.executable]),
+    )
+    executor.update_parameters(timeout_min=slurm.minutes, signal_delay_s=_warning_seconds(slurm))
+    return executor.submit(shard)
+
+
+def _dropped(job: Any, shard: ShardJob, slurm: Slurm) -> list[ShardJob]:
+    """The shard again, if it asked to be requeued and was not: submitit's local controller gives up after six."""
+    if job.paths.result_pickle.exists():
+        return []
+    latest = job.submission().function
+    return [latest] * (shard.requeues < latest.requeues <= slurm.max_requeues)
+
+
+def _run_here(slurm: Slurm, folder: RunFolder, shards: list[ShardJob]) -> None:
+    free, running = _local_slots(slurm), dict[Any, tuple[ShardJob, str]]()
     while shards or running:
-        for finished in [each for each in running if each[0].done()]:
-            running.remove(finished)
-            free.append(finished[1])
-        if not (shards and free):
+        for job in [job for job in running if job.done()]:
+            shard, slot = running.pop(job)
+            free.append(slot)
+            shards += _dropped(job, shard, slurm)
+        if shards and free:
+            shard, slot = shards.pop(0), free.pop()
+            running[_start_here(slurm, folder, shard, slot)] = shard, slot
+        else:
             time.sleep(0.2)
-            continue
-        executor = submitit.LocalExecutor(folder.path.resolve() / "slurm", max_num_timeout=slurm.max_requeues)
-        executor.update_parameters(
-            timeout_min=slurm.minutes, setup=[free[-1], *slurm.setup], signal_delay_s=_warning_seconds(slurm)
-        )
-        running.append((executor.submit(shards.pop(0)), free.pop()))
 
 
 def _make_executor(slurm: Slurm, folder: RunFolder, name: str) -> Any:
@@ -144,6 +171,7 @@ def _make_executor(slurm: Slurm, folder: RunFolder, name: str) -> Any:
         job_name=re.sub(r"[^\w.-]", "_", name),
         time=slurm.minutes,
         cpus_per_task=slurm.cpus,
+        srun_args=[f"--cpus-per-task={slurm.cpus}"],  # from SLURM 22.05, srun may not inherit it
         signal_delay_s=_warning_seconds(slurm),
         **{key: value for key, value in options.items() if value is not None},
     )

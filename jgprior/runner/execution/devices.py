@@ -10,9 +10,11 @@ from jgprior.errors import InputError
 from jgprior.runner.config.schema import Run
 from jgprior.runner.execution import cache
 
+_EXTRAS = {"gpu": "`cuda` extra (for a V100 or an older card, `cuda12`)", "tpu": "`tpu` extra"}
 
-def configure(run: Run) -> str:
-    """Apply the run settings, and describe the devices."""
+
+def configure(run: Run, *, for_tables: bool = False) -> str:
+    """Apply the run settings, and describe the devices. Beside a TPU, the host's CPU does tables' work in float64."""
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", str(run.preallocate).lower())
     import jax
 
@@ -27,8 +29,11 @@ def configure(run: Run) -> str:
     if run.device not in ("auto", found := jax.default_backend()):
         raise InputError(
             f"run.device is {run.device}, but JAX found only the {found}. Install jgprior's "
-            f"`{'cuda' if run.device == 'gpu' else 'tpu'}` extra on a machine that has one, or set run.device=cpu."
+            f"{_EXTRAS.get(run.device)} on a machine that has one, or set run.device=cpu."
         )
+    if for_tables and found == "tpu" and run.device == "auto":
+        jax.config.update("jax_default_device", host := jax.devices("cpu")[0])
+        return f"1 × {host.device_kind}"
     if run.x64 and found == "tpu":
         raise InputError("TPUs have no float64 arithmetic of their own. Set run.x64=false, or run.device=cpu.")
     return f"{jax.local_device_count()} × {jax.local_devices()[0].device_kind}"

@@ -23,14 +23,18 @@ from jgprior.runner.tasks import Outcome
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 
 
-def _task(trial: Trial) -> Any:
+_OF_TABLES = "mixed", "table", "learn_table"
+
+
+def _task_name(trial: Trial) -> str:
     settings = trial.settings
-    name: str = settings.task
     if settings.uses_estimators:
-        name = "mixed" if settings.data.by else "table"
-    elif settings.task == "learn" and settings.learn.uses_estimators:
-        name = "learn_table"
-    return importlib.import_module(f"jgprior.runner.tasks.{name}")
+        return "mixed" if settings.data.by else "table"
+    return "learn_table" if settings.task == "learn" and settings.learn.uses_estimators else settings.task
+
+
+def _task(trial: Trial) -> Any:
+    return importlib.import_module(f"jgprior.runner.tasks.{_task_name(trial)}")
 
 
 def _runs_own_code(trial: Trial) -> bool:
@@ -57,7 +61,8 @@ def prepare(
 ) -> list[Chunk]:
     """Check everything that can be checked without fitting, open the folder, and plan this shard's work."""
     folder.check(config)
-    device = devices.configure(config.study.run.model_copy(update={"device": "cpu"} if check_only else {}))
+    run = config.study.run.model_copy(update={"device": "cpu"} if check_only else {})
+    device = devices.configure(run, for_tables=all(_task_name(trial) in _OF_TABLES for trial in config.trials))
     import jax
 
     from jgprior.runner.recipes import sources
