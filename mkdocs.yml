@@ -9,7 +9,7 @@ theme:
 nav:
   - index.md
   - tutorial.md
-  - Tables: [tables.md, groups.md, all-groups.md, over-time.md, curves.md, mixed-models.md, reading.md]
+  - Tables: [tables.md, groups.md, all-groups.md, over-time.md, curves.md, trials.md, decisions.md, mixed-models.md, reading.md]
   - Networks: [training.md, networks.md, bounds.md]
   - Studies: [configs.md, batch-jobs.md]
   - The parts: [regularizers.md, inference.md, learning.md]

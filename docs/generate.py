@@ -52,7 +52,7 @@ class ListedFields(griffe.Extension):
 
 _INHERITED = {
     "regularizers": "[auxiliary, minibatch, reference, init, __call__, update]",
-    "estimators.scikit": "[losses, summary, likelihood_parameters_, save, to_arviz]",
+    "estimators.scikit": "[losses, summary, sample, sample_y, profile, likelihood_parameters_, save, to_arviz]",
 }
 
 

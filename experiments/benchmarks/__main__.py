@@ -22,6 +22,7 @@ NAMES = (
     "over_time",
     "group_sizes",
     "few_groups",
+    "decisions",
     "fine_tuning",
     "reading",
     "estimators",

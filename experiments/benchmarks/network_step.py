@@ -1,4 +1,7 @@
-"""An Adam step on 256 images of 28 × 28 with J or the variance of its losses, over the same step without."""
+"""An Adam step with J or the variance of its losses, over the same step without.
+
+A batch is 256 images of 28 × 28, or 32 sequences of 64 tokens, each of which is an example.
+"""
 
 import functools
 from typing import Any
@@ -10,8 +13,8 @@ import optax
 
 import jgprior as jg
 from experiments.benchmarks.common import compile_all, interleaved, ratio
+from experiments.transformer import Transformer
 
-MODELS = {"MLP": jg.models.MLP(784, 10, width=256, activation="relu"), "CNN": jg.models.CNN(784, 10)}
 OPTIMIZER, RUNNING = optax.adam(1e-3), jg.RunningGap(self_scaling=True)
 
 
@@ -22,26 +25,40 @@ def with_running_gap(losses: Any, state: Any) -> tuple[Any, Any]:
 
 OBJECTIVES = {
     "plain": lambda losses, state: (losses.mean(), None),
-    "jensen_gap": lambda losses, state: (losses.mean() + jg.jensen_gap(losses), None),
-    "loss_variance": lambda losses, state: (losses.mean() + jg.loss_variance(losses), None),
+    "jensen_gap": lambda losses, state: (losses.mean() + jg.jensen_gap(losses, axis=None), None),
+    "loss_variance": lambda losses, state: (losses.mean() + jg.loss_variance(losses, axis=None), None),
     "RunningGap": with_running_gap,
 }
 
 
-def step(model: Any, rest: Any, objective: Any, parameters: Any, optimizer_state: Any, state: Any, batch: Any) -> Any:
-    of_parameters = lambda parameters: objective(model.loss(eqx.combine(parameters, rest), batch), state)
+def step(loss: Any, rest: Any, objective: Any, parameters: Any, optimizer_state: Any, state: Any, batch: Any) -> Any:
+    of_parameters = lambda parameters: objective(loss(eqx.combine(parameters, rest), batch), state)
     gradient, following = jax.grad(of_parameters, has_aux=True)(parameters)
     updates, optimizer_state = OPTIMIZER.update(gradient, optimizer_state)
     return optax.apply_updates(parameters, updates), optimizer_state, following
 
 
+def token_losses(network: Transformer, batch: Any) -> Any:
+    return optax.softmax_cross_entropy_with_integer_labels(jax.vmap(network)(batch[0]), batch[1])
+
+
+def cases() -> dict[str, tuple[Any, Any, Any]]:
+    """Each one's loss, θ and batch."""
+    rng, key = np.random.default_rng(0), jax.random.key(0)
+    images = rng.random((256, 784), np.float32), rng.integers(10, size=256)
+    mlp, cnn = jg.models.MLP(784, 10, width=256, activation="relu"), jg.models.CNN(784, 10)
+    return {
+        "transformer": (token_losses, Transformer(key, 64, 64), tuple(rng.integers(64, size=(2, 32, 64)))),
+        "MLP": (mlp.loss, mlp.init(key), images),
+        "CNN": (cnn.loss, cnn.init(key), images),
+    }
+
+
 def main(quick: bool = False) -> None:
-    rng = np.random.default_rng(0)
-    batch = jax.device_put((rng.random((256, 784), np.float32), rng.integers(10, size=256)))
-    for label, model in MODELS.items():
-        parameters, rest = eqx.partition(model.init(jax.random.key(0)), eqx.is_array)
+    for label, (loss, theta, batch) in list(cases().items())[: 1 if quick else None]:
+        (parameters, rest), batch = eqx.partition(theta, eqx.is_array), jax.device_put(batch)
         arguments = parameters, OPTIMIZER.init(parameters), RUNNING.init(), batch
-        steps = {name: jax.jit(functools.partial(step, model, rest, each)) for name, each in OBJECTIVES.items()}
+        steps = {name: jax.jit(functools.partial(step, loss, rest, each)) for name, each in OBJECTIVES.items()}
         calls = {name: functools.partial(each, *arguments) for name, each in compile_all(steps, *arguments).items()}
         times = interleaved(calls, 5 if quick else 500)
         plain = times.pop("plain")

@@ -18,11 +18,13 @@ NAMES = (
     "cold_posterior",
     "transfer",
     "noisy_labels",
+    "text",
     "narrowing",
     "few_groups",
     "all_groups",
     "counts_and_ratings",
     "next_try",
+    "design",
     "certificate_coverage",
 )
 

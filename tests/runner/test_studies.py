@@ -183,6 +183,16 @@ def test_the_studies_of_transfer_and_wrong_labels_learn_the_digits(tmp_path):
     assert quick_study("noisy_labels", tmp_path)["error, %"].max() < 45
 
 
+def test_the_study_of_text_learns_the_commonest_characters(tmp_path):
+    assert quick_study("text", tmp_path)["scaled loss"].max() < np.log(29) - 0.2
+
+
+def test_the_studies_of_decisions(tmp_path):
+    regret = quick_study("next_try", tmp_path).groupby(["method", "tries"]).regret.mean().unstack()
+    assert regret.shape == (5, 5) and regret[5].mean() < regret[1].mean()
+    assert quick_study("design", tmp_path).groupby("prior").type_1_error.max().idxmax() == "learned"
+
+
 @pytest.mark.filterwarnings("ignore::jgprior.errors.FitWarning")
 def test_a_prior_on_the_head_of_a_pretrained_resnet(fashion_mnist):
     if not os.environ.get("JGPRIOR_DOWNLOAD_MODELS"):
