@@ -13,6 +13,7 @@ LAYERS = "_core", "regularizers", "models", "priors", "inference", "bounds", "ce
 install_import_hook([f"jgprior.{layer}" for layer in LAYERS], "shapes.checked")
 
 from jgprior import _catalog as catalog
+from jgprior._core.compiling import CPU_OPTIONS
 from jgprior.cli import main
 from jgprior.data import images
 from jgprior.runner.execution import devices
@@ -20,9 +21,10 @@ from jgprior.runner.recipes import sources
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # workers share any GPU
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # each worker has one core, and idle threads spin
-if jax.__version_info__[:2] == (0, 10):
+if CPU_OPTIONS:
     # This version's older code generator compiles in half the time. `XLA_FLAGS= pytest` uses the default one.
-    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1")
+    flags = CPU_OPTIONS | {"xla_cpu_parallel_codegen_split_count": 1}
+    os.environ.setdefault("XLA_FLAGS", " ".join(f"--{name}={str(value).lower()}" for name, value in flags.items()))
 gc.set_threshold(100_000)  # tracing makes many short-lived objects
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")

@@ -8,6 +8,8 @@ import equinox as eqx
 import jax
 import jax.extend.core
 
+from jgprior._core.precision import precisely
+
 # On CPUs, JAX 0.10's older code generator compiles in half the time. Measure before using it elsewhere: NUTS and
 # prior learning run as fast under it, but annealing takes twice as long.
 CPU_OPTIONS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__[:2] == (0, 10) else {}
@@ -22,8 +24,20 @@ def _is_outermost() -> bool:
         return current == jax.extend.core.get_opaque_trace_state()
 
 
-def quick_jit(function: Callable[..., Any], jit: Any = eqx.filter_jit, options: dict[str, Any] = CPU_OPTIONS) -> Any:
-    """`jit(function)`, with the CPU compiler's `options` unless it is inside a transform, where JAX forbids them."""
+def quick_jit(
+    function: Callable[..., Any] | None = None,
+    jit: Any = eqx.filter_jit,
+    options: dict[str, Any] = CPU_OPTIONS,
+    *,
+    precise: bool = False,
+) -> Any:
+    """`jit(function)`, with the CPU compiler's `options` unless it is inside a transform, where JAX forbids them.
+
+    With `precise`, its matrix products are at full precision. Given no function, it is a decorator.
+    """
+    if function is None:
+        return functools.partial(quick_jit, jit=jit, options=options, precise=precise)
+    function = precisely(function) if precise else function
     nested = jit(function)
     if not options:
         return nested

@@ -1,14 +1,29 @@
-"""The posterior of a linear model with normal noise of unknown size: exact but for a grid in ln σ."""
+"""The posterior of a linear model with normal noise of unknown size: exact but for a grid in ln σ.
+
+    y ~ N(X·β, σ²),        ln σ = centre + spread·t,        β = mean + slope·t + root·e,        t and e ~ N(0, I)
+
+Any Gaussian prior over (β, ln σ) has that form. Rotate e so that rootᵀXᵀX·root is diagonal, with the entries d. At each
+t, let r = y − X·(mean + slope·t) and p = rootᵀXᵀr. Then e is integrated out in closed form:
+
+    e | t, y ~ N(p/(d + σ²), σ²/(d + σ²))
+    −2·ln p(t, y) = t² + (‖r‖² − Σ p²/(d + σ²))/σ² + Σ ln(1 + d/σ²) + n·ln σ² + (n + 1)·ln 2π
+
+t is summed over a grid. See Bishop, Pattern Recognition and Machine Learning, sections 3.3 and 3.5.
+"""
 
 import math
 from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Float
 
 from jgprior.inference.linear import LinearRows, Site
 from jgprior.priors.gaussians import Gaussians, lower_root
 
 _GRID = np.linspace(0, 1, 48)
+_REFINEMENTS = 3
+_NEGLIGIBLE = 1e-7
+_ROWS_AT_ONCE = 2**14
 _LEAST_LOG_SCALE = -14.0
 """Below this, the residuals of a standardised target are rounding."""
 
@@ -24,58 +39,122 @@ class Sums(NamedTuple):
     @classmethod
     def of(cls, rows: LinearRows) -> "Sums":
         gram = np.zeros((rows.x.shape[1] + 2,) * 2)
-        for part in (rows.take(slice(start, start + 2**14)) for start in range(0, len(rows.x), 2**14)):
+        for start in range(0, len(rows.x), _ROWS_AT_ONCE):
+            part = rows.take(slice(start, start + _ROWS_AT_ONCE))
             table = np.column_stack([np.ones(len(part.x)), part.x, part.y - part.offset[:, 0]])
             gram += table.T * (part.weights * np.exp(-2 * part.log_noise)) @ table
         return cls(gram, float(rows.weights.sum()), float(rows.weights @ rows.log_noise))
 
     def site_at(self, theta: np.ndarray) -> Site:
         """With Fisher's curvature, in which the coefficients and the noise do not interact."""
-        places, scaled = np.r_[0, 2 : len(theta)], self.gram * math.exp(-2 * theta[1])
-        error = np.append(theta[places], -1)
-        gradient, hessian = np.zeros(len(theta)), np.zeros((len(theta),) * 2)
-        gradient[places], gradient[1] = (scaled @ error)[:-1], self.weight - error @ scaled @ error
-        hessian[np.ix_(places, places)], hessian[1, 1] = scaled[:-1, :-1], 2 * self.weight
+        places = np.r_[0, 2 : len(theta)]
+        scaled = self.gram * math.exp(-2 * theta[1])
+        to_residuals = np.append(theta[places], -1)
+        gradient = np.zeros(len(theta))
+        gradient[places] = (scaled @ to_residuals)[:-1]
+        gradient[1] = self.weight - to_residuals @ scaled @ to_residuals
+        hessian = np.zeros((len(theta), len(theta)))
+        hessian[np.ix_(places, places)] = scaled[:-1, :-1]
+        hessian[1, 1] = 2 * self.weight
         return Site.at(theta, gradient, hessian)
+
+
+class _Given(NamedTuple):
+    """What holds at each t of a grid."""
+
+    log_scales: Float[np.ndarray, "components nodes"]
+    coefficients: Float[np.ndarray, "components nodes coefficients"]
+    """The mean of β."""
+    variances: Float[np.ndarray, "components nodes coefficients"]
+    """Of e."""
+    energies: Float[np.ndarray, "components nodes"]
+    """−2·ln p(t, y), less its constant."""
+
+
+class _Rotated(NamedTuple):
+    """The prior and the rows. An axis of 2 holds the constant and the slope of something that is linear in t."""
+
+    centre: Float[np.ndarray, "components 1"]
+    spread: Float[np.ndarray, "components 1"]
+    prior_means: Float[np.ndarray, "components 2 coefficients"]
+    root: Float[np.ndarray, "components coefficients coefficients"]
+    diagonal: Float[np.ndarray, "components 1 coefficients"]
+    projections: Float[np.ndarray, "components 2 coefficients"]
+    residual_gram: Float[np.ndarray, "components 2 2"]
+    weight: float
+
+    @classmethod
+    def of(cls, prior: Gaussians, gram: np.ndarray, weight: float) -> "_Rotated":
+        places = np.r_[0, 2 : prior.means.shape[1]]
+        lower = lower_root(prior.roots[:, np.r_[1, places]])  # with ln σ first
+        prior_means = np.stack([prior.means[:, places], lower[:, 1:, 0]], axis=1)
+        root = lower[:, 1:, 1:]
+        diagonal, rotation = np.linalg.eigh(root.mT @ gram[:-1, :-1] @ root)
+        is_seen = (diagonal > 1e-13 * diagonal[:, -1:])[:, None]
+        root = root @ rotation
+
+        to_residuals = np.pad(-prior_means, ((0, 0), (0, 0), (0, 1)))  # times [X, y]
+        to_residuals[:, 0, -1] = 1
+        products = to_residuals @ gram
+        return cls(
+            centre=prior.means[:, 1:2],
+            spread=lower[:, 0, :1],
+            prior_means=prior_means,
+            root=root,
+            diagonal=diagonal[:, None] * is_seen,
+            projections=products[..., :-1] @ root * is_seen,
+            residual_gram=products @ to_residuals.mT,
+            weight=weight,
+        )
+
+    def given(self, t: Float[np.ndarray, "components nodes"]) -> _Given:
+        one_and_t = np.stack([np.ones_like(t), t], axis=-1)
+        log_scales = self.centre + self.spread * t
+        noise = np.exp(2 * log_scales)[..., None]
+        projections = one_and_t @ self.projections
+        effects = projections / (self.diagonal + noise)
+        squares = np.sum(one_and_t @ self.residual_gram * one_and_t, axis=-1)
+        unexplained = np.maximum(squares - np.sum(projections * effects, axis=-1), 0)
+        log_determinants = np.log1p(self.diagonal / noise).sum(-1) + 2 * self.weight * log_scales
+        return _Given(
+            log_scales=log_scales,
+            coefficients=one_and_t @ self.prior_means + effects @ self.root.mT,
+            variances=noise / (self.diagonal + noise),
+            energies=t**2 + unexplained / noise[..., 0] + log_determinants,
+        )
+
+
+def _densities(energies: np.ndarray) -> np.ndarray:
+    """As shares of each component's greatest."""
+    return np.exp((energies.min(1, keepdims=True) - energies) / 2)
+
+
+def _grid(rotated: _Rotated) -> Float[np.ndarray, "components nodes"]:
+    """Of t. Each one spans what had any weight in the one before."""
+    low = np.maximum(-12, (_LEAST_LOG_SCALE - rotated.centre) / rotated.spread)
+    high = np.minimum(60, (12 - rotated.centre) / rotated.spread)
+    for _ in range(_REFINEMENTS - 1):
+        t = low + (high - low) * _GRID
+        step = (high - low) * _GRID[1]
+        weighty = np.where(_densities(rotated.given(t).energies) > _NEGLIGIBLE, t, np.nan)
+        low = np.fmax(np.nanmin(weighty, 1, keepdims=True) - step, low)
+        high = np.nanmax(weighty, 1, keepdims=True) + step
+    return low + (high - low) * _GRID
 
 
 def conjugate(sums: Sums, prior: Gaussians, lam: float = 1.0) -> Gaussians:
     """Under each Gaussian over (bias, ln σ, weights), the posterior's mean and covariance, weighted by its evidence."""
-    count, size = prior.means.shape
-    places, gram, weight = np.r_[0, 2:size], lam * sums.gram, lam * sums.weight
-    # With ln σ first, the prior is: ln σ = centre + spread·t, and coefficients = mean + slope·t + root·noise.
-    lower = lower_root(prior.roots[:, np.r_[1, places]])
-    centre, spread, root = prior.means[:, 1:2], lower[:, 0, :1], lower[:, 1:, 1:]
-    lines = np.stack(
-        [np.column_stack([prior.means[:, places], -np.ones(count)]), np.pad(lower[:, 1:, 0], ((0, 0), (0, 1)))], 1
-    )
-    values, vectors = np.linalg.eigh(root.mT @ gram[:-1, :-1] @ root)
-    is_seen = values > 1e-13 * values[:, -1:]
-    values, root = np.where(is_seen, values, 0)[:, None], root @ vectors
-    pulls, squares = -(lines @ gram)[..., :-1] @ root * is_seen[:, None], lines @ gram @ lines.mT
+    rotated = _Rotated.of(prior, lam * sums.gram, lam * sums.weight)
+    t = _grid(rotated)
+    given = rotated.given(t)
+    densities = _densities(given.energies)
+    constant = lam * sums.log_noise + (rotated.weight + 1) * math.log(2 * math.pi) / 2
+    log_evidence = np.log(densities.sum(1) * (t[:, 1] - t[:, 0])) - given.energies.min(1) / 2 - constant
 
-    low, high = np.maximum(-12, (_LEAST_LOG_SCALE - centre) / spread), np.minimum(60, (12 - centre) / spread)
-    for _ in range(3):  # each grid spans what had any weight in the one before
-        t = low + (high - low) * _GRID
-        powers, variance = np.stack([np.ones_like(t), t], -1), np.exp(2 * (centre + spread * t))[..., None]
-        pull = powers @ pulls
-        left = np.maximum(np.sum(powers @ squares * powers, -1) - np.sum(pull**2 / (values + variance), -1), 0)
-        energy = (
-            t**2 + left / variance[..., 0] + np.log1p(values / variance).sum(-1) + weight * np.log(variance[..., 0])
-        )
-        shares, step = np.exp((energy.min(1, keepdims=True) - energy) / 2), (high - low) * _GRID[1]
-        ends = np.where(shares > 1e-7, t, np.nan)
-        low, high = np.fmax(np.nanmin(ends, 1, keepdims=True) - step, low), np.nanmax(ends, 1, keepdims=True) + step
-    constant = lam * sums.log_noise + (weight + 1) * math.log(2 * math.pi) / 2
-    log_evidence = np.log(shares.sum(1) * step[:, 0]) - energy.min(1) / 2 - constant
-    shares /= shares.sum(1, keepdims=True)
-    coefficients = (powers @ lines)[..., :-1] + (pull / (values + variance)) @ root.mT
-    nodes = np.insert(coefficients, 1, centre + spread * t, axis=-1)
-    means = np.einsum("cg,cgd->cd", shares, nodes)
-    within = np.insert(
-        root * np.einsum("cg,cgd->cd", shares, variance / (values + variance))[:, None] ** 0.5, 1, 0, axis=1
-    )
-    between = ((nodes - means[:, None]) * shares[..., None] ** 0.5).mT
-    return Gaussians(
-        prior.log_weights + log_evidence, means, lower_root(np.concatenate([within, between], -1)), prior.like
-    )
+    shares = (densities / densities.sum(1, keepdims=True))[..., None]
+    thetas = np.insert(given.coefficients, 1, given.log_scales, axis=-1)
+    means = np.sum(shares * thetas, axis=1)
+    within = rotated.root * np.sqrt(np.sum(shares * given.variances, axis=1, keepdims=True))
+    between = ((thetas - means[:, None]) * np.sqrt(shares)).mT
+    spreads = np.concatenate([np.insert(within, 1, 0, axis=1), between], axis=-1)
+    return Gaussians(prior.log_weights + log_evidence, means, lower_root(spreads), prior.like)

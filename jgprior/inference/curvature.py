@@ -1,4 +1,4 @@
-"""Derivatives of an energy, and the optimisers that use them."""
+"""The gradient and the Hessian of an energy, in bounded memory."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jgprior._core.trees import choose
 from jgprior._core.types import Key, Scalar, Vector
 
 Function = Callable[[Vector], Scalar]
@@ -87,70 +86,6 @@ class Spectrum(NamedTuple):
         # The symmetric root keeps each whitened axis close to one parameter, which NUTS can then rescale.
         sizes = jax.lax.rsqrt(jnp.maximum(jnp.abs(self.values), self.floor))
         return (self.scale[:, None] * self.vectors * sizes) @ self.vectors.T
-
-
-class _BFGSState(NamedTuple):
-    z: Vector
-    value: Scalar
-    gradient: Vector
-    inverse: Matrix
-    step_size: Scalar
-    steps_left: Array
-    extras: Any
-
-    @property
-    def decrement(self) -> Scalar:
-        return self.gradient @ self.inverse @ self.gradient / 2
-
-
-def bfgs(slope: Any, z: Vector, inverse: Matrix, max_steps: Any, tolerance: float) -> tuple[Any, ...]:
-    """A minimum, and whether it was reached. `slope(z)` gives the value, the gradient, and any extras.
-
-    From a good guess of the inverse Hessian it takes a few steps. The extras at the minimum come back too.
-    """
-
-    def step(state: _BFGSState) -> _BFGSState:
-        move = -state.step_size * state.inverse @ state.gradient
-        value, gradient, *extras = slope(state.z + move)
-        change = gradient - state.gradient
-        bend, image = move @ change, state.inverse @ change
-        cross = jnp.outer(move, (1 + change @ image / bend) / 2 * move - image) / bend
-        updated = state.inverse + jnp.where(bend > 0, cross + cross.T, 0)
-        # Once the energy cannot resolve what is left, rounding may keep the decrement above the tolerance.
-        left = jnp.where(state.decrement < resolution(value), jnp.minimum(state.steps_left, 10), state.steps_left) - 1
-        taken = _BFGSState(state.z + move, value, gradient, updated, jnp.ones_like(value), left, extras)
-        shortened = state._replace(step_size=state.step_size / 3, steps_left=state.steps_left - 1)
-        return choose(value <= state.value + 1e-4 * move @ state.gradient + resolution(state.value), taken, shortened)
-
-    unfinished = lambda state: (state.steps_left > 0) & (state.decrement > tolerance) & (state.step_size > 1e-9)
-    value, gradient, *extras = slope(z)
-    first = _BFGSState(z, value, gradient, inverse, jnp.ones((), z.dtype), jnp.asarray(max_steps), extras)
-    last = jax.lax.while_loop(unfinished, step, first)
-    return (
-        last.z,
-        jnp.isfinite(last.value) & (jnp.abs(last.decrement) <= tolerance + resolution(last.value)),
-        *last.extras,
-    )
-
-
-def conjugate_gradients(
-    product: Callable[[Vector], Vector], gradient: Vector, max_steps: int, loop: Any = jax.lax.while_loop
-) -> Vector:
-    """Approximately Newton's step −H⁻¹g, from Hessian products. Negative curvature counts by its size."""
-
-    def step(state: Any) -> Any:
-        count, solution, residual, direction = state
-        bent = product(direction)
-        curvature, squared = direction @ bent, residual @ residual
-        size = jnp.where(curvature != 0, squared / jnp.abs(curvature), 1e6)
-        residual = residual - size * bent
-        following = residual + (residual @ residual) / squared * direction
-        return jnp.where(curvature > 0, count + 1, max_steps), solution + size * direction, residual, following
-
-    def unfinished(state: Any) -> Array:
-        return (state[0] < max_steps) & (state[2] @ state[2] > jnp.maximum(1e-6 * gradient @ gradient, 1e-30))
-
-    return loop(unfinished, step, (jnp.asarray(0), jnp.zeros_like(gradient), -gradient, -gradient))[1]
 
 
 def host_loop(condition: Callable[[Any], Any], body: Callable[[Any], Any], state: Any) -> Any:

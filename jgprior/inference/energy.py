@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jgprior._core.batches import Rows, count_rows, join_rows, take_rows
-from jgprior._core.precision import precise_jit, precisely
+from jgprior._core.precision import precise_jit
 from jgprior._core.trees import count_parameters, flatten, ravel
 from jgprior._core.types import Key, Scalar, Theta, Vector
 from jgprior.errors import InputError
@@ -143,7 +143,6 @@ def _apply(operator: Callable[..., Any], energy: Any, arguments: Any) -> Any:
 
 
 @jax.jit
-@precisely
 def _add_scaled(total: Any, part: Any, share: Any) -> Any:
     return jax.tree.map(lambda a, b: a + share * b, total, part)
 

@@ -1,9 +1,13 @@
 """The losses and derivatives of a model that is linear in θ, compiled once for any number of rows up to a capacity.
 
-θ is flat, as `models.Linear` flattens it: the biases, the likelihood's own parameters, and then the weights.
+θ is flat, as `models.Linear` flattens it: the biases, the likelihood's own parameters, and then the weights. A row's
+loss ℓ depends on θ only through its few *arguments* a = A·θ + offset: its outputs, and those own parameters. So
+
+    ∇θ Σ w·ℓ = Σ w·Aᵀ·∇ₐℓ,        ∇²θ Σ w·ℓ = Σ w·Aᵀ·∇²ₐℓ·A
+
+JAX differentiates in a alone, and the products with A are products with the rows' inputs.
 """
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -14,17 +18,13 @@ import numpy as np
 from jaxtyping import Float
 
 from jgprior._core.compiling import quick_jit
-from jgprior._core.precision import precisely
-from jgprior._core.trees import choose
 from jgprior._core.types import Scalar, Vector
-from jgprior.inference import curvature
 from jgprior.models.likelihoods import Likelihood
 
 _BLOCKS = ((256, 16), (1024, 64))
 """Rows in a block, and blocks. The loops stop after the last block that has rows."""
 _COLUMNS_AT_ONCE = 8
-_MAX_STEPS = 500
-_jit = functools.partial(quick_jit, jit=jax.jit)
+_LARGE_BLOCK = 2048
 
 
 class LinearRows(NamedTuple):
@@ -39,10 +39,9 @@ class LinearRows(NamedTuple):
 
     @classmethod
     def of(cls, x: Any, y: Any, column: Any, weights: Any = None) -> "LinearRows":
-        n = len(x)
-        return cls(
-            x, np.asarray(y, float), column, np.ones(n) if weights is None else weights, np.zeros((n, 1)), np.zeros(n)
-        )
+        count = len(x)
+        weights = np.ones(count) if weights is None else weights
+        return cls(x, np.asarray(y, float), column, weights, np.zeros((count, 1)), np.zeros(count))
 
     def take(self, rows: Any) -> "LinearRows":
         return LinearRows(*(leaf[rows] for leaf in self))
@@ -68,10 +67,11 @@ def count_own(likelihood: Likelihood) -> tuple[int, int]:
 
 def own_parameters(likelihood: Likelihood, flat: Any) -> dict[str, Any]:
     """By name, from the last axis."""
-    found, start = {}, 0
-    for name, value in sorted(likelihood.parameters().items()):
-        found[name] = flat[..., start : (start := start + value.size)].reshape((*flat.shape[:-1], *value.shape))
-    return found
+    by_name, start = {}, 0
+    for name, like in sorted(likelihood.parameters().items()):
+        by_name[name] = flat[..., start : start + like.size].reshape((*flat.shape[:-1], *like.shape))
+        start += like.size
+    return by_name
 
 
 def linear_like(likelihood: Likelihood, num_inputs: int) -> dict[str, np.ndarray]:
@@ -86,12 +86,38 @@ def coefficient_places(likelihood: Likelihood, size: int) -> np.ndarray:
     return np.r_[:outputs, outputs + own : size].reshape(-1, outputs)
 
 
-def _blocked(leaf: np.ndarray, shape: tuple[int, int], width: int | None = None, fill: float = 0) -> Any:
-    found = np.zeros((shape[0] * shape[1], *(leaf.shape[1:] if width is None else [width])), leaf.dtype)
-    found[(slice(len(leaf)), *map(slice, leaf.shape[1:]))] = leaf
+def _blocks_for(count: int) -> tuple[int, int]:
+    """The number of blocks, and the rows in each. Past the fixed shapes, the number grows by steps of 2^¼."""
+    for size, capacity in _BLOCKS:
+        if count <= size * capacity:
+            return capacity, size
+    steps = math.ceil(4 * math.log2(count / _LARGE_BLOCK))
+    return math.ceil(2 ** (steps / 4)), _LARGE_BLOCK
+
+
+def _blocked(leaf: np.ndarray, shape: tuple[int, int], width: int | None = None, fill: float = 0) -> np.ndarray:
+    trailing = leaf.shape[1:] if width is None else (width,)
+    padded = np.zeros((math.prod(shape), *trailing), leaf.dtype)
+    padded[tuple(map(slice, leaf.shape))] = leaf
     if fill:
-        found[len(leaf) :] = fill
-    return found.reshape(*shape, *found.shape[1:])
+        padded[len(leaf) :] = fill
+    return padded.reshape(*shape, *trailing)
+
+
+class Totals(NamedTuple):
+    loss: Scalar
+    gradient: Vector
+    log_likelihood: Scalar
+    """ln Σ weight·exp(−λℓ), if λ was given."""
+
+
+class Curvature(NamedTuple):
+    gradient: Vector
+    """Σ weight·∇ℓ."""
+    hessian: Float[Any, "d d"]
+    """Σ weight·∇²ℓ + Σ spread·∇ℓ∇ℓᵀ."""
+    spread_gradient: Vector
+    """Σ spread·∇ℓ."""
 
 
 class Design(NamedTuple):
@@ -100,16 +126,22 @@ class Design(NamedTuple):
     likelihood: Likelihood
     blocks: LinearRows
     count: Any
+    """Of the blocks that have rows."""
 
     @classmethod
     def of(cls, likelihood: Likelihood, rows: LinearRows) -> "Design":
-        n, width = len(rows.x), max(1, -(-rows.x.shape[1] // _COLUMNS_AT_ONCE)) * _COLUMNS_AT_ONCE
-        large = 2048, math.ceil(2 ** (math.ceil(4 * math.log2(max(n, 1) / 2048)) / 4))
-        size, capacity = next((each for each in _BLOCKS if n <= each[0] * each[1]), large)
-        shape = capacity, size
-        valid = (_blocked(leaf, shape, fill=1) for leaf in (rows.y, rows.column))  # 1 suits every likelihood
-        blocks = _blocked(rows.x, shape, width), *valid, *(_blocked(leaf, shape) for leaf in rows[3:])
-        return cls(likelihood, jax.device_put(LinearRows(*blocks)), np.asarray(-(-n // size)))
+        count, num_inputs = rows.x.shape
+        shape = _blocks_for(count)
+        width = max(1, math.ceil(num_inputs / _COLUMNS_AT_ONCE)) * _COLUMNS_AT_ONCE
+        blocks = LinearRows(
+            x=_blocked(rows.x, shape, width),
+            y=_blocked(rows.y, shape, fill=1),  # 1 suits every likelihood
+            column=_blocked(rows.column, shape, fill=1),
+            weights=_blocked(rows.weights, shape),
+            offset=_blocked(rows.offset, shape),
+            log_noise=_blocked(rows.log_noise, shape),
+        )
+        return cls(likelihood, jax.device_put(blocks), np.asarray(math.ceil(count / shape[1])))
 
     @property
     def size(self) -> int:
@@ -128,8 +160,21 @@ class Design(NamedTuple):
         own |= {"log_scale": own["log_scale"] + row.log_noise} if "log_scale" in own else {}
         return self.likelihood.loss(own, arguments[:outputs].reshape(self.likelihood.output_shape), row.y, row.column)
 
-    def _pull_back(self, slopes: Any, x: Any) -> Vector:
-        return jnp.concatenate([slopes.sum(0), (x.T @ slopes[:, : count_own(self.likelihood)[0]]).ravel()])
+    def _losses_and_slopes(self, z: Vector, block: LinearRows) -> tuple[Any, Any]:
+        return jax.vmap(jax.value_and_grad(self._loss))(self._arguments(z, block), block)
+
+    def _pull_back(self, slopes: Float[Any, "rows arguments"], x: Float[Any, "rows inputs"]) -> Vector:
+        """Σ Aᵀ·slope."""
+        outputs = count_own(self.likelihood)[0]
+        return jnp.concatenate([slopes.sum(0), (x.T @ slopes[:, :outputs]).ravel()])
+
+    def _pull_back_twice(self, bends: Float[Any, "rows arguments arguments"], x: Float[Any, "rows inputs"]) -> Any:
+        """Σ Aᵀ·bend·A."""
+        outputs = count_own(self.likelihood)[0]
+        across = jnp.einsum("nak,ni->aik", bends[..., :outputs], x).reshape(bends.shape[1], -1)
+        by_row = bends[:, :outputs, None, :outputs] * x[:, None, :, None]
+        of_weights = jnp.tensordot(x, by_row, (0, 0)).reshape(across.shape[1], -1)
+        return jnp.block([[bends.sum(0), across], [across.T, of_weights]])
 
     def _over_blocks(self, add: Callable[[Any, Any, LinearRows], Any], first: Any) -> Any:
         def step(index: Any, total: Any) -> Any:
@@ -138,65 +183,68 @@ class Design(NamedTuple):
         return jax.lax.fori_loop(0, self.count, step, first)
 
     def losses(self, z: Vector) -> Float[Any, "blocks rows"]:
-        fill = lambda found, index, block: found.at[index].set(jax.vmap(self._loss)(self._arguments(z, block), block))
+        def fill(losses: Any, index: Any, block: LinearRows) -> Any:
+            return losses.at[index].set(jax.vmap(self._loss)(self._arguments(z, block), block))
+
         return self._over_blocks(fill, jnp.zeros_like(self.blocks.y))
 
-    def slope(self, z: Vector, pick: Callable[[Any], Any]) -> tuple[Any, Vector]:
-        """The loss under each of the blocks' columns of weights, and the gradient under those that `pick` makes."""
+    def by_fold(self, z: Vector, kept: Float[Any, "folds"]) -> tuple[Float[Any, "folds"], Vector]:
+        """With a column of weights for each fold: every fold's loss, and the gradient of those that are `kept`."""
 
-        def add(total: Any, index: Any, block: LinearRows) -> Any:
-            losses, slopes = jax.vmap(jax.value_and_grad(self._loss))(self._arguments(z, block), block)
-            return total[0] + losses @ block.weights, total[1] + self._pull_back(
-                pick(block.weights)[:, None] * slopes, block.x
-            )
+        def add(totals: Any, index: Any, block: LinearRows) -> Any:
+            fold_losses, gradient = totals
+            losses, slopes = self._losses_and_slopes(z, block)
+            gradient += self._pull_back((block.weights @ kept)[:, None] * slopes, block.x)
+            return fold_losses + losses @ block.weights, gradient
 
-        return self._over_blocks(add, (jnp.zeros(self.blocks.weights.shape[-1], z.dtype), jnp.zeros_like(z)))
+        return self._over_blocks(add, (jnp.zeros(len(kept), z.dtype), jnp.zeros_like(z)))
 
-    def totals(self, z: Vector, lam: Scalar | None) -> tuple[Scalar, Vector, Scalar]:
-        """Σ weight·ℓ, its gradient, and, if λ is given, ln Σ weight·exp(−λℓ)."""
-
-        def add(total: Any, index: Any, block: LinearRows) -> Any:
-            losses, slopes = jax.vmap(jax.value_and_grad(self._loss))(self._arguments(z, block), block)
+    def totals(self, z: Vector, lam: Scalar | None) -> Totals:
+        def add(totals: Totals, index: Any, block: LinearRows) -> Totals:
+            losses, slopes = self._losses_and_slopes(z, block)
             is_real = block.weights > 0
-            losses, slopes = jnp.where(is_real, losses, 0), jnp.where(is_real[:, None], slopes, 0)
-            log_sum = 0 if lam is None else jax.nn.logsumexp(jnp.log(block.weights) - lam * losses)
-            gradient = self._pull_back(block.weights[:, None] * slopes, block.x)
-            return total[0] + block.weights @ losses, total[1] + gradient, jnp.logaddexp(total[2], log_sum)
-
-        return self._over_blocks(add, (jnp.zeros((), z.dtype), jnp.zeros_like(z), jnp.full((), -jnp.inf, z.dtype)))
-
-    def curvature(self, z: Vector, weights: Any, spread: Any = None) -> tuple[Vector, Any, Vector]:
-        """Σ weight·∇ℓ, and Σ weight·∇²ℓ + Σ spread·∇ℓ∇ℓᵀ; and Σ spread·∇ℓ."""
-        outputs = count_own(self.likelihood)[0]
-
-        def add(total: Any, index: Any, block: LinearRows) -> Any:
-            both = lambda *each: (slope := jax.grad(self._loss)(*each), slope)
-            bends, slopes = jax.vmap(jax.jacfwd(both, has_aux=True))(self._arguments(z, block), block)
-            is_real, x = (weights[index] != 0)[:, None], block.x
-            bends, slopes = (
-                jnp.where(is_real[..., None], weights[index][:, None, None] * bends, 0),
-                jnp.where(is_real, slopes, 0),
+            losses = jnp.where(is_real, losses, 0)
+            slopes = jnp.where(is_real[:, None], block.weights[:, None] * slopes, 0)
+            log_likelihood = 0 if lam is None else jax.nn.logsumexp(jnp.log(block.weights) - lam * losses)
+            return Totals(
+                loss=totals.loss + block.weights @ losses,
+                gradient=totals.gradient + self._pull_back(slopes, block.x),
+                log_likelihood=jnp.logaddexp(totals.log_likelihood, log_likelihood),
             )
-            if spread is not None:
-                bends += spread[index][:, None, None] * slopes[:, :, None] * slopes[:, None]
-            cross = jnp.einsum("nak,ni->aik", bends[..., :outputs], x).reshape(bends.shape[1], -1)
-            inner = jnp.tensordot(x, bends[:, :outputs, None, :outputs] * x[:, None, :, None], (0, 0))
-            hessian = jnp.block([[bends.sum(0), cross], [cross.T, inner.reshape(cross.shape[1], -1)]])
-            mean = 0 if spread is None else self._pull_back(spread[index][:, None] * slopes, x)
-            return total[0] + self._pull_back(weights[index][:, None] * slopes, x), total[1] + hessian, total[2] + mean
 
-        return self._over_blocks(add, (jnp.zeros_like(z), jnp.zeros((len(z), len(z)), z.dtype), jnp.zeros_like(z)))
+        zero = jnp.zeros((), z.dtype)
+        return self._over_blocks(add, Totals(zero, jnp.zeros_like(z), zero - jnp.inf))
+
+    def curvature(self, z: Vector, weights: Float[Any, "blocks rows"], spread: Any = None) -> Curvature:
+        def slope_twice(arguments: Vector, row: LinearRows) -> tuple[Vector, Vector]:
+            slope = jax.grad(self._loss)(arguments, row)
+            return slope, slope
+
+        def add(totals: Curvature, index: Any, block: LinearRows) -> Curvature:
+            bends, slopes = jax.vmap(jax.jacfwd(slope_twice, has_aux=True))(self._arguments(z, block), block)
+            own_weights = weights[index][:, None]
+            slopes = jnp.where(own_weights != 0, slopes, 0)
+            bends = jnp.where(own_weights[..., None] != 0, own_weights[..., None] * bends, 0)
+            spread_gradient = totals.spread_gradient
+            if spread is not None:
+                spread_slopes = spread[index][:, None] * slopes
+                bends += spread_slopes[:, :, None] * slopes[:, None]
+                spread_gradient += self._pull_back(spread_slopes, block.x)
+            gradient = totals.gradient + self._pull_back(own_weights * slopes, block.x)
+            return Curvature(gradient, totals.hessian + self._pull_back_twice(bends, block.x), spread_gradient)
+
+        zeros = jnp.zeros_like(z)
+        return self._over_blocks(add, Curvature(zeros, jnp.zeros((len(z), len(z)), z.dtype), zeros))
 
 
 def padded_to(array: np.ndarray, size: int) -> np.ndarray:
     """A vector with zeros, or a matrix with the identity."""
-    found = np.zeros(size) if array.ndim == 1 else np.eye(size)
-    found[tuple(map(slice, array.shape))] = array
-    return found
+    padded = np.zeros(size) if array.ndim == 1 else np.eye(size)
+    padded[tuple(map(slice, array.shape))] = array
+    return padded
 
 
-@_jit
-@precisely
+@quick_jit(jit=jax.jit, precise=True)
 def _curvature(design: Design, z: Vector) -> Any:
     return design.curvature(z, design.blocks.weights)[:2]
 
@@ -204,63 +252,3 @@ def _curvature(design: Design, z: Vector) -> Any:
 def site_at(design: Design, theta: np.ndarray) -> Site:
     gradient, hessian = map(np.asarray, _curvature(design, padded_to(theta, design.size)))
     return Site.at(theta, gradient[: len(theta)], hessian[: len(theta), : len(theta)])
-
-
-class RidgePath(NamedTuple):
-    fits: Float[Any, "strengths fits d"]
-    """Without each fold, and last with all rows."""
-    losses: Float[Any, "strengths"]
-    """The total on the folds that were left out."""
-    converged: Any
-    hessian: Float[Any, "d d"]
-    """Of the rows' loss, at the best strength's fit."""
-
-
-@_jit
-@precisely
-def _ridge_path(design: Design, base: Scalar, precisions: Any, count: Any) -> RidgePath:
-    num_folds, size = design.blocks.weights.shape[-1], design.size
-    left_out, sizes = jnp.eye(num_folds + 1, num_folds, dtype=precisions.dtype), design.blocks.weights.sum((0, 1))
-
-    def step(index: Any, state: Any) -> Any:
-        path, starts, hessian = state
-        added = precisions[jnp.maximum(index, 0)]
-        root = jnp.linalg.cholesky(hessian + jnp.diag(base + added))
-        inverse = jax.scipy.linalg.cho_solve((root, True), jnp.eye(size, dtype=root.dtype))
-
-        def fit(start: Vector, fold: Vector) -> Any:
-            precision = base + added * (1 - fold @ sizes / sizes.sum())
-
-            def slope(z: Vector) -> Any:
-                totals, gradient = design.slope(z, lambda weights: weights @ (1 - fold))
-                return totals @ (1 - fold) + precision @ z**2 / 2, gradient + precision * z, totals @ fold
-
-            # The pass before the first strength takes no step: it is there to find a first Hessian.
-            return curvature.bfgs(slope, start, inverse, jnp.where(index < 0, 0, _MAX_STEPS), 1e-6)
-
-        fits, converged, losses = jax.vmap(fit)(starts, left_out)
-        hessian = design.curvature(fits[-1], design.blocks.weights.sum(-1))[1]
-        best = jnp.where(losses.sum() <= path.losses.min(), hessian, path.hessian)
-        logs = zip(path, (fits, losses.sum(), converged.all()), strict=False)
-        return (
-            choose(index < 0, path, RidgePath._make([*(log.at[index].set(new) for log, new in logs), best])),
-            fits,
-            hessian,
-        )
-
-    starts, blank, total = jnp.zeros((num_folds + 1, size)), jnp.zeros((size, size)), len(precisions)
-    first = RidgePath(jnp.zeros((total, *starts.shape)), jnp.full(total, jnp.inf, float), jnp.ones(total, bool), blank)
-    return jax.lax.fori_loop(-1, count, step, (first, starts, blank))[0]
-
-
-def ridge_path(design: Design, base: float, precisions: np.ndarray, capacity: int) -> RidgePath:
-    """Cross-validated modes of a convex likelihood, under the precision `base` plus each row of `precisions`.
-
-    The strongest comes first, and a fold's fit takes its share of it. The design has a column of weights for each
-    fold. Every fit starts from its own at the strength before, and
-    takes BFGS steps from the one Hessian of all the rows. Any number of strengths up to `capacity` compiles once.
-    """
-    (count, size), padded = precisions.shape, np.ones((capacity, design.size))
-    padded[:count, :size] = precisions
-    fits, losses, converged, hessian = map(np.asarray, _ridge_path(design, base, padded, count))
-    return RidgePath(fits[:count, :, :size], losses[:count], converged[:count], hessian[:size, :size])

@@ -16,7 +16,6 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from jgprior._core.compiling import quick_jit
-from jgprior._core.precision import precisely
 from jgprior._core.types import Scalar, Vector
 from jgprior.inference.curvature import Spectrum
 from jgprior.inference.linear import Design, padded_to
@@ -70,7 +69,7 @@ def _of_rows(design: Design, thetas: Any, lam: Scalar, tilt: Scalar | None) -> A
     return lam * losses + tilted, lam * gradients
 
 
-_compiled_mode, _compiled_rows = (quick_jit(precisely(each), jax.jit) for each in (_at_mode, _of_rows))
+_compiled_mode, _compiled_rows = (quick_jit(each, jax.jit, precise=True) for each in (_at_mode, _of_rows))
 
 
 class Approximation(NamedTuple):

@@ -19,6 +19,7 @@ from jgprior.inference.energy import Energy, Minibatch
 from jgprior.inference.method import Fit, Method, strongly_typed, take_steps
 from jgprior.inference.newton import NewtonState, newton
 from jgprior.inference.posterior import Posterior
+from jgprior.inference.quasi_newton import conjugate_gradients
 from jgprior.inference.sparsity import smooth_l1
 from jgprior.models.base import trait
 from jgprior.priors.tilted import has_kinks, is_proper
@@ -164,11 +165,11 @@ class MAP(Method):
         if energy.is_stream:
             value, gradient = energy.exactly(curvature.value_and_gradient, z)
             product = lambda direction: energy.exactly(curvature.hessian_product, z, direction)
-            step = curvature.conjugate_gradients(product, gradient, 5, curvature.host_loop)
+            step = conjugate_gradients(product, gradient, 5, curvature.host_loop)
         else:
             f = _as_function((self.is_lbfgs and smooth_l1(energy)) or energy)
             (value, gradient), linear = jax.linearize(jax.value_and_grad(f), z)
-            step = curvature.conjugate_gradients(lambda v: linear(v)[1], gradient, 50 if self.is_lbfgs else 10)
+            step = conjugate_gradients(lambda v: linear(v)[1], gradient, 50 if self.is_lbfgs else 10)
         shortfall = jnp.abs(gradient @ step) / 2 + 0 * gradient.sum()
         # Minibatch noise leaves θ a fraction of a posterior standard deviation from the mode.
         allowed = curvature.resolution(value) + (0.01 if self.batch_size is None else 0.05 * max(len(z), 10))

@@ -176,15 +176,13 @@ class NUTS(Method):
 
         return strongly_typed(jax.lax.fori_loop(begin, end, step, chain))
 
-    @quick_jit
-    @precisely
+    @quick_jit(precise=True)
     def _advance_one(self, energy: Energy, state: _State, begin: Any, end: Any, index: Any) -> _Chain:
         return self._advance_chain(
             energy, state.geometry, jax.tree.map(lambda leaf: leaf[index], state.chains), begin, end
         )
 
-    @quick_jit
-    @precisely
+    @quick_jit(precise=True)
     def _advance_all(self, energy: Energy, state: _State, begin: Any, end: Any) -> _Chain:
         one = lambda chain: self._advance_chain(energy, state.geometry, chain, begin, end)
         return jax.lax.map(one, state.chains) if self.num_chains == 1 else jax.vmap(one)(state.chains)
@@ -196,8 +194,7 @@ class NUTS(Method):
             )
         return state._replace(chains=self._advance_all(energy, state, begin, end))
 
-    @quick_jit
-    @precisely
+    @quick_jit(precise=True)
     def finish(self, energy: Energy, state: _State) -> NUTSSamples:
         geometry, chains = state.geometry, state.chains
         draws = geometry.colour(chains.draws)

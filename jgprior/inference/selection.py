@@ -23,6 +23,7 @@ from jgprior.inference.energy import Energy
 from jgprior.inference.map import MAP, Newton, suited
 from jgprior.inference.method import Checked, strongly_typed
 from jgprior.inference.posterior import Posterior
+from jgprior.inference.quasi_newton import bfgs
 from jgprior.models.references import PERTURBED, TAUGHT, origin
 from jgprior.priors import Prior, Tilted
 from jgprior.priors.tilted import has_kinks, is_proper
@@ -164,7 +165,7 @@ class Search(eqx.Module):
                 fit = method.finish(energy, method.iterate(jax.random.key(0), energy))
                 z, converged = flatten(fit.theta), fit.converged
             else:
-                z, converged = curvature.bfgs(
+                z, converged, _ = bfgs(
                     jax.value_and_grad(lambda z: energy(z)), start, inverse, method.max_steps, _TOLERANCE
                 )
             losses = Rows(posterior.data).losses(posterior.loss_fn, unravel(z))

@@ -8,7 +8,8 @@ import pandas as pd
 from jgprior._core.precision import in_float64
 from jgprior.data.dataset import Dataset
 from jgprior.estimators.earlier.groups import Request
-from jgprior.estimators.fits.fitting import fit_table, shared_scale_prior
+from jgprior.estimators.fits.fitting import fit_table
+from jgprior.estimators.fits.solvers import shared_scale_prior
 from jgprior.estimators.inputs.setting import linear_rows
 from jgprior.estimators.results.carried import CarriedPrior
 from jgprior.inference.updating import update

@@ -2,10 +2,9 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from jgprior import _defaults
@@ -18,7 +17,7 @@ from jgprior.data.encoding import Encoding
 from jgprior.errors import InputError
 from jgprior.estimators.fits import defaults, incomplete
 from jgprior.estimators.fits.conflict import conflicts
-from jgprior.estimators.fits.curves import fit_under_curve
+from jgprior.estimators.fits.solvers import Solved, Task, solve
 from jgprior.estimators.inputs import clock
 from jgprior.estimators.inputs.setting import (
     check_rows,
@@ -30,21 +29,14 @@ from jgprior.estimators.inputs.setting import (
     with_ordered_classes,
 )
 from jgprior.estimators.records import PRIOR_WORDS, About, PriorKind
-from jgprior.estimators.results.beyond import reach_by_group
 from jgprior.estimators.results.carried import CarriedPrior
-from jgprior.estimators.results.fitted import WITHOUT_WARP, Fitted, named_draws, not_positive
+from jgprior.estimators.results.fitted import WITHOUT_WARP, Fitted, not_positive
 from jgprior.estimators.results.terms import doubts
 from jgprior.grouped.series_update import update
 from jgprior.inference import predictive
-from jgprior.inference.linear import Design, LinearRows, Site, count_own, linear_like, ridge_path
-from jgprior.inference.updating import Update, centred_prior
-from jgprior.models.likelihoods import Likelihood
-from jgprior.priors.features import Member
-from jgprior.priors.gaussians import Gaussians
+from jgprior.inference.linear import LinearRows
 
-MAX_FOR_PATH = 1200
-MAX_FOR_GRID = 500
-"""Parameters. Past these, dense matrices cost more than the general methods do."""
+_FEW_ROWS = 10
 _LONG_BEYOND = 100
 """Times the longest row."""
 
@@ -61,60 +53,6 @@ class TableFit(NamedTuple):
     metrics: dict[str, float] = {}  # noqa: RUF012 - never changed
     is_of_these_rows: bool = True
     notes: tuple[str, ...] = ()
-
-
-def shared_scale_prior(likelihood: Likelihood, rows: LinearRows) -> Member:
-    precisions, log_weights = defaults.shared_precisions(rows.weights.sum(), rows.x.shape[1] + 1)
-    return centred_prior(likelihood, rows, precisions**-0.5, defaults.INTERCEPT_SCALE, log_weights)
-
-
-def _averaged_modes(
-    blank: Fitted, rows: LinearRows, folds: np.ndarray, lam: float
-) -> tuple[Fitted, Callable[[int], Fitted], float]:
-    """L2 fits, averaged by their cross-validated likelihood. On separable rows that beats any one Gaussian."""
-    from jgprior.inference.selection import by_likelihood
-
-    likelihood, like = blank.likelihood, linear_like(blank.likelihood, rows.x.shape[1])
-    outputs, strengths = count_own(likelihood)[0], defaults.strengths(rows.weights.sum(), rows.x.shape[1] + 1)
-    base, added = (
-        defaults.CLASSIFIER_SCALE**-2,
-        strengths[:, None] * (np.arange(outputs * (1 + rows.x.shape[1])) >= outputs),
-    )
-    path = ridge_path(
-        Design.of(likelihood, rows._replace(weights=lam * folds)), base, added, len(defaults.STRENGTHS) + 1
-    )
-    chosen, best = by_likelihood(path.losses / lam), int(np.nanargmin(path.losses))
-    precision = base + added[best]
-    with_fit = lambda index: blank.with_results(thetas=named_draws(path.fits[chosen, index], like))
-    root = np.linalg.inv(np.linalg.cholesky(path.hessian + np.diag(precision))).T
-    posterior = Gaussians(np.zeros(1), path.fits[chosen, -1].mean(0)[None], root[None], like)
-    site = Site.at(mode := path.fits[best, -1], -precision * mode / lam, path.hessian / lam)
-    problems = ["Some fits did not converge in cross-validation. Look for wild values."] * (
-        not path.converged[chosen].all()
-    )
-    found = with_fit(-1).with_results(members=(Member(posterior),), site=site, warnings=tuple(problems))
-    return found, with_fit, float(strengths[best])
-
-
-def _updated(blank: Fitted, posterior: Update, rows: LinearRows, lam: float) -> Fitted:
-    if posterior.draws is None:
-        series = rows._replace(weights=lam * rows.weights) if blank.about.time else None
-        is_flexible, x = any(member.warp is not None for member in posterior.members), rows.x[rows.weights > 0]
-        reach = reach_by_group(x, np.zeros(len(x), int), 1) if is_flexible else None
-        return blank.with_results(members=posterior.members, series=series, reach=reach)
-    some = posterior.draws[:: len(posterior.draws) // _defaults.NUM_AVERAGED + 1]
-    fitted = blank.with_results(members=posterior.members)
-    shuffled = fitted.generator(0).permutation(some)  # or else two fits' draws would rise and fall together
-    return fitted.with_results(thetas=named_draws(shuffled, posterior.members[0].gaussians.like))
-
-
-def _discount(
-    prior: CarriedPrior, data: Dataset, rows: LinearRows, missing: dict[str, np.ndarray], lam: float
-) -> incomplete.Discount:
-    """By the prior's slopes and noise, and then by the group's own."""
-    first = incomplete.discount(prior.without_rows(), data, rows, missing)
-    posterior = update(prior.template.likelihood, prior.members, first.applied(rows), lam, check=False)
-    return incomplete.discount(_updated(prior.template, posterior, rows.take(slice(0)), lam), data, rows, missing)
 
 
 def _endless(fitted: Fitted, rows: LinearRows) -> list[str]:
@@ -227,6 +165,33 @@ def on_lost_warp(data: Dataset, prior: CarriedPrior, adapted: CarriedPrior) -> l
     return [f"{not_positive(data)} So only the part of the prior that has no warp is used. {WITHOUT_WARP}"]
 
 
+def _warnings(task: Task, solved: Solved, original: CarriedPrior | None) -> list[str]:
+    fitted, carried, total = solved.fitted, task.carried, task.rows.weights.sum()
+    warnings = list(fitted.warnings)
+    if original and carried:
+        warnings += check_against_prior(task.data, task.counted(task.rows), original, carried, solved.update)
+    if carried and not carried.members:
+        warnings += on_gaps_taken_as_average(task.data, task.blank)
+    if fitted.likelihood.is_censored and fitted.is_linear:
+        warnings += _endless(fitted, task.rows)
+    if original and original.converged is False:
+        warnings.append("This prior did not converge when it was learned. Learn it again, and heed its warnings.")
+    if task.is_wide and fitted.members:
+        warnings += _unidentified(fitted)
+    if total < _FEW_ROWS and not carried:
+        warnings.append(
+            f"With only {total:g} rows, the prior decides most of this fit. A prior from earlier data would help."
+        )
+    return warnings
+
+
+def _notes(task: Task, fitted: Fitted, original: CarriedPrior | None) -> Iterator[str]:
+    if task.missing:
+        yield f"{incomplete.described(task.missing)} Those rows count for less."
+    if fitted.is_flexible and original:
+        yield from oddities.far_values(task.data, original.template.encoding, is_flexible=True)
+
+
 def fit_table(
     data: Dataset,
     likelihood: str = "auto",
@@ -242,76 +207,30 @@ def fit_table(
     original = prior.with_vague_component(vague) if isinstance(prior, CarriedPrior) else None
     data, blank, carried = prepared(data, likelihood, original, levels)
     data, origins = _counted(data, blank)
-    dtype = np.float64 if blank.curve or blank.about.time else None
-    rows, family = linear_rows(data, blank.encoding, dtype), blank.likelihood
-    folds = functools.cache(
-        lambda: fold_weights(data, rows.y.astype(int) if family.has_classes else rows.y, _defaults.NUM_FOLDS, seed)
-    )
-    outputs, own = count_own(family)
-    size, total = outputs * (1 + rows.x.shape[1]) + own, rows.weights.sum()
-    lam, tilt = (carried.lam if carried else 1.0) if lam is None else lam, carried.tilt_weight if carried else 0.0
+    rows = linear_rows(data, blank.encoding, np.float64 if blank.curve or blank.about.time else None)
+    strata = rows.y.astype(int) if blank.likelihood.has_classes else rows.y
+    folds = functools.cache(lambda: fold_weights(data, strata, _defaults.NUM_FOLDS, seed))
+    if lam is None:
+        lam = carried.lam if carried else 1.0
     check_range("lam", lam)
-    is_ridge = prior is None and family.has_classes and family.is_convex and lam > 0
-    kind: PriorKind = "carried" if original else "wide" if prior else "default"
-    words = original.description if original else PRIOR_WORDS[kind]
-    missing = incomplete.gaps(data, blank) if carried and carried.members and not carried.curve else {}
-    # With few rows for each coefficient, a joint mode takes the noise for far less than it is.
-    is_rough = not (carried or family.is_normal) and "log_scale" in family.parameters() and total < 4 * size
-    metrics: dict[str, float] = {}
-    without_fold: Callable[[int], Fitted] | None
+    task = Task(blank, data, rows, folds, carried, prior == "wide", lam, method, seed)
     with in_float64():
-        found: Any = None
-        discount = _discount(carried, data, rows, missing, lam) if carried and missing else None
-        counted = discount.applied if discount else lambda rows: rows
-        if carried and carried.curve:
-            if method is not None or tilt:
-                raise InputError("A curve's prior has a sampler of its own. Leave out any method, inference and tilt.")
-            fitted, how, without_fold = fit_under_curve(carried, data, rows, lam, seed), "sampling", None
-        elif (
-            method is not None
-            or is_rough
-            or (not carried.members if carried else size > (MAX_FOR_PATH if is_ridge else MAX_FOR_GRID))
-        ):
-            from jgprior.estimators.fits.general import fit_by_method, key_for_rows
+        solved = solve(task)
+        warnings = _warnings(task, solved, original)
 
-            weighed = rows._replace(weights=rows.weights * discount.kept) if discount else rows
-            key = key_for_rows(jax.random.key(seed), data)
-            fitted, how = fit_by_method(blank, weighed, carried or prior, method, lam, folds if is_ridge else None, key)
-            without_fold = None
-        elif is_ridge:
-            fitted, without_fold, metrics["chosen_strength"] = _averaged_modes(blank, rows, folds(), lam)
-            how = "L2 fits at several strengths, averaged by their cross-validated likelihood"
-        else:
-            wide = lambda: centred_prior(family, rows, defaults.WIDE_SCALE, defaults.WIDE_SCALE)
-            members = carried.members if carried else [wide() if prior else shared_scale_prior(family, rows)]
-            found = update(family, members, counted(rows), lam, tilt)
-            site = found.site if members[found.best].is_plain else None
-            fitted = _updated(blank, found, counted(rows), lam).with_results(site=site, warnings=tuple(found.problems))
-            is_sampled = found.draws is not None
-            how = "the exact posterior" if family.is_normal and not tilt else "Laplace's approximation"
-            how = "sampling, since Laplace's approximation failed its check" if is_sampled else how
-
-            def refitted(index: int) -> Fitted:
-                kept = counted(rows._replace(weights=rows.weights - folds()[:, index]))
-                return _updated(blank, update(family, members, kept, lam, tilt, check=False), kept, lam)
-
-            without_fold = None if is_sampled else refitted
-
-        warnings = check_against_prior(data, counted(rows), original, carried, found) if original and carried else []
-        warnings += on_gaps_taken_as_average(data, blank) if carried and not carried.members else []
-        warnings += _endless(fitted, rows) if family.is_censored and fitted.is_linear else []
-    if original and original.converged is False:
-        warnings.append("This prior did not converge when it was learned. Learn it again, and heed its warnings.")
-    warnings += _unidentified(fitted) if prior == "wide" and fitted.members else []
-    if total < 10 and not carried:
-        warnings.append(
-            f"With only {total:g} rows, the prior decides most of this fit. A prior from earlier data would help."
-        )
-    about = About(lam=lam, tilt_weight=tilt, prior_kind=kind, levels=tuple(levels) or None, curve=fitted.about.curve)
-    about = about.but(time=blank.about.time, origins=origins)
-    fitted = dataclasses.replace(fitted, about=about, warnings=(*fitted.warnings, *warnings))
-    fitted = described(fitted, data, words, how, known=original.encoding if original else None)
-    notes = [f"{incomplete.described(missing)} Those rows count for less."] * bool(missing)
-    if fitted.is_flexible and original:
-        notes += oddities.far_values(data, original.template.encoding, is_flexible=True)
-    return TableFit(fitted, data, rows, folds, without_fold, original, metrics, notes=tuple(notes))
+    kind: PriorKind = "carried" if original else "wide" if task.is_wide else "default"
+    about = About(
+        lam=lam,
+        tilt_weight=task.tilt,
+        prior_kind=kind,
+        levels=tuple(levels) or None,
+        curve=solved.fitted.about.curve,
+        time=blank.about.time,
+        origins=origins,
+    )
+    fitted = dataclasses.replace(solved.fitted, about=about, warnings=tuple(warnings))
+    words = original.description if original else PRIOR_WORDS[kind]
+    fitted = described(fitted, data, words, solved.method, known=original.encoding if original else None)
+    metrics = {} if solved.chosen_strength is None else {"chosen_strength": solved.chosen_strength}
+    notes = tuple(_notes(task, fitted, original))
+    return TableFit(fitted, data, rows, folds, solved.without_fold, original, metrics, notes=notes)

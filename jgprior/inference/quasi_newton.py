@@ -1,0 +1,110 @@
+"""Steps toward a minimum that need no Hessian matrix. See Nocedal and Wright, Numerical Optimization, 6.1 and 7.1.
+
+BFGS keeps a guess B of the inverse Hessian. After a move s that changed the gradient by y,
+
+    B ← B + (c·sᵀ + s·cᵀ)/sᵀy,        c = (1 + yᵀBy/sᵀy)·s/2 − B·y
+
+Conjugate gradients solve H·s = −g from products with H.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int
+
+from jgprior._core.trees import choose
+from jgprior._core.types import Scalar, Vector
+from jgprior.inference.curvature import Matrix, resolution
+
+_SUFFICIENT_DECREASE = 1e-4
+_STEPS_PAST_ROUNDING = 10
+
+
+class Minimum(NamedTuple):
+    z: Vector
+    converged: Bool[Array, ""]
+    extras: list[Any]
+    """What else the function gave there."""
+
+
+class _Search(NamedTuple):
+    z: Vector
+    value: Scalar
+    gradient: Vector
+    inverse: Matrix
+    step_size: Scalar
+    steps_left: Int[Array, ""]
+    extras: list[Any]
+
+    @property
+    def decrement(self) -> Scalar:
+        """What the quadratic model could still gain."""
+        return self.gradient @ self.inverse @ self.gradient / 2
+
+
+def _updated(inverse: Matrix, move: Vector, change: Vector) -> Matrix:
+    """Unchanged where the function did not curve upward."""
+    bend = move @ change
+    image = inverse @ change
+    correction = (1 + change @ image / bend) * move / 2 - image
+    half = jnp.outer(move, correction) / bend
+    return inverse + jnp.where(bend > 0, half + half.T, 0)
+
+
+def bfgs(slope: Callable[[Vector], Any], z: Vector, inverse: Matrix, max_steps: Any, tolerance: float) -> Minimum:
+    """`slope(z)` gives the value, the gradient, and any extras. From a good `inverse`, it takes a few steps."""
+
+    def step(search: _Search) -> _Search:
+        move = -search.step_size * search.inverse @ search.gradient
+        value, gradient, *extras = slope(search.z + move)
+        # Once the energy cannot resolve what is left, rounding may keep the decrement above the tolerance.
+        is_rounding = search.decrement < resolution(value)
+        steps_left = jnp.where(is_rounding, jnp.minimum(search.steps_left, _STEPS_PAST_ROUNDING), search.steps_left)
+        inverse = _updated(search.inverse, move, gradient - search.gradient)
+        taken = _Search(search.z + move, value, gradient, inverse, jnp.ones_like(value), steps_left - 1, extras)
+        shortened = search._replace(step_size=search.step_size / 3, steps_left=search.steps_left - 1)
+        allowed = search.value + _SUFFICIENT_DECREASE * move @ search.gradient + resolution(search.value)
+        return choose(value <= allowed, taken, shortened)
+
+    def is_unfinished(search: _Search) -> Array:
+        return (search.steps_left > 0) & (search.decrement > tolerance) & (search.step_size > 1e-9)
+
+    value, gradient, *extras = slope(z)
+    first = _Search(z, value, gradient, inverse, jnp.ones((), z.dtype), jnp.asarray(max_steps), extras)
+    last = jax.lax.while_loop(is_unfinished, step, first)
+    converged = jnp.isfinite(last.value) & (jnp.abs(last.decrement) <= tolerance + resolution(last.value))
+    return Minimum(last.z, converged, last.extras)
+
+
+class _Solve(NamedTuple):
+    steps: Int[Array, ""]
+    solution: Vector
+    residual: Vector
+    direction: Vector
+
+
+def conjugate_gradients(
+    product: Callable[[Vector], Vector], gradient: Vector, max_steps: int, loop: Any = jax.lax.while_loop
+) -> Vector:
+    """Approximately Newton's step −H⁻¹g. Negative curvature counts by its size, and ends the search."""
+    enough = jnp.maximum(1e-6 * gradient @ gradient, 1e-30)
+
+    def step(solve: _Solve) -> _Solve:
+        bent = product(solve.direction)
+        bend = solve.direction @ bent
+        squared = solve.residual @ solve.residual
+        size = jnp.where(bend != 0, squared / jnp.abs(bend), 1e6)
+        residual = solve.residual - size * bent
+        return _Solve(
+            steps=jnp.where(bend > 0, solve.steps + 1, max_steps),
+            solution=solve.solution + size * solve.direction,
+            residual=residual,
+            direction=residual + (residual @ residual) / squared * solve.direction,
+        )
+
+    def is_unfinished(solve: _Solve) -> Array:
+        return (solve.steps < max_steps) & (solve.residual @ solve.residual > enough)
+
+    return loop(is_unfinished, step, _Solve(jnp.asarray(0), jnp.zeros_like(gradient), -gradient, -gradient)).solution
