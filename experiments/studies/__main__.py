@@ -17,6 +17,7 @@ NAMES = (
     "regression",
     "cold_posterior",
     "transfer",
+    "weak_source",
     "noisy_labels",
     "text",
     "narrowing",

@@ -19,10 +19,28 @@ from jgprior.models.base import Model, check_model, predicted
 from jgprior.priors import Normal
 from jgprior.regularizers.tuning import normalised
 
-_TRUSTS = (1.0, 1.0, 0.7, 0.4, 0.0, 0.0)
-"""Each candidate's centre, as a share of the source's weights. At 0 it trains from scratch."""
-_SPREADS = (0.1, 1.0, 0.3, 1.0, 1.0, 3.0)
-"""Where each candidate's prior sd starts, as a share of the size of a layer's weights."""
+
+class _Recipe(NamedTuple):
+    trust: Any
+    """The candidate's centre, as a share of the source's weights. At 0 it trains from scratch."""
+    spread: Any
+    """Where its prior's sd starts, as a share of the size of a layer's weights."""
+    noise: Any = 0.0
+    """Of its starting weights, in the same unit."""
+    pace: Any = 1.0
+    """Times the learning rate."""
+    uses_curvature: Any = 1.0
+
+
+_RECIPES = (
+    _Recipe(1.0, 0.1),
+    _Recipe(1.0, 1.0),
+    _Recipe(0.7, 0.3),
+    _Recipe(0.4, 1.0),
+    _Recipe(0.0, 1.0, noise=0.5),
+    # For a source of no use: its curvature would mislead, and steps that suit fine-tuning leave a fresh fit unfinished.
+    _Recipe(0.0, 3.0, noise=0.15, pace=3.0, uses_curvature=0.0),
+)
 _NUM_FOLDS = 4
 _NUM_AVERAGED = 8
 _STRENGTH_RATE = 0.03
@@ -89,10 +107,15 @@ class _Problem(eqx.Module):
         shrunk = lambda leaf: trust * leaf + (1 - trust) * (leaf.mean() if leaf.ndim < 2 else 0)
         return jax.tree.map(lambda leaf: shrunk(leaf).astype(leaf.dtype), self.source)
 
-    def start(self, key: Key, trust: Scalar) -> Theta:
+    def units_for(self, recipe: _Recipe) -> Theta:
+        return jax.tree.map(
+            lambda unit, leaf: jnp.where(recipe.uses_curvature, unit, _size(leaf)), self.units, self.source
+        )
+
+    def start(self, key: Key, recipe: _Recipe) -> Theta:
         noise = optax.tree.random_like(key, self.source)
-        fresh = lambda leaf, noise: (trust == 0) * (leaf.ndim > 1) * noise * _size(leaf) / 2
-        return optax.tree.add(self.centre(trust), jax.tree.map(fresh, self.source, noise))
+        fresh = lambda leaf, noise: ((leaf.ndim > 1) * recipe.noise * noise * _size(leaf)).astype(leaf.dtype)
+        return optax.tree.add(self.centre(recipe.trust), jax.tree.map(fresh, self.source, noise))
 
 
 class _Candidate(NamedTuple):
@@ -105,20 +128,21 @@ def _size(leaf: Any) -> Scalar:
     return jnp.maximum(jnp.sqrt(jnp.mean(leaf**2)), 0.01 if leaf.ndim > 1 else 0.1)
 
 
-def _fit_candidate(key: Key, problem: _Problem, trust: Scalar, spread: Scalar) -> _Candidate:
+def _fit_candidate(key: Key, problem: _Problem, recipe: _Recipe) -> _Candidate:
     """Every fold, and all the rows, in one vmap. They share the layers' spreads, which descend the held-out loss.
 
     A tighter prior moves a layer toward its centre, so the slope of that loss in a layer's log-spread is its
     gradient times θ − centre.
     """
-    centre, count, lanes = problem.centre(trust), len(problem.folds), jnp.arange(_NUM_FOLDS + 1)
-    optimizer = optax.adam(optax.cosine_decay_schedule(problem.learning_rate, problem.num_steps))
+    spread, units = recipe.spread, problem.units_for(recipe)
+    centre, count, lanes = problem.centre(recipe.trust), len(problem.folds), jnp.arange(_NUM_FOLDS + 1)
+    optimizer = optax.adam(optax.cosine_decay_schedule(recipe.pace * problem.learning_rate, problem.num_steps))
 
     def lane_step(parameters: Theta, state: Any, lane: Any, rows: Any, log_spreads: Any) -> tuple[Theta, Any]:
         kept = problem.folds[rows] != lane
         slopes = jax.grad(lambda each: jnp.sum(problem.losses(each, rows) * kept) / kept.sum().clip(1))(parameters)
         pull = lambda slope, leaf, at, unit, log: slope + (leaf - at) * jnp.exp(-2 * log) / (count * unit**2)
-        slopes = jax.tree.map(pull, slopes, parameters, centre, problem.units, log_spreads)
+        slopes = jax.tree.map(pull, slopes, parameters, centre, units, log_spreads)
         update, state = optimizer.update(optax.tree.cast_like(slopes, parameters), state)
         return optax.apply_updates(parameters, update), state
 
@@ -144,7 +168,7 @@ def _fit_candidate(key: Key, problem: _Problem, trust: Scalar, spread: Scalar) -
         log_spreads = jax.tree.map(lambda log, step: log - _STRENGTH_RATE * step, log_spreads, steps)
         return parameters, states, log_spreads, squares
 
-    first = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (len(lanes), *leaf.shape)), problem.start(key, trust))
+    first = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (len(lanes), *leaf.shape)), problem.start(key, recipe))
     log_spreads = jax.tree.map(lambda _: jnp.log(spread), centre)
     carry = first, jax.vmap(optimizer.init)(first), log_spreads, jax.tree.map(jnp.zeros_like, log_spreads)
     fits, _, log_spreads, _ = jax.lax.fori_loop(0, -(-problem.num_steps // 4), one_round, carry)
@@ -160,12 +184,10 @@ def _fit_candidate(key: Key, problem: _Problem, trust: Scalar, spread: Scalar) -
 
 
 @eqx.filter_jit
-def _fit_candidates(keys: Key, problem: _Problem, trusts: Any, spreads: Any) -> _Candidate:
+def _fit_candidates(keys: Key, problem: _Problem, recipes: _Recipe) -> _Candidate:
     """Small networks' candidates share a vmap; a large one's take turns, which bounds the memory."""
-    at_once = len(trusts) if len(trusts) * _NUM_FOLDS * count_parameters(problem.source) < _CELLS_AT_ONCE else None
-    return jax.lax.map(
-        lambda each: _fit_candidate(each[0], problem, *each[1:]), (keys, trusts, spreads), batch_size=at_once
-    )
+    at_once = len(keys) if len(keys) * _NUM_FOLDS * count_parameters(problem.source) < _CELLS_AT_ONCE else None
+    return jax.lax.map(lambda each: _fit_candidate(each[0], problem, each[1]), (keys, recipes), batch_size=at_once)
 
 
 def _stacked(losses: np.ndarray) -> list[int]:
@@ -215,11 +237,12 @@ def fine_tune(
     shuffled = jax.tree.map(jnp.asarray, take_rows(data, np.asarray(jax.random.permutation(order_key, count))))
     folds, rate = jnp.arange(count) % _NUM_FOLDS, as_float(learning_rate)
     problem = _Problem(model, parameters, rest, units, shuffled, folds, rate, num_steps, min(batch_size, count))
-    trusts, spreads = jnp.array(_TRUSTS), jnp.array(_SPREADS)
-    found = _fit_candidates(jax.random.split(fit_key, len(trusts)), problem, trusts, spreads)
+    recipes = _Recipe._make(map(jnp.array, zip(*_RECIPES, strict=True)))
+    trusts, found = recipes.trust, _fit_candidates(jax.random.split(fit_key, len(_RECIPES)), problem, recipes)
     losses = np.asarray(found.held_out, float)
     chosen = np.array(_stacked(finite := np.where(np.isfinite(losses).all(1, keepdims=True), losses, 1e30)))
     best = int(finite.mean(1).argmin())
+    units = problem.units_for(_RECIPES[best])
     scales = jax.tree.map(lambda unit, logs: unit * jnp.exp(jnp.nan_to_num(logs[best])), units, found.log_spreads)
     return FineTuned(
         eqx.combine(jax.tree.map(lambda leaf: leaf[chosen], found.parameters), rest),

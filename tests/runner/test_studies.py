@@ -180,6 +180,7 @@ def test_a_prior_for_counts_beats_both_kinds_of_pooling(tmp_path):
 def test_the_studies_of_transfer_and_wrong_labels_learn_the_digits(tmp_path):
     """At their quick sizes they cannot rank the methods. Guessing errs 90% of the time."""
     assert quick_study("transfer", tmp_path).set_index("method").error["fine_tune"] < 0.45
+    assert quick_study("weak_source", tmp_path).fine_tune.max() < np.log(5)
     assert quick_study("noisy_labels", tmp_path)["error, %"].max() < 45
 
 
