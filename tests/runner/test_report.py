@@ -10,6 +10,8 @@ import pytest
 from playwright.sync_api import sync_playwright
 from simulated import FAMILIES, patients
 
+import jgprior as jg
+
 pytestmark = [pytest.mark.long, pytest.mark.quick_compile]
 
 
@@ -47,6 +49,16 @@ def test_a_prior_and_a_fit_under_it(cli, browser):
     assert all(part in text[:900] for part in ("falls", "80 rows", "learned from 5 groups", "average"))
     assert all(part in text for part in ("city[Oslo]", "<script>", "λ", "observed frequency"))
     assert re.search(r"better by [\d.]+ ± [\d.]+", text)
+
+
+@pytest.mark.quick_compile(enabled=False)
+def test_the_quickstart_shows_what_a_prior_is_for(cli, browser):
+    cli("run", "quickstart")
+    text = read(browser, "runs/quickstart/report.html")
+    parts = "Some old groups", "What was learned", "Before any of its rows", "After 5 of its rows", "linear mixed model"
+    assert sorted(parts, key=text.index) == list(parts) and "test_loss" not in text
+    losses = jg.load_run("runs/quickstart").results.iloc[0]
+    assert losses.test_loss < losses.test_linear_loss < losses.test_complete_pooling_loss
 
 
 def test_a_certified_classifier(cli, browser):

@@ -194,6 +194,9 @@ def test_shards_merge_and_the_report_names_what_is_missing(cli):
 def test_init_copies_and_never_overwrites(cli):
     cli("init", "quickstart")
     assert config.load("./quickstart.yaml").trials == config.load("quickstart").trials
+    assert {(trial.arm, trial.settings.seed) for trial in config.load("quickstart", (), 2).trials} == {
+        (arm, seed) for arm in ("linear", "flexible") for seed in (0, 1)
+    }
     assert "already exists" in cli("init", "quickstart", status=2).err
 
 

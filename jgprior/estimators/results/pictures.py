@@ -70,18 +70,23 @@ def _axis(fitted: Fitted, column: Column) -> dict[str, Any]:
     return {"input": column.name + unit, "is_date": column.is_date, "outcome": outcome}
 
 
-def profile_pictures(fitted: Fitted) -> list[dict[str, Any]]:
-    """Of a flexible model's main inputs, as plain JSON."""
+def input_pictures(fitted: Fitted) -> list[dict[str, Any]]:
+    """The profile of each numeric input, as plain JSON. Those that move the prediction most come first."""
     known = fitted.encoding.by_name
-    if not (fitted.is_flexible and any(each.levels is None and each.scale for each in known.values())):
+    if not any(each.levels is None and each.scale for each in known.values()):
         return []
     by_input = sorted(profile(fitted).groupby("input"), key=lambda pair: -np.ptp(pair[1]["mean"]))
     return [
         _axis(fitted, known[str(name)])
-        | {"x": np.linspace(*known[str(name)].range, _STEPS)}
+        | {"name": name, "x": np.linspace(*known[str(name)].range, _STEPS)}
         | {key: table[key].to_numpy() for key in ("mean", "lower", "upper")}
-        for name, table in by_input[:_MAX_INPUTS]
+        for name, table in by_input
     ]
+
+
+def profile_pictures(fitted: Fitted) -> list[dict[str, Any]]:
+    """Of a flexible model's main inputs."""
+    return input_pictures(fitted)[:_MAX_INPUTS] if fitted.is_flexible else []
 
 
 @in_float64()

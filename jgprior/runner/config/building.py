@@ -296,7 +296,9 @@ def assemble(
 def load(name: str, overrides: Iterable[str] = (), version: int = FORMAT_VERSION) -> Config:
     """A config file, or a shipped config by name."""
     path = find(name)
-    document = yaml_text.read(path)
+    # Before version 3, the quickstart had these trials, and its folder resumes with them.
+    is_earlier = version < 3 and path == shipped()["quickstart"]
+    document = yaml_text.read(shipped()["clinics"] if is_earlier else path)
     if not isinstance(document, dict):
         raise InputError(
             f"{path} is empty, or is not a mapping of keys to values. Start from `jgprior init quickstart`."

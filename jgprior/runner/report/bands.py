@@ -5,7 +5,7 @@ from typing import Any
 
 from jgprior.runner.report.charts import Chart
 
-_BLUE, _ORANGE, _GREY, _BLACK = "#1f5fa6", "#d08a00", "#7d8791", "#1d232a"
+BLUE, ORANGE, GREY, BLACK = "#1f5fa6", "#d08a00", "#7d8791", "#1d232a"
 
 
 def _chart(picture: Mapping[str, Any]) -> Chart:
@@ -13,7 +13,7 @@ def _chart(picture: Mapping[str, Any]) -> Chart:
     ys = [*picture["mean"], *picture.get("lower", ()), *picture.get("upper", ()), *values]
     chart = Chart.of(picture["x"], ys, picture["input"], picture["outcome"], is_date=picture["is_date"])
     last = float(picture.get("last", "inf"))
-    for colour, is_drawn in ((_BLUE, lambda x: x <= last), (_ORANGE, lambda x: x >= last)):
+    for colour, is_drawn in ((BLUE, lambda x: x <= last), (ORANGE, lambda x: x >= last)):
         along = lambda key, keep=is_drawn: [
             pair for pair in zip(picture["x"], picture.get(key, ()), strict=False) if keep(pair[0])
         ]
@@ -21,8 +21,8 @@ def _chart(picture: Mapping[str, Any]) -> Chart:
         if len(along("mean")) > 1:
             chart.line(along("mean"), colour, 2)
     rows = list(zip(times, values, strict=True))
-    chart.dots([row for row in rows if row[0] <= last], _BLACK)
-    chart.dots([row for row in rows if row[0] > last], _GREY, opacity=0.7)
+    chart.dots([row for row in rows if row[0] <= last], BLACK)
+    chart.dots([row for row in rows if row[0] > last], GREY, opacity=0.7)
     return chart
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import jinja2
 
+from jgprior.runner.report import story
 from jgprior.runner.report.bands import panels
 from jgprior.runner.report.charts import figure
 from jgprior.runner.report.escaping import printable
@@ -24,6 +25,12 @@ _LIKELIHOODS = {
     "gamma": ("a gamma likelihood", "On the scale of the logarithm of the mean."),
     "student_t": ("Student t noise", "In the target's units."),
     "normal": ("normal noise", "In the target's units."),
+}
+_METHODS = {
+    "test_loss": "This prior, and the new group's rows",
+    "test_linear_loss": "A linear mixed model",
+    "test_no_pooling_loss": "A line through the new group's rows alone",
+    "test_complete_pooling_loss": "One line through all the old groups",
 }
 Row = Mapping[str, Any]
 
@@ -119,6 +126,12 @@ def fit_page(record: Mapping[str, Any], **common: Any) -> str:
     )
 
 
+def _rivals(losses: Mapping[str, Row]) -> list[dict[str, Any]]:
+    span = [end for row in losses.values() for end in _ends(row)]
+    lines = {key: line(words, losses[key], None, span) for key, words in _METHODS.items() if key in losses}
+    return [each | {"is_prior": key == "test_loss"} for key, each in lines.items()]
+
+
 def prior_page(report: Mapping[str, Any], warnings: Sequence[str], advice: Sequence[str], **common: Any) -> str:
     forests = []
     for term, row in list(report["coefficients"].items())[:_MAX_FORESTS] if report["groups"] else ():
@@ -130,6 +143,7 @@ def prior_page(report: Mapping[str, Any], warnings: Sequence[str], advice: Seque
         forests.append((term, [*lines, line("a new group", row, None, span) | {"is_prior": True}]))
     units = {"trials": "trials", "exposure": "units of exposure"}.get(report["role"], "rows")
     values = likelihood_words(report["likelihood"]) | coefficients(report["coefficients"], {}) | panels(report)
+    values |= story.panels(report.get("story", {})) | {"rivals": _rivals(report.get("rivals", {}).get("losses", {}))}
     return render(
         "prior.html", report=report, warnings=warnings, advice=advice, forests=forests, units=units, **values, **common
     )

@@ -2,8 +2,11 @@
 
 from pathlib import Path
 
+import pandas as pd
+
 from jgprior.estimators.earlier.groups import planned
 from jgprior.estimators.earlier.portrait import forecasts, old_groups, portrait
+from jgprior.estimators.earlier.story import rivals, story
 from jgprior.estimators.earlier.tables import learn_from_table
 from jgprior.estimators.earlier.trial import losses_of_new_groups
 from jgprior.runner.config.schema import Settings
@@ -30,12 +33,14 @@ def run(settings: Settings, job: Job) -> Outcome:
     metrics = {"tilt_weight": prior.tilt_weight, "lam": prior.lam, "worth": prior.worth}
     metrics |= {"converged": bool(prior.converged), "log_evidence": prior.log_evidence}
     metrics |= {metric: score for name, score in (prior.record.scores or {}).items() if (metric := _METRICS.get(name))}
-    metrics |= losses_of_new_groups(prior, training, testing, request) if len(testing) else {}
+    tried = losses_of_new_groups(prior, training, testing, request) if len(testing) else pd.DataFrame()
+    metrics |= tried.mean().to_dict()
     files = tuple(Path(name).name for name in (settings.data.name, *settings.data.files))
     prior = prior.with_record(data=files, held_out=metrics, input_names=input_names(plan.data))
     details = {
         "prior_report": portrait(prior, old_groups(plan))
-        | {"reading": plan.data.notes, "forecasts": forecasts(prior, plan, request.n)},
+        | {"reading": plan.data.notes, "forecasts": forecasts(prior, plan, request.n)}
+        | {"story": story(prior, plan.data, testing, request.n), "rivals": rivals(tried, request.n)},
         "about": {"advice": list(dict.fromkeys([*restarts, *prior.notes, *advice]))},
         "statements": [f"This is {prior.description}."],
     }
