@@ -27,11 +27,14 @@ def blocks(name, language):
     "name",
     [pytest.param(name, marks=[pytest.mark.long] * (name != "README.md")) for name in PAGES if blocks(name, "python")],
 )
-def test_python_examples_run_and_their_assertions_hold(name, tmp_path, monkeypatch):
+def test_python_examples_run_and_their_assertions_hold(name, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     code = "\n".join(blocks(name, "python"))
     assert "assert " in code
     exec(compile(code, name, "exec"), {"__name__": "example"})
+    if shown := "".join(blocks(name, "text")):
+        numbers = lambda text: list(map(float, re.findall(r"-?\d+\.?\d*", text)))
+        assert numbers(capsys.readouterr().out) == pytest.approx(numbers(shown), rel=0.1, abs=0.015)
 
 
 @pytest.mark.parametrize("name", PAGES)
