@@ -18,6 +18,8 @@ class Family(NamedTuple):
 
     @property
     def keywords(self):
+        if self.likelihood == "classes":  # what a classifier has by default
+            return {}
         return {"likelihood": self.likelihood, **({self.role: "extra"} if self.role else {})}
 
     @property
@@ -25,7 +27,7 @@ class Family(NamedTuple):
         return [f"--{key}={value}" for key, value in self.keywords.items()]
 
     def estimator(self, **options):
-        kind = estimators.Classifier if self.likelihood == "ordinal" else estimators.Regressor
+        kind = estimators.Classifier if self.likelihood in ("ordinal", "classes") else estimators.Regressor
         return kind(**self.keywords, **options)
 
     def truth(self, outputs, extra):
@@ -39,6 +41,7 @@ class Family(NamedTuple):
             "weibull": lambda: stats.weibull_min(1.5, scale=np.exp(outputs)),
             "lognormal": lambda: stats.lognorm(0.7, scale=np.exp(outputs)),
             "gamma": lambda: stats.gamma(3, scale=np.exp(outputs) / 3),
+            "classes": lambda: stats.bernoulli(special.expit(outputs)),
             "ordinal": lambda: None,
         }[self.likelihood]()
 

@@ -7,6 +7,10 @@ and bend B = VᵀV there, the row is an observation of V·δ with unit noise:
 
 Kalman's filter solves that Gaussian model, which is one step of Newton's method. At the mode, the Gaussian model's
 evidence is Laplace's. The mode is found outside differentiation; one more step from it gives its derivative.
+
+Where a row's likelihood levels off, as a class's does, Laplace's evidence would reward a huge and short-lived process:
+it takes every row that agrees with the mean for certain. So each row adds ln E[p(y | δ)/its second-order form] under
+its own Gaussian, by quadrature. That is exact if the rows are independent. The covariance is ∂ ln det/∂B.
 """
 
 from typing import Any, NamedTuple
@@ -20,6 +24,7 @@ from jgprior.grouped.kalman import Filter
 from jgprior.grouped.model import Outputs, Posteriors
 from jgprior.grouped.rows import Rows
 from jgprior.inference.elimination import Elimination, solved, times
+from jgprior.inference.quadrature import normal_rule
 from jgprior.models.likelihoods import Likelihood
 
 Deviations = Float[Any, "tiles tile outputs"]
@@ -27,6 +32,7 @@ Deviations = Float[Any, "tiles tile outputs"]
 _LEAST_BEND = 1e-6
 _MAX_STEPS = 100
 _TOLERANCE = 1e-9
+_NODES = 16
 _FRACTIONS = 3.0 ** -np.arange(12)
 """Of a Newton step. Each group takes the one that leaves it the least energy."""
 
@@ -128,16 +134,34 @@ class Problem(NamedTuple):
         _, (deviations, _), sizes = jax.lax.while_loop(is_open, step, (0, zeros, jnp.full_like(self.rows.counts, 1)))
         return deviations, sizes <= _TOLERANCE
 
+    def _correction(self, mode: Deviations, bends: Any) -> Float[Any, "groups"]:
+        log_determinant = lambda bends: self._solved(self._sites(mode, bends)).log_determinant.sum()
+        halves = jax.grad(log_determinant)(bends) / 2
+        covariances = halves + halves.mT + _LEAST_BEND * np.eye(mode.shape[-1], dtype=mode.dtype)
+        roots = jnp.sum(covariances[..., None] * Elimination.of(covariances).root[..., None, :, :], axis=-2)
+        losses, slopes = self._losses(mode), self._slopes(mode)
+
+        def log_ratio(node: Any) -> Any:
+            move = times(roots, node)
+            return losses + jnp.sum((slopes + times(bends, move) / 2) * move, axis=-1) - self._losses(mode + move)
+
+        nodes, log_weights = normal_rule(_NODES, mode.shape[-1])
+        ratios = jax.vmap(log_ratio, out_axes=-1)(nodes.astype(mode.dtype))
+        return self.rows.total(jax.nn.logsumexp(ratios + log_weights.astype(mode.dtype), axis=-1).sum(1))
+
     def posteriors(self) -> Posteriors:
         """The rows say nothing of a group's own level of noise, so any such effect keeps its prior."""
         fixed, rows = jax.lax.stop_gradient(self), self.rows
         mode, converged = fixed._mode()
         sites = self._sites(mode, fixed._bends(mode))
         mode = self._solved(sites).moved(sites)[0]
-        sites = self._sites(mode, self._steady_bends(mode))
+        bends = self._steady_bends(mode)
+        sites = self._sites(mode, bends)
         solution = self._solved(sites)
         misfit = rows.total(jnp.sum(solution.residuals**2, axis=(1, 2))) + jnp.sum(solution.mode**2, axis=-1)
         log_evidence = rows.total(sites.constants.sum(1)) - (misfit + solution.log_determinant) / 2
+        if self.likelihood.levels_off:
+            log_evidence += self._correction(mode, bends)
         effects, root = solution.mode, solution.factor.root
         if self.outputs.levels is not None:
             effects, root = (

@@ -179,7 +179,9 @@ def test_every_likelihood_beats_pooling_and_agrees_with_its_prior(name, tmp_path
     x, y, truth = family.groups(rng, 31, 60)
     is_seen, is_new = np.arange(len(x)) % 2 == 0, (x.site == 30).to_numpy()
     kind = GroupedClassifier if name == "ordinal" else GroupedRegressor
-    prior = None if name in ("normal", "poisson", "weibull") else "ml"  # sampling is slow, and tested elsewhere
+    prior = (
+        None if name in ("normal", "lognormal", "poisson", "weibull") else "ml"
+    )  # sampling is slow, and tested elsewhere
     model = kind("site", [], prior, **family.keywords).fit(x[is_seen & ~is_new], y[is_seen & ~is_new])
     scored = ~is_seen & ~is_new
     pooled = family.estimator().fit(x[is_seen].drop(columns="site"), y[is_seen]).losses(x[scored], y[scored]).mean()

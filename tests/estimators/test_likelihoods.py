@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy import stats
-from simulated import FAMILIES, printed_table, within_chance
+from simulated import FAMILIES, Family, printed_table, within_chance
 
 import jgprior as jg
 from jgprior import estimators
@@ -14,7 +14,8 @@ from jgprior.inference import MAP, NUTS, SGMCMC, VI, Ensemble, Laplace, Newton, 
 from jgprior.models import likelihoods
 
 pytestmark = [pytest.mark.quick_compile, pytest.mark.filterwarnings("ignore::jgprior.errors.FitNote")]
-every = pytest.mark.parametrize("family", FAMILIES.values(), ids=FAMILIES)
+ALL = FAMILIES | {"classes": Family("classes")}
+every = pytest.mark.parametrize("family", ALL.values(), ids=ALL)
 OWN = {
     "normal": {"log_scale": np.log(0.7)},
     "student_t": {"log_scale": np.log(0.7), "log_tail": np.log(0.5)},
@@ -29,7 +30,7 @@ OWN = {
 def as_model(family, n):
     """The model, its rows, the true θ, and SciPy's losses."""
     x, y, losses = family.table(np.random.default_rng(0), n)
-    likelihood = likelihoods.named(family.likelihood, 4, family.role)
+    likelihood = likelihoods.named(family.likelihood, 4 if family.likelihood == "ordinal" else 2, family.role)
     x = x.assign(age=(x.age - 50) / 10, city=x.city == "Oslo").to_numpy(float)
     own = {name: np.asarray(OWN[family.likelihood][name]) for name in likelihood.parameters()}
     theta = {"bias": np.array(0.5), "weight": np.array([0.5, -0.4]), **own}
@@ -56,6 +57,11 @@ def test_the_estimator_and_the_command_line_find_the_truth(cli, family):
     x.assign(y=y)[:600].to_csv("t.csv", index=False)
     cli("fit", "t.csv", "--target=y", "--out=out", *family.flags)
     pd.testing.assert_frame_equal(estimators.load("out").summary(), model.summary(), atol=1e-6)
+    if family.likelihood == "classes":
+        np.testing.assert_allclose(
+            printed_table(cli("predict", "out", "t.csv")).p_1, model.predict_proba(x[:600])[:, 1]
+        )
+        return
     ends = printed_table(cli("predict", "out", "t.csv", "--interval=0.8"))[["lower", "upper"]]
     np.testing.assert_allclose(ends, model.predict_interval(x[:600], 0.8), atol=1e-6)
     if truth := family.truth(0.5 + 0.05 * (x.age[:600] - 50) - 0.4 * (x.city[:600] == "Oslo"), x.get("extra", y)[:600]):
@@ -110,7 +116,7 @@ def test_intervals_cover_over_200_tables(family):
 @pytest.mark.long
 @pytest.mark.filterwarnings("ignore::jgprior.errors.FitWarning")
 @every
-def test_every_method_and_both_tilts(family, key):
+def test_the_general_methods_and_both_tilts(family, key):
     model, rows, theta, losses = as_model(family, 300)
     base, flat = jg.priors.Normal(0.0, 3.0), lambda thetas: np.asarray(thetas["weight"]).reshape(-1, 2).mean(0)
     tilted = lambda tilt: jg.Posterior(model.loss, jg.priors.Tilted(base, tilt(model.loss, rows), 10), rows)
@@ -123,31 +129,35 @@ def test_every_method_and_both_tilts(family, key):
         mode = Newton().fit(key, steadier := tilted(tilt), reference.theta).theta
         assert steadier.prior.regularizer(mode) < steadier.prior.regularizer(reference.theta)
         assert (abs(flat(mode) - theta["weight"]) < 4 * sd).all()
-    # An ensemble's members are `MAP`'s fits.
-    for method in (VI(500), NUTS(200, 100, 1), SGMCMC(100, 400, num_chains=1), Ensemble(MAP(), 2)):
+    # A method sees a likelihood only through its losses, so the families share them out. An ensemble fits by `MAP`.
+    methods = VI(500), NUTS(200, 100, 1), SGMCMC(100, 400, num_chains=1), Ensemble(MAP(), 2)
+    for method in methods if family.likelihood == "weibull" else [methods[list(ALL.values()).index(family) % 4]]:
         found = flat(method.fit(key, posterior, model.init()).draws(key, 400))
         assert (abs(found - flat(reference.theta)) < sd / 2).all(), method
 
 
 @pytest.mark.long
 @pytest.mark.filterwarnings("ignore::jgprior.errors.FitWarning")
-@every
-def test_learned_priors_serve_new_groups(family):
-    """Flexible, which trains the linear prior too; and by integration from five groups."""
-    x, y, _ = family.groups(rng := np.random.default_rng(0), 40, 16)
-    few = x.site < 5
-    priors = (
-        estimators.learn_prior(x, y, "site", flexible=True, num_steps=200, tilt_weight=0, **family.keywords),
-        estimators.learn_prior(x[few], y[few], "site", num_draws=400, **family.keywords),
-    )
-    assert [prior.method for prior in priors] == ["descent", "integration"]
-    new = [family.groups(rng, 1, 40) for _ in range(30)]
-    for prior, allowed in zip(priors, (0.1, 0.15), strict=True):
-        # Ten rows leave about 2/(2·10) nats to the truth, which knows each group's own coefficients.
-        fit = lambda x, y, prior=prior: family.estimator(prior=prior).fit(x[:10], y[:10])
-        excess = [np.mean(fit(x, y).losses(x[10:], y[10:]) - losses[10:]) for x, y, losses in new]
-        assert np.mean(excess) + 2 * stats.sem(excess) > 0
-        assert np.mean(excess) < allowed + 2 * stats.sem(excess)
+@pytest.mark.parametrize(
+    ("name", "count", "options"),
+    [
+        *((name, 60, {}) for name in ALL),
+        *((name, 40, {"flexible": True, "num_steps": 200}) for name in ("known errors", "weibull", "ordinal")),
+        *((name, 8, {"num_draws": 400}) for name in ("student_t", "binomial")),
+    ],
+)
+def test_a_learned_prior_finds_the_population_and_ten_rows_improve_on_it(name, count, options):
+    family, rng = ALL[name], np.random.default_rng(0)
+    x, y, _ = family.groups(rng, count, 16)
+    prior = estimators.learn_prior(x, y, "site", varying=[], **options, **family.keywords)
+    slopes = prior.summary(of="population").loc[["age", "city[Oslo]"]]
+    assert (abs(slopes["mean"] - [0.05, -0.4]) < 3.5 * slopes.sd).all() and slopes.sd["age"] < 0.015
+    gains = []
+    for _ in range(60 if name in ("classes", "ordinal") else 20):
+        x, y, _ = family.groups(rng, 1, 110)
+        before, after = (family.estimator(prior=prior).fit(x[:seen], y[:seen]) for seen in (0, 10))
+        gains.append(np.mean(before.losses(x[10:], y[10:]) - after.losses(x[10:], y[10:])))
+    assert np.mean(gains) > 2 * stats.sem(gains)
 
 
 @pytest.mark.parametrize(

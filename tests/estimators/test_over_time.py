@@ -176,6 +176,15 @@ def test_every_likelihood_gains_by_it(name):
 
 
 @pytest.mark.long
+def test_rows_that_the_mean_nearly_decides_do_not_inflate_the_process_and_the_slope():
+    (x, wander), rng = visits(0, 60, 32), np.random.default_rng(1)
+    x["dose"] = rng.normal(size=len(x))
+    y = rng.random(len(x)) < special.expit(4 * x.dose + 2 * wander)
+    slope = GroupedClassifier("g", [], "ml", time="t").fit(x, y).summary().loc["dose"]
+    assert abs(slope["mean"] - 4) < min(3 * slope.sd, 0.8)
+
+
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["normal", "classes"])
 def test_a_flexible_prior_learns_the_curve_that_groups_wander_around(name):
     (x, wander), rng = visits(0, 90, 16), np.random.default_rng(1)

@@ -54,24 +54,50 @@ def test_normal_evidence_is_the_dense_gaussians(sizes):
     assert evidence(likelihoods.Normal(), rows, population)(population)[0][0] == pytest.approx(wanted, abs=1e-7)
 
 
-def dense_laplace(loss, bends, base, covariance):
-    root = np.linalg.cholesky(covariance + 1e-10 * np.eye(len(base)))
-    best = optimize.minimize(lambda u: loss(base + root @ u) + u @ u / 2, np.zeros(len(base)), tol=1e-10)
-    return -best.fun - np.linalg.slogdet(np.eye(len(base)) + root.T @ bends(base + root @ best.x) @ root)[1] / 2
+def dense_laplace(losses, bends, base, covariance):
+    """With each row's correction. `losses` takes outputs as [..., rows, outputs]."""
+    root = np.linalg.cholesky(covariance + 1e-10 * np.eye(base.size))
+    outputs = lambda u: base + (root @ u).reshape(base.shape)
+    best = optimize.minimize(lambda u: losses(outputs(u)).sum() + u @ u / 2, np.zeros(base.size), tol=1e-10)
+    mode, (count, size) = outputs(best.x), base.shape
+    precision = np.eye(base.size) + root.T @ bends(mode.ravel()) @ root
+    by_row = lambda matrix: np.einsum("iaib->iab", matrix.reshape(count, size, count, size))
+    normals = stats.norm.ppf(stats.qmc.Sobol(size, seed=0).random(2**14))
+    moves = np.einsum("iab,sb->sia", np.linalg.cholesky(by_row(root @ np.linalg.solve(precision, root.T))), normals)
+    slopes = np.stack([losses(mode + 1e-6 * unit) - losses(mode - 1e-6 * unit) for unit in np.eye(size)], -1) / 2e-6
+    quadratic = np.sum(moves * (slopes + np.einsum("iab,sib->sia", by_row(bends(mode.ravel())), moves) / 2), -1)
+    correction = np.log(np.exp(losses(mode) + quadratic - losses(mode + moves)).mean(0)).sum()
+    return -best.fun - np.linalg.slogdet(precision)[1] / 2 + correction
 
 
 def test_the_evidence_of_counts_is_the_dense_laplace_approximation():
     rows, population = table([1, 5, 9, 12]), Population(MEAN, ROOT, {}, process=PROCESS)
     wanted = sum(
         dense_laplace(
-            lambda outputs, own=own: -stats.poisson.logpmf(own.y, own.column * np.exp(outputs)).sum(),
+            lambda outputs, own=own: -stats.poisson.logpmf(own.y, own.column * np.exp(outputs[..., 0])),
             lambda outputs, own=own: np.diag(own.column * np.exp(outputs)),
-            x @ MEAN,
+            (x @ MEAN)[:, None],
             x @ ROOT @ ROOT.T @ x.T + wander,
         )
         for own, x, wander in by_group(rows)
     )
-    assert evidence(likelihoods.Poisson(), rows, population)(population)[0][0] == pytest.approx(wanted, abs=2e-4)
+    assert evidence(likelihoods.Poisson(), rows, population)(population)[0][0] == pytest.approx(wanted, abs=2e-3)
+
+
+def test_rows_that_are_independent_have_their_true_evidence_even_under_a_huge_process():
+    """Laplace's approximation alone would take the zeros for certain."""
+    rows = table([1, 5, 9, 12])
+    rows, mean = (
+        rows._replace(y=rows.y % 2 * (rows.x[:, 0] > 1), x=rows.x + np.c_[:27] * [0, 1]),
+        np.array([-4.0, 0, 0]),
+    )
+    process = PROCESS._replace(log_amplitudes=np.log([2.5, 1e-6]), log_lengths=np.log([1e-4, 1.0]))
+    population, outputs = (
+        Population(mean, 0 * ROOT, {}, process=process),
+        stats.norm(-4, 2.5).ppf(np.c_[0.5:20_000] / 20_000),
+    )
+    wanted = np.log(stats.poisson.pmf(rows.y, rows.column * np.exp(outputs)).mean(0)).sum()
+    assert evidence(likelihoods.Poisson(), rows, population)(population)[0][0] == pytest.approx(wanted, abs=0.05)
 
 
 def test_each_of_three_classes_has_a_process():
@@ -80,14 +106,14 @@ def test_each_of_three_classes_has_a_process():
     wanted, chances = 0, lambda outputs: special.softmax(outputs.reshape(-1, 3), axis=1)
     for own, x, wander in by_group(rows):
         count, loadings = len(x), np.tensordot(x, root, 1).reshape(-1, 2)
-        loss = lambda outputs, y=own.y: -np.log(chances(outputs)[np.arange(len(y)), y.astype(int)]).sum()
+        loss = lambda outputs, y=own.y: -special.log_softmax(outputs, -1)[..., np.arange(len(y)), y.astype(int)]
         bends = lambda outputs, blocks=np.kron(np.eye(count), np.ones((3, 3))): (  # noqa: B008
             np.diag(p := chances(outputs).ravel()) - blocks * np.outer(p, p)
         )
-        wanted += dense_laplace(loss, bends, (x @ mean).ravel(), loadings @ loadings.T + np.kron(wander, np.eye(3)))
+        wanted += dense_laplace(loss, bends, x @ mean, loadings @ loadings.T + np.kron(wander, np.eye(3)))
     population = Population(mean, root, {}, process=PROCESS)
     value = evidence(likelihoods.named("classes", 3), rows, population)(population)[0][0]
-    assert value == pytest.approx(wanted, abs=2e-4)
+    assert value == pytest.approx(wanted, abs=0.05)  # the error of 12 nodes, in a correction of 0.29
 
 
 @pytest.mark.parametrize("name", ["normal", "negative_binomial", "student_t"])

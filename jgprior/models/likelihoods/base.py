@@ -39,6 +39,8 @@ class Likelihood(eqx.Module):
     is_discrete: ClassVar[bool] = False
     is_convex: ClassVar[bool] = False
     """In the outputs and its own parameters together."""
+    levels_off: ClassVar[bool] = False
+    """Some outcome becomes certain at an extreme output, as a class, a count of 0 or a censored time does."""
     is_location: ClassVar[bool] = False
     """The outputs are in the target's units, so the target may be standardised."""
     is_normal: ClassVar[bool] = False

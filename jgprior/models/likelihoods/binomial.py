@@ -27,6 +27,7 @@ class Binomial(Likelihood):
     role: ClassVar[str | None] = "trials"
     ratio: ClassVar[str | None] = "odds_ratio"
     is_discrete: ClassVar[bool] = True
+    levels_off: ClassVar[bool] = True
     is_convex: ClassVar[bool] = True
 
     def link(self, y: Any, column: Any) -> Any:

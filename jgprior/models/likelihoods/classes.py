@@ -28,6 +28,7 @@ class Classes(Likelihood):
     ratio: ClassVar[str | None] = "odds_ratio"
     has_classes: ClassVar[bool] = True
     is_discrete: ClassVar[bool] = True
+    levels_off: ClassVar[bool] = True
     is_convex: ClassVar[bool] = True
 
     def __check_init__(self) -> None:

@@ -31,6 +31,7 @@ class Ordinal(Likelihood):
     has_classes: ClassVar[bool] = True
     is_ordered: ClassVar[bool] = True
     is_discrete: ClassVar[bool] = True
+    levels_off: ClassVar[bool] = True
 
     def __check_init__(self) -> None:
         check_counts(2, num_classes=self.num_classes)

@@ -26,6 +26,7 @@ class Poisson(Likelihood):
     role: ClassVar[str | None] = "exposure"
     ratio: ClassVar[str | None] = "rate_ratio"
     is_discrete: ClassVar[bool] = True
+    levels_off: ClassVar[bool] = True
     is_convex: ClassVar[bool] = True
 
     def link(self, y: Any, column: Any) -> Any:

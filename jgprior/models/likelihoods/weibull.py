@@ -28,6 +28,7 @@ class Weibull(Likelihood):
     role: ClassVar[str | None] = "event"
     ratio: ClassVar[str | None] = "time_ratio"
     is_censored: ClassVar[bool] = True
+    levels_off: ClassVar[bool] = True
 
     def parameters(self) -> dict[str, Any]:
         return {"log_scale": np.zeros(())}
