@@ -1,6 +1,8 @@
 """How an arm's result follows from its true value: a count of events, or a mean."""
 
 import dataclasses
+import math
+import numbers
 from typing import Any, ClassVar
 
 import numpy as np
@@ -50,7 +52,8 @@ class Outcome:
 
     def check_result(self, name: str, result: Any, size: float) -> None:
         most = self.values[1] * size if size else 0
-        if np.ndim(result) or not np.isfinite(result) or (self.is_count and (result % 1 or not 0 <= result <= most)):
+        is_number = isinstance(result, numbers.Real) and math.isfinite(result)
+        if not is_number or (self.is_count and (result % 1 or not 0 <= result <= most)):
             wanted = f"a count of events from 0 to {most:g}" if self.is_count else "the arm's mean"
             raise InputError(f"`{name}` must be {wanted}, but got {result!r:.60}.")
 

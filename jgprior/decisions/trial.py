@@ -106,6 +106,10 @@ class TwoArmTrial:
         if not abs(self.margin) < high - low:
             raise InputError(f"`margin` is a difference of rates or means, so it cannot be {self.margin:g}.")
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Without what is cached, so that it can be sent to another process."""
+        return {name: value for name, value in vars(self).items() if name != "_beliefs"}
+
     @functools.cached_property
     def _beliefs(self) -> Any:
         return beliefs_of(self.control_prior, self.treated_prior, self.likelihood, self.sigma, self.at)
@@ -131,7 +135,13 @@ class TwoArmTrial:
     def _values(self, control: Any, treated: Any) -> list[np.ndarray]:
         self.outcome.check_values("control", control)
         self.outcome.check_values("treated", treated)
-        return list(np.broadcast_arrays(np.asarray(control, float), np.asarray(treated, float)))
+        try:
+            return list(np.broadcast_arrays(np.asarray(control, float), np.asarray(treated, float)))
+        except ValueError:
+            raise InputError(
+                f"`control` has shape {np.shape(control)} and `treated` {np.shape(treated)}. Give them one shape, or "
+                "make one a column to get a table."
+            ) from None
 
     def success(self, control: Any, treated: Any) -> Any:
         """The chance of success at these true values, which broadcast: the type I error where they are equal."""

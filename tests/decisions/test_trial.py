@@ -1,5 +1,6 @@
 """Two-arm trials, beside enumerations with conjugate posteriors, closed forms and simulated trials."""
 
+import pickle
 from pathlib import Path
 
 import numpy as np
@@ -107,6 +108,11 @@ def test_a_finished_trial_is_analysed_by_the_same_rule():
     assert chance_above(analysis.summary.lower["difference"]) == pytest.approx(0.95, abs=1e-4)
 
 
+def test_a_tie_with_the_threshold_is_no_success_even_in_another_process():
+    trial = pickle.loads(pickle.dumps(TwoArmTrial(stats.uniform(), (5, 5), threshold=0.5)))
+    assert trial.success(0.5, 0.5) == pytest.approx((1 - stats.binom.pmf(5, 10, 0.5)) / 2)
+
+
 def test_a_prior_with_edges_and_one_in_conflict_are_integrated():
     inside = stats.beta(10, 2).ppf(LEVELS * np.diff(stats.beta(10, 2).cdf([0.1, 0.4])) + stats.beta(10, 2).cdf(0.1))
     assert TwoArmTrial(stats.uniform(0.1, 0.3), (10, 10)).analyse(9, 5).summary["mean"].control == pytest.approx(
@@ -194,6 +200,8 @@ def test_the_command_draws_what_borrowing_costs(placebo, cli):
         (lambda prior: TwoArmTrial(prior, (6, 24)).sample_size(0.3, 0.3), "No size reaches"),
         (lambda prior: TwoArmTrial(prior, (0, 24)).sample_size(0.2, 0.3), "No size up to"),
         (lambda prior: TwoArmTrial(prior, (6, 24)).analyse(7, 3), "from 0 to 6"),
+        (lambda prior: TwoArmTrial(prior, (6, 24)).analyse("1", 3), "from 0 to 6"),
+        (lambda prior: TwoArmTrial(prior, (6, 24)).success([0.1, 0.2], [0.1, 0.2, 0.3]), "one shape"),
         (lambda prior: TwoArmTrial(prior, (6.5, 24)), "whole numbers"),
         (lambda prior: TwoArmTrial(prior, (6, 24), margin=10), "difference of rates"),
         (lambda prior: TwoArmTrial(prior, (6, 24), treated_prior=stats.norm()), "covers"),
