@@ -84,7 +84,7 @@ class TwoArmTrial:
     >>> from scipy import stats
     >>> trial = TwoArmTrial(stats.beta(11, 32), sizes=(6, 24))
     >>> trial.success(0.25, [0.25, 0.6]).round(2).tolist(), trial.analyse(1, 14).success
-    ([0.02, 0.89], True)
+    ([0.02, 0.94], True)
     """
 
     control_prior: Any

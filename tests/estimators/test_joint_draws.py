@@ -172,7 +172,7 @@ def test_a_samplers_draws_are_used_and_mere_modes_are_refused():
     assert_like_its_predictions(model, x[["t"]][:3])
     assert len(model.sample(2500)) == 2500
     with pytest.raises(jg.InputError, match="only modes"):
-        Regressor("wide", method=jg.inference.Ensemble()).fit(x[["t"]], y).sample_y(x[["t"]])
+        Regressor("wide", method=jg.inference.Ensemble(jg.inference.MAP(), 2)).fit(x[["t"]], y).sample_y(x[["t"]])
     with pytest.raises(jg.InputError, match="limit"):
         model.sample_y(x[["t"]], 10**7)
 
