@@ -3,7 +3,7 @@
 import dataclasses
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -35,10 +35,20 @@ class Layout:
     """The order of day, month and year, such as `dmy`. With `text`, dates and durations are words like any others."""
 
 
+class Spelling(NamedTuple):
+    """The text of a grid in which some columns were read as numbers."""
+
+    top: list[Any]
+    """Every column's first cells."""
+    whole: Callable[[], list[Any]]
+    """Every column, at the price of parsing once more."""
+
+
 class Grid(NamedTuple):
-    """Every record of a text file or a sheet, as text."""
+    """Every record of a text file or a sheet."""
 
     columns: list[Any]
+    """Text. With a `spelling`, some are numbers instead, which are null where the cell is empty."""
     lines: np.ndarray
     """Where each record starts in the file, from 1."""
     widths: np.ndarray
@@ -46,14 +56,21 @@ class Grid(NamedTuple):
     overflow: dict[int, list[str]]
     """Filled cells beyond the last column, by record."""
     delimiter: str | None = None
+    spelling: Spelling | None = None
+
+    def as_text(self) -> "Grid":
+        return self._replace(columns=self.spelling.whole(), spelling=None) if self.spelling else self
+
+    def _text(self, records: int) -> list[Any]:
+        return self.spelling.top if self.spelling and records <= len(self.spelling.top[0]) else self.as_text().columns
 
     def row(self, index: int) -> list[str]:
-        cells = [column[index].as_py() for column in self.columns[: self.widths[index]]]
+        cells = [column[index].as_py() for column in self._text(index + 1)[: self.widths[index]]]
         return cells + self.overflow.get(index, [])
 
     def head(self, indices: np.ndarray) -> list[list[str]]:
         first = int(indices.max(initial=0)) + 1
-        rows = list(zip(*(column[:first].to_pylist() for column in self.columns), strict=True))
+        rows = list(zip(*(column[:first].to_pylist() for column in self._text(first)), strict=True))
         return [list(rows[i][: self.widths[i]]) + self.overflow.get(i, []) for i in indices]
 
 
@@ -63,24 +80,34 @@ class Cells(NamedTuple):
     path: Path
     names: list[str]
     arrays: list[Any]
-    """Text; or, where `is_typed`, whatever the format declares."""
+    """Text or plain numbers; or, where `is_typed`, whatever the format declares."""
     rows: np.ndarray
     notes: list[str]
     delimiter: str | None = None
     is_typed: bool = False
     units: tuple[str, ...] = ()
     """The cells of a second header row."""
+    spell: Callable[[int, np.ndarray], Any] | None = None
+    """From the place of a column of plain numbers and some lines, the cells as they were written."""
 
-    def column(self, name: str) -> Any:
+    def _place(self, name: str) -> int:
         first, *others = (place for place, each in enumerate(self.names) if each == name)
         if others:
             raise InputError(
                 f"{self.path} has two columns called {name!r}; the second is column {others[0] + 1}. Rename one."
             )
-        return self.arrays[first]
+        return first
+
+    def column(self, name: str) -> Any:
+        return self.arrays[self._place(name)]
+
+    def as_written(self, name: str) -> Any:
+        """1.10 and 1.1 are one number, but two labels."""
+        column = self.column(name)
+        return self.spell(self._place(name), self.rows) if self.spell and is_numbers(column) else column
 
     def where(self, name: str, index: Any) -> str:
-        text = str(self.column(name)[int(index)].as_py())
+        text = str(self.as_written(name)[int(index)].as_py())
         return f"{self.path}, row {self.rows[index]}, column {name!r}: {text[:60]!r}"
 
     def without(self, dropped: np.ndarray, reason: str) -> "Cells":
@@ -103,7 +130,14 @@ def kept_rows(array: Any, kept: np.ndarray) -> Any:
     return array[first : first + count] if kept[first : first + count].all() else array.filter(pa.array(kept))
 
 
+def is_numbers(column: Any) -> bool:
+    return pa.types.is_integer(column.type) or pa.types.is_floating(column.type) or pa.types.is_decimal(column.type)
+
+
 def matches(text: Any, pattern: str) -> np.ndarray:
+    """The patterns seek words and blanks, so of a column of numbers only the empty cells can match."""
+    if is_numbers(text):
+        return text.is_null().to_numpy(zero_copy_only=False) & matches(pa.array([""]), pattern)
     return pc.fill_null(pc.match_substring_regex(text, pattern), False).to_numpy(zero_copy_only=False)
 
 

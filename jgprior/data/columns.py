@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from jgprior.data import dates, spellings
-from jgprior.data.cells import Cells, Layout, matches, tidy
+from jgprior.data.cells import Cells, Layout, is_numbers, matches, tidy
 from jgprior.data.dataset import Format
 from jgprior.data.numbers import MISSING, MISSING_NUMBERS, Survey, listed_numbers, plain_numbers
 from jgprior.errors import InputError
@@ -22,8 +23,11 @@ _MARKS = {"point": ".", "comma": ","}
 _UNKNOWN = Format()
 
 
-def _is_number_type(column: Any) -> bool:
-    return pa.types.is_integer(column.type) or pa.types.is_floating(column.type) or pa.types.is_decimal(column.type)
+def too_large(values: np.ndarray) -> int | None:
+    """The first row whose number is infinite or would overflow, if there is one."""
+    if max(np.fmax.reduce(values, initial=0), -np.fmin.reduce(values, initial=0)) <= MAX_NUMBER:
+        return None
+    return int((np.abs(values) > MAX_NUMBER).argmax())
 
 
 class ColumnReader:
@@ -41,7 +45,7 @@ class ColumnReader:
 
     def _text(self, name: str) -> Any:
         try:
-            return self.cells.column(name).cast(pa.string())
+            return self.cells.as_written(name).cast(pa.string())
         except pa.ArrowException:
             kind = self.cells.column(name).type
             raise InputError(
@@ -50,7 +54,7 @@ class ColumnReader:
 
     def _read_plainly(self, name: str) -> np.ndarray | None:
         column = self.cells.column(name)
-        if _is_number_type(column):
+        if is_numbers(column):
             return column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
         # Arrow would take 1.234 for a decimal, so it serves only where some cell shows that it is one.
         text = self._text(name)
@@ -105,8 +109,8 @@ class ColumnReader:
 
     def looks_numeric(self, name: str, rows: Any = slice(None)) -> bool:
         """Judged by these rows alone."""
-        if self.cells.is_typed:
-            return _is_number_type(self.cells.column(name))
+        if (is_read := is_numbers(self.cells.column(name))) or self.cells.is_typed:
+            return is_read
         plain = self._plain(name)
         if plain is None or (np.trunc(plain[:100]) == plain[:100]).all() or np.isnan(plain[:100]).any():
             cells = self._text(name)
@@ -123,8 +127,9 @@ class ColumnReader:
 
     @functools.cached_property
     def _marks_elsewhere(self) -> set[str]:
-        marks: set[str] = set()
-        for column in [] if self.cells.is_typed else self.cells.arrays:
+        columns = [] if self.cells.is_typed else self.cells.arrays
+        marks = {"." for column in columns if is_numbers(column)}
+        for column in itertools.filterfalse(is_numbers, columns):
             found = Survey.of(column[:10_000], self._missing(MISSING_NUMBERS))
             if (found.numeric | ~found.present).mean() >= 0.5 and not found.may_be_lists:
                 marks |= found.evidence
@@ -191,8 +196,8 @@ class ColumnReader:
                 f"{self.cells.where(name, np.isnan(values).argmin())} has {found.unit or 'no unit'}, but the model's "
                 f"own table had {known.unit or 'none'} there. Write them as that table did."
             )
-        if (huge := np.abs(values) > MAX_NUMBER).any():
-            where = self.cells.where(name, huge.argmax())
+        if (row := too_large(values)) is not None:
+            where = self.cells.where(name, row)
             raise InputError(f"{where} is infinite or too large. Correct it, or leave it empty.")
         self.formats[name] = found
         codes = listed_numbers(self.layout.missing)

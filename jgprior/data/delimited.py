@@ -1,31 +1,24 @@
-"""Delimited text as a grid. CleverCSV finds the separator, and PyArrow splits the cells."""
+"""Delimited text as a grid: its separator, which CleverCSV finds, its quotes, and the line of each record."""
 
 import csv
-import io
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.csv
 
 from jgprior.data.cells import SAMPLE_ROWS, Grid, Layout, check_size, count_filled, loosely, matches
-from jgprior.data.text import read_text
+from jgprior.data.records import Records, split
+from jgprior.data.text import read_utf8
 from jgprior.errors import InputError
 
-_HEAD_CHARACTERS = 2**20
+_HEAD_BYTES = 2**20
 _SNIFFED_CHARACTERS = 8000
 _DELIMITERS = ",;\t|"
 _LINE_END = r"\r\n|\r|\n"
-
-
-def _split(text: str, delimiter: str, layout: Layout) -> Iterator[list[str]]:
-    quoting: Any = csv.QUOTE_NONE if layout.quotes == "text" else csv.QUOTE_MINIMAL
-    return csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True, quoting=quoting)
 
 
 def _find_delimiter(lines: list[str], expected: Sequence[str]) -> str:
@@ -52,48 +45,6 @@ def _words(line: str) -> list[str]:
     return re.findall(r'"(?:[^"]|"")*"|\S+', line)
 
 
-def _parse(content: bytes, delimiter: str, width: int, layout: Layout) -> tuple[list[Any], dict[int, list[str]]]:
-    """The records that have `width` cells, by column; and the others, by their place among all records."""
-    odd: dict[int, str] = {}
-    names = list(map(str, range(width)))
-
-    def read(on_odd_record: Any) -> pa.Table:
-        return pyarrow.csv.read_csv(
-            pa.BufferReader(content),
-            # Threads are faster, but only a single one knows the number of an odd record.
-            pyarrow.csv.ReadOptions(column_names=names, use_threads=not on_odd_record, block_size=2**24),
-            pyarrow.csv.ParseOptions(
-                delimiter=delimiter,
-                quote_char=layout.quotes != "text" and '"',
-                newlines_in_values=True,
-                ignore_empty_lines=False,
-                invalid_row_handler=on_odd_record,
-            ),
-            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), check_utf8=False),
-        )
-
-    try:
-        table = read(None)
-    except pa.ArrowInvalid:
-        table = read(lambda row: odd.update({row.number - 1: row.text}) or "skip")
-    return table.columns, {place: next(_split(text, delimiter, layout), [""]) for place, text in odd.items()}
-
-
-def with_odd_records(columns: list[Any], odd: dict[int, list[str]]) -> Grid:
-    """The grid, with each record of another width back in its place."""
-    width, total = len(columns), len(columns[0]) + len(odd)
-    widths = np.full(total, width)
-    if odd:
-        widths[list(odd)] = list(map(len, odd.values()))
-        is_odd = np.isin(np.arange(total), list(odd))
-        order = np.where(is_odd, len(columns[0]) + np.cumsum(is_odd), np.cumsum(~is_odd)) - 1
-        for place in range(width):
-            own = pa.array([cells[place] if place < len(cells) else "" for cells in odd.values()], pa.string())
-            columns[place] = pa.chunked_array([*columns[place].chunks, own]).take(order)
-    overflow = {place: cells[width:] for place, cells in odd.items() if count_filled(cells[width:])}
-    return Grid(columns, np.arange(total) + 1, widths, overflow)
-
-
 def _check_quotes(path: Path, grid: Grid, spanning: np.ndarray, is_open: bool, layout: Layout) -> None:
     """A stray quotation mark swallows the rows below it, delimiters and all."""
     width, delimiter = len(grid.columns), grid.delimiter or ""
@@ -110,50 +61,77 @@ def _check_quotes(path: Path, grid: Grid, spanning: np.ndarray, is_open: bool, l
             )
 
 
-def read_delimited(path: Path, layout: Layout, expected: Sequence[str], notes: list[str]) -> Grid:
-    text, encoding = read_text(path, layout.encoding)
-    if "\0" in text:
-        raise InputError(f"{path} is not text, or its encoding is not known. Save it again as UTF-8.")
-    if encoding == "Windows-1252" and not (layout.encoding or text.isascii()):
-        notes.append(f"{path.name} is not UTF-8, so it was read as Windows-1252; data.read.encoding changes that.")
-    delimiter = {"tab": "\t", "\\t": "\t"}.get(layout.delimiter or "", layout.delimiter)
-    if declared := re.match(rf'"?sep=(.)"?({_LINE_END})', text, re.IGNORECASE):
-        delimiter, text = delimiter or declared[1], text[declared.end() :]
-    lines = re.split(_LINE_END, text[:_HEAD_CHARACTERS], maxsplit=SAMPLE_ROWS)[:SAMPLE_ROWS]
-    delimiter = delimiter or _find_delimiter(lines, expected)
+def _first_lines(content: bytes) -> list[str]:
+    head = content[:_HEAD_BYTES].decode(errors="ignore")  # the cut may fall within a character
+    return re.split(_LINE_END, head, maxsplit=SAMPLE_ROWS)[:SAMPLE_ROWS]
+
+
+def _count_lines(content: bytes, end: bytes = b"\n") -> int:
+    """In blocks, so that nothing as large as the text is made."""
+    codes = np.frombuffer(content, np.uint8)
+    blocks = (codes[start : start + _HEAD_BYTES] for start in range(0, len(codes), _HEAD_BYTES))
+    return sum(int(np.count_nonzero(block == ord(end))) for block in blocks) if end in content else 0
+
+
+def _records(path: Path, content: bytes, delimiter: str, layout: Layout) -> Records:
     if len(delimiter.encode()) != 1:
         raise InputError(f"data.read.delimiter must be one plain character, or `tab`, but got {delimiter!r}.")
     if delimiter == " ":
-        text = "\n".join(" ".join(_words(line)) for line in re.split(_LINE_END, text.rstrip()))
-        lines = text.split("\n", SAMPLE_ROWS)[:SAMPLE_ROWS]
-    try:
-        widths = Counter(len(cells) for cells in _split("\n".join(lines), delimiter, layout) if count_filled(cells))
-        # The widest that is common, so that the header and the body both fit.
-        width = max((each for each, count in widths.items() if 3 * count >= max(widths.values())), default=1)
-        # Counting a text's lines is far cheaper than finding out by parsing that there are too many.
-        check_size(path, text.count("\n") - SAMPLE_ROWS if '"' not in text else 0, width)
-        quoted = text.rfind('"') + 1  # often only the header is
-        is_padded = text.find(f'{delimiter} "', 0, quoted) >= 0
-        is_open = bool(quoted and re.compile(rf"[^\r\n {re.escape(delimiter)}]").search(text, quoted))
-        content = (text if text.endswith(("\n", "\r")) else text + "\n").encode()
-        del text
-        grid = with_odd_records(*_parse(content, delimiter, width, layout))._replace(delimiter=delimiter)
-    except (csv.Error, pa.ArrowInvalid) as error:
-        raise InputError(f'{path} cannot be split into cells ({error}). Look for a " that is never closed.') from None
-    if is_padded and layout.quotes != "text":  # PyArrow takes a quote after a space for text
-        grid = grid._replace(columns=[pc.replace_substring_regex(c, r'^ +"(.*)" *$', r"\1") for c in grid.columns])
+        lines = re.split(_LINE_END, content.decode().rstrip())
+        content = "\n".join(" ".join(_words(line)) for line in lines).encode()
+    has_quotes = layout.quotes != "text"
+    sample = split("\n".join(_first_lines(content)), delimiter, has_quotes)
+    widths = Counter(len(cells) for cells in sample if count_filled(cells))
+    # The widest that is common, so that the header and the body both fit.
+    width = max((each for each, count in widths.items() if 3 * count >= max(widths.values())), default=1)
+    # Counting a text's lines is far cheaper than finding out by parsing that there are too many.
+    check_size(path, _count_lines(content) - SAMPLE_ROWS if b'"' not in content else 0, width)
+    return Records(content if content.endswith((b"\n", b"\r")) else content + b"\n", delimiter, width, has_quotes)
+
+
+def _grid(records: Records, layout: Layout) -> Grid:
+    last_quote = records.content.rfind(b'"')  # often only the header has any
+    if records.has_quotes and records.content.find(f'{records.delimiter} "'.encode(), 0, last_quote + 1) >= 0:
+        grid = records.as_text()  # PyArrow takes a quote after a space for text
+        return grid._replace(columns=[pc.replace_substring_regex(c, r'^ +"(.*)" *$', r"\1") for c in grid.columns])
+    return records.as_text() if layout.header_row == 0 or layout.decimal in ("comma", ",") else records.with_numbers()
+
+
+def _with_lines(path: Path, grid: Grid, content: bytes, first_line: int, layout: Layout) -> Grid:
+    """With the line at which each record starts, given that a quoted cell can hold the ends of lines."""
+    quoted = content.rfind(b'"') + 1
+    more_than_spaces = re.compile(rb"[^\r\n %s]" % re.escape((grid.delimiter or "").encode()))
+    is_open = bool(quoted and more_than_spaces.search(content, quoted))
     breaks = np.zeros(len(grid.lines), int)
     # With as many lines as records, only the last can hold a line's end: that of a quote which is never closed.
-    has_more_lines = quoted and any(end in content and content.count(end) > len(breaks) for end in (b"\n", b"\r"))
+    has_more_lines = quoted and any(_count_lines(content, end) > len(breaks) for end in (b"\n", b"\r"))
     first = 0 if has_more_lines else len(breaks) - is_open
     for column in grid.columns:
         if matches(column[first:], r"[\r\n]").any():
             breaks[first:] += pc.count_substring_regex(column[first:], _LINE_END).to_numpy()
-    grid = grid._replace(lines=grid.lines + bool(declared) + np.cumsum(breaks) - breaks)
+    grid = grid._replace(lines=grid.lines + first_line - 1 + np.cumsum(breaks) - breaks)
     is_open = is_open and bool(breaks[-1]) and grid.row(len(breaks) - 1)[-1].endswith(("\n", "\r"))
     _check_quotes(path, grid, np.flatnonzero(breaks), is_open, layout)
     # PyArrow fills an empty line out to a row of empty cells, but only the second kind can be data.
-    if width > 1 and len(empty := np.flatnonzero(pc.binary_length(grid.columns[0]).to_numpy() == 0)):
+    if len(grid.columns) > 1 and len(empty := np.flatnonzero(matches(grid.columns[0], "^$"))):
         is_blank = np.array([not line for line in content.splitlines()])
-        grid.widths[empty[is_blank[grid.lines[empty] - 1 - bool(declared)]]] = 0
+        grid.widths[empty[is_blank[grid.lines[empty] - first_line]]] = 0
     return grid
+
+
+def read_delimited(path: Path, layout: Layout, expected: Sequence[str], notes: list[str]) -> Grid:
+    content, encoding = read_utf8(path, layout.encoding)
+    if b"\0" in content:
+        raise InputError(f"{path} is not text, or its encoding is not known. Save it again as UTF-8.")
+    if encoding == "Windows-1252" and not (layout.encoding or content.isascii()):
+        notes.append(f"{path.name} is not UTF-8, so it was read as Windows-1252; data.read.encoding changes that.")
+    delimiter = {"tab": "\t", "\\t": "\t"}.get(layout.delimiter or "", layout.delimiter)
+    if declared := re.match(rf'"?sep=(.)"?({_LINE_END})'.encode(), content, re.IGNORECASE):
+        delimiter, content = delimiter or declared[1].decode(), content[declared.end() :]
+    try:
+        records = _records(path, content, delimiter or _find_delimiter(_first_lines(content), expected), layout)
+        del content  # it may have been copied
+        grid = _grid(records, layout)
+    except (csv.Error, pa.ArrowInvalid) as error:
+        raise InputError(f'{path} cannot be split into cells ({error}). Look for a " that is never closed.') from None
+    return _with_lines(path, grid, records.content, 1 + bool(declared), layout)

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from jgprior.data import dates, meanings
 from jgprior.data.cells import match_names, tidy
-from jgprior.data.columns import MAX_NUMBER
+from jgprior.data.columns import too_large
 from jgprior.data.dataset import Format, columns_of
 from jgprior.data.encoding import Column
 from jgprior.data.spellings import as_text
@@ -103,10 +103,8 @@ def to_pandas(given: Any) -> Any:
 
 def check_finite(features: pd.DataFrame) -> None:
     for name, values in columns_of(features).items():
-        if isinstance(values, np.ndarray) and (huge := np.abs(values) > MAX_NUMBER).any():
-            raise InputError(
-                f"Column {name!r} is infinite or too large in row {huge.argmax()}. Correct it, or use NaN."
-            )
+        if isinstance(values, np.ndarray) and (row := too_large(values)) is not None:
+            raise InputError(f"Column {name!r} is infinite or too large in row {row}. Correct it, or use NaN.")
 
 
 def usable(frame: pd.DataFrame, declared: set[str], judges: Any) -> tuple[pd.DataFrame, pd.DataFrame, list[str]]:

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from jgprior.data.cells import (
     SAMPLE_ROWS,
@@ -124,6 +123,7 @@ def locate(path: Path, grid: Grid, layout: Layout, wanted: Wanted, notes: list[s
         )
         header, last = list(map(tidy, sample[start - 1])), places[start - 1]
         if start > 1:
+            grid = grid.as_text()  # its names may be numbers
             notes.append(f"{path.name}: the column names are in row {lines[start - 1]}; the rows above were skipped.")
         if grid.delimiter not in (None, ",") and _has_row_names(header, sample[start:]):
             header = ["", *header]
@@ -135,7 +135,8 @@ def locate(path: Path, grid: Grid, layout: Layout, wanted: Wanted, notes: list[s
         units, last, start = tuple(map(tidy, sample[start])), places[start], start + 1
     # An empty line is no row; a row of empty cells is one to predict for.
     body = (np.arange(total) > last) & ~(empty & ((grid.widths < min(width, 2)) | (wanted.units is None)))
-    is_header = [rf"^[\s\x{{feff}}]*\Q{name}\E\s*$" if "\\" not in name else "" for name in header]
+    literals = [name.replace("\\", r"\E\\\Q") for name in header]
+    is_header = [rf"^[\s\x{{feff}}]*\Q{name}\E\s*$" for name in literals]
     repeats = _all_rows(grid.columns, body & (width > 1), is_header)
     skipped = repeats | _remarks(grid, body, sample[start:], wanted.units is None)
     if skipped.any():
@@ -146,10 +147,11 @@ def locate(path: Path, grid: Grid, layout: Layout, wanted: Wanted, notes: list[s
         notes.append(f"Warning: {(body & empty).sum()} row(s) are empty, from line {grid.lines[body & empty][0]} on.")
     _check_widths(path, grid, body & ~empty, header)
     check_size(path, int(body.sum()), len(header))
-    named = [
-        (name or f"Unnamed: {place}", array)
-        for place, (name, array) in enumerate(zip(header, (kept_rows(c, body) for c in grid.columns), strict=False))
-        if name or pc.any(pc.match_substring_regex(array, r"\S")).as_py()
-    ]
-    names, arrays = map(list, zip(*named, strict=True))
-    return Cells(path, names, arrays, grid.lines[body], notes, grid.delimiter, units=units)
+    arrays = [kept_rows(column, body) for column in grid.columns[: len(header)]]
+    used = [place for place, array in enumerate(arrays) if header[place] or not matches(array, r"^\s*$").all()]
+    names = [header[place] or f"Unnamed: {place}" for place in used]
+    cells = Cells(path, names, [arrays[place] for place in used], grid.lines[body], notes, grid.delimiter, units=units)
+    if grid.spelling is None:
+        return cells
+    whole, every_line = grid.spelling.whole, grid.lines
+    return cells._replace(spell=lambda place, lines: whole()[used[place]].take(np.searchsorted(every_line, lines)))

@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jgprior.data.cells import Cells, matches
+from jgprior.data.cells import Cells, is_numbers, matches
 from jgprior.data.numbers import MISSING_NUMBERS, Survey, plain_numbers
 
 _SUMS = r"(sub-?)?(totals?|totale|totaal|totalt|sum|suma|somme|summe|gesamt|all|overall)"
@@ -22,6 +22,8 @@ def _labels(cells: Cells) -> np.ndarray:
 
 
 def _numbers(array: pa.ChunkedArray) -> np.ndarray:
+    if is_numbers(array):
+        return array.to_numpy()
     if (plain := plain_numbers(array)) is not None:
         return plain
     found = Survey.of(array, MISSING_NUMBERS)
@@ -44,10 +46,10 @@ def _agrees(values: np.ndarray, marked: np.ndarray, is_mean: np.ndarray) -> np.n
 
 def find_totals(cells: Cells) -> tuple[np.ndarray, np.ndarray]:
     """The rows that are totals, and those that are only named like one."""
-    labels, last = _labels(cells), [array[-1].as_py().strip() for array in cells.arrays]
+    labels, ends_blank = _labels(cells), matches(cells.arrays[0][-1:], r"^[\s\pZ]*$")
     named = labels != ""
     # A last row with an empty first cell may be a total without a name.
-    marked = named | ((np.arange(len(named)) == len(named) - 1) & (not last[0]) & (len(named) > 3))
+    marked = named | ((np.arange(len(named)) == len(named) - 1) & ends_blank & (len(named) > 3))
     if not marked.any():
         return marked, marked
     is_mean = matches(pa.array(labels[marked], pa.string()), _MEANS)

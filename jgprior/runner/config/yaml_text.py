@@ -8,7 +8,7 @@ from ruamel.yaml import YAML
 from ruamel.yaml.constructor import DuplicateKeyError
 from ruamel.yaml.error import YAMLError
 
-from jgprior.data.text import read_text
+from jgprior.data.text import read_utf8
 from jgprior.errors import InputError
 
 MAX_BYTES = 2**20
@@ -46,7 +46,7 @@ def _plain(value: Any, name: str, depth: int, budget: list[int]) -> Any:
 def read(path: Path) -> Any:
     if path.stat().st_size > MAX_BYTES:
         raise InputError(f"{path} is larger than the limit of 1 MiB for a config. Is it a config?")
-    return parse(read_text(path)[0].replace("\xa0", " "), str(path))
+    return parse(read_utf8(path)[0].decode().replace("\xa0", " "), str(path))
 
 
 def dump(value: Any) -> str:
