@@ -1,5 +1,7 @@
 """The command line: arguments in, runner called, errors out. Exit status: 0 done, 2 bad input, 1 a run failed."""
 
+import atexit
+import gc
 import io
 import sys
 from pathlib import Path
@@ -9,6 +11,8 @@ import typer
 
 from jgprior import _defaults as defaults
 from jgprior.errors import FitError, InputError
+
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 app = typer.Typer(
     help="Priors that make Bayesian models generalize.",
@@ -341,6 +345,9 @@ def check() -> None:
 def main(arguments: list[str] | None = None) -> None:
     from jgprior.runner.execution.stopping import Interrupted
 
+    # Imports and tracing make millions of objects and little garbage; at exit there is no need to look for any.
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    atexit.register(gc.freeze)
     # A config may name a module in the working directory, as `python -m` would find it.
     sys.path.append(str(Path.cwd()))
     for stream in (sys.stdout, sys.stderr):  # a locale may have no π

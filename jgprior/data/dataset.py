@@ -108,8 +108,8 @@ class Dataset:
 
 
 def columns_of(frame: pd.DataFrame) -> dict[str, Any]:
-    if frame.size < 1_000_000 and (frame.dtypes == np.float64).all():
-        return dict(zip(frame.columns, frame.to_numpy().T, strict=True))
+    if frame.size < 1_000_000 and set(frame.dtypes.tolist()) <= {np.dtype(float)}:
+        return dict(zip(frame.columns.tolist(), frame.to_numpy().T, strict=True))
     return {str(name): as_array(values) for name, values in frame.items()}
 
 

@@ -23,8 +23,6 @@ _LINE_END = r"\r\n|\r|\n"
 
 def _find_delimiter(lines: list[str], expected: Sequence[str]) -> str:
     """The library chooses among the separators that leave the most expected columns whole."""
-    import clevercsv
-
     wanted, lines = set(map(loosely, expected)), [line for line in lines if line.strip()]
     found = lambda cells: len(wanted & {loosely(cell.strip(' "')) for cell in cells}) * (len(cells) > 1)
     hits = {each: max((found(line.split(each)) for line in lines[:50]), default=0) for each in _DELIMITERS + " "}
@@ -36,6 +34,8 @@ def _find_delimiter(lines: list[str], expected: Sequence[str]) -> str:
         return " " if is_regular and len(_words(lines[-1])) > 1 else ";"
     if len(allowed) == 1:
         return allowed[0]
+    import clevercsv
+
     sample = "\n".join(lines[: max(3, _SNIFFED_CHARACTERS // max(map(len, lines)))])
     dialect = clevercsv.Detector().detect(sample, delimiters=allowed)
     return dialect.delimiter if dialect and dialect.delimiter in allowed else allowed[0]

@@ -16,7 +16,7 @@ from jgprior.errors import InputError, suggest
 
 
 def as_categories(values: pd.Series) -> pd.Series:
-    values = values.astype("category")
+    values = values if isinstance(values.dtype, pd.CategoricalDtype) else values.astype("category")
     names = [tidy(as_text(value)) for value in values.cat.categories]
     if len(set(names)) == len(names):
         return values.cat.rename_categories(names)

@@ -113,7 +113,7 @@ class _Estimator(BaseEstimator):
 
     def _adopt_fit(self, fitted: Fitted, of_table: About, notes: Sequence[str]) -> Self:
         about = fitted.about.named_as(of_table).but(from_frame=of_table.from_frame, advice=tuple(notes))
-        return self._adopt(fitted.but(about=about), speak=True)
+        return self._adopt(fitted.with_results(about=about), speak=True)
 
     def _adopt(self, fitted: Fitted, *, speak: bool = False) -> Self:
         self.fitted_, self.warnings_, self.notes_ = fitted, list(fitted.warnings), list(fitted.about.advice)

@@ -60,15 +60,19 @@ class Site(NamedTuple):
         return cls(precision, precision @ theta - gradient)
 
 
+def _own_at_zero(likelihood: Likelihood) -> dict[str, Any]:
+    return type(likelihood).parameters(likelihood)  # Equinox takes 0.1 ms to bind a method
+
+
 def count_own(likelihood: Likelihood) -> tuple[int, int]:
     """The outputs of a row, and the likelihood's own parameters."""
-    return math.prod(likelihood.output_shape), sum(value.size for value in likelihood.parameters().values())
+    return math.prod(likelihood.output_shape), sum(value.size for value in _own_at_zero(likelihood).values())
 
 
 def own_parameters(likelihood: Likelihood, flat: Any) -> dict[str, Any]:
     """By name, from the last axis."""
     by_name, start = {}, 0
-    for name, like in sorted(likelihood.parameters().items()):
+    for name, like in sorted(_own_at_zero(likelihood).items()):
         by_name[name] = flat[..., start : start + like.size].reshape((*flat.shape[:-1], *like.shape))
         start += like.size
     return by_name
@@ -77,7 +81,7 @@ def own_parameters(likelihood: Likelihood, flat: Any) -> dict[str, Any]:
 def linear_like(likelihood: Likelihood, num_inputs: int) -> dict[str, np.ndarray]:
     """`Linear.init`, without JAX."""
     shape = likelihood.output_shape
-    return {"bias": np.zeros(shape), **likelihood.parameters(), "weight": np.zeros((num_inputs, *shape))}
+    return {"bias": np.zeros(shape), **_own_at_zero(likelihood), "weight": np.zeros((num_inputs, *shape))}
 
 
 def coefficient_places(likelihood: Likelihood, size: int) -> np.ndarray:

@@ -1,5 +1,6 @@
 """The predictive distribution of some rows, as a finite mixture of one likelihood."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -205,6 +206,7 @@ def quantile(found: Predictive, level: Any) -> Float[Any, "rows"]:
     return np.where(np.isnan(mean), np.nan, high)
 
 
+@functools.lru_cache(32)
 def even_normals(count: int, size: int) -> np.ndarray:
     """Points whose every column holds the same evenly spread normal quantiles, in pairs of opposite sign."""
     half = special().ndtri((np.arange(count // 2) + 0.5) / count)
@@ -212,7 +214,9 @@ def even_normals(count: int, size: int) -> np.ndarray:
     points = rng.permuted(np.tile(half / np.sqrt(np.mean(half**2)), (size, 1)), axis=1).T * rng.choice(
         [-1, 1], (len(half), size)
     )
-    return np.concatenate([points, -points])
+    points = np.concatenate([points, -points])
+    points.flags.writeable = False  # callers share it
+    return points
 
 
 class Atoms(NamedTuple):

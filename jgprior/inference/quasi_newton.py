@@ -55,6 +55,7 @@ def _updated(inverse: Matrix, move: Vector, change: Vector) -> Matrix:
 
 def bfgs(slope: Callable[[Vector], Any], z: Vector, inverse: Matrix, max_steps: Any, tolerance: float) -> Minimum:
     """`slope(z)` gives the value, the gradient, and any extras. From a good `inverse`, it takes a few steps."""
+    slope = jax.jit(slope)  # it is used twice, and traced once
 
     def step(search: _Search) -> _Search:
         move = -search.step_size * search.inverse @ search.gradient

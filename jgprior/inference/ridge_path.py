@@ -33,6 +33,14 @@ class RidgePath(NamedTuple):
     """Of the rows' loss, at the best strength's fit."""
 
 
+def by_likelihood(total_losses: Any) -> Any:
+    """The indices of 100 candidates, repeated in proportion to their likelihood. It serves NumPy and JAX."""
+    xp = total_losses.__array_namespace__()
+    totals = xp.nan_to_num(total_losses, nan=np.inf)
+    shares = xp.cumsum(xp.exp(totals.min() - totals))
+    return xp.searchsorted(shares / shares[-1], (xp.arange(100) + 0.5) / 100)
+
+
 def _fits(design: Design, base: Scalar, added: Vector, starts: Any, hessian: Any, max_steps: Any) -> Minimum:
     """At one strength: without each fold, and with all. The extra is the loss of the fold that was left out."""
     fold_sizes = design.blocks.weights.sum((0, 1))

@@ -24,6 +24,7 @@ from jgprior.inference.map import MAP, Newton, suited
 from jgprior.inference.method import Checked, strongly_typed
 from jgprior.inference.posterior import Posterior
 from jgprior.inference.quasi_newton import bfgs
+from jgprior.inference.ridge_path import by_likelihood
 from jgprior.models.references import PERTURBED, TAUGHT, origin
 from jgprior.priors import Prior, Tilted
 from jgprior.priors.tilted import has_kinks, is_proper
@@ -31,14 +32,6 @@ from jgprior.regularizers import JensenGap
 
 _TOLERANCE = 1e-6
 _DEFAULT_STRENGTHS = (0.0, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0)
-
-
-def by_likelihood(total_losses: Any) -> Any:
-    """The indices of 100 candidates, repeated in proportion to their likelihood. It serves NumPy and JAX."""
-    xp = total_losses.__array_namespace__()
-    totals = xp.nan_to_num(total_losses, nan=np.inf)
-    shares = xp.cumsum(xp.exp(totals.min() - totals))
-    return xp.searchsorted(shares / shares[-1], (xp.arange(100) + 0.5) / 100)
 
 
 class CrossValidation(Checked):

@@ -68,7 +68,7 @@ def curved_column(encoding: Encoding, x: np.ndarray, residuals: np.ndarray) -> s
     if len(x) < LEAST_ROWS or not numbers:
         return None
     z = np.clip(x[:, [place for _, place in numbers]], -3, 3)
-    bends = [_without_line(shape, z) for shape in (z**2, np.abs(z), z**3)]
+    bends = [_without_line(shape, z) for shape in (z * z, np.abs(z), z * z * z)]
     names = [repr(name) for name, _ in numbers] * len(bends)
     if len(spans) <= _MAX_FOR_PAIRS:
         for (first, i), (second, j) in itertools.combinations(spans, 2):
@@ -76,8 +76,9 @@ def curved_column(encoding: Encoding, x: np.ndarray, residuals: np.ndarray) -> s
             names.append(f"{first.name!r} and {second.name!r} together")
     basis, centred = np.hstack(bends), np.clip(residuals - residuals.mean(), *np.array([-4, 4]) * residuals.std())
     # The standard error allows each row its own variance.
-    scores = (centred @ basis) ** 2 / (centred**2 @ basis**2 + 1e-9)
-    explained = (centred @ basis) ** 2 / (np.sum(basis**2, 0) * (centred @ centred) + 1e-9)
+    along, squares = (centred @ basis) ** 2, basis**2
+    scores = along / (centred**2 @ squares + 1e-9)
+    explained = along / (squares.sum(0) * (centred @ centred) + 1e-9)
     best = int(np.argmax(np.where(explained > 0.015, scores, 0)))
     return names[best] if explained[best] > 0.015 and scores[best] > 10 + 2 * np.log(len(names)) else None
 

@@ -1,6 +1,5 @@
 """From a table to a fitted model, under the default prior, a wide one, or one that was carried."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -115,7 +114,7 @@ def described(
         about = about.but(doubts=doubts(found.encoding, found.likelihood, found.coefficients()))
     is_numeric = data.target.dtype.kind == "f"
     odd = list(oddities.in_training(data, found.encoding, is_numeric, known)) if len(data) else []
-    return dataclasses.replace(found, about=about, warnings=(*found.warnings, *odd))
+    return found.with_results(about=about, warnings=(*found.warnings, *odd))
 
 
 def check_against_prior(
@@ -228,7 +227,7 @@ def fit_table(
         time=blank.about.time,
         origins=origins,
     )
-    fitted = dataclasses.replace(solved.fitted, about=about, warnings=tuple(warnings))
+    fitted = solved.fitted.with_results(about=about, warnings=tuple(warnings))
     words = original.description if original else PRIOR_WORDS[kind]
     fitted = described(fitted, data, words, solved.method, known=original.encoding if original else None)
     metrics = {} if solved.chosen_strength is None else {"chosen_strength": solved.chosen_strength}

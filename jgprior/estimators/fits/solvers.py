@@ -26,7 +26,7 @@ from jgprior.estimators.results.carried import CarriedPrior
 from jgprior.estimators.results.fitted import Fitted, named_draws
 from jgprior.grouped.series_update import update
 from jgprior.inference.linear import Design, LinearRows, Site, count_own, linear_like
-from jgprior.inference.ridge_path import ridge_path
+from jgprior.inference.ridge_path import by_likelihood, ridge_path
 from jgprior.inference.updating import Update, centred_prior
 from jgprior.models.likelihoods import Likelihood
 from jgprior.priors.features import Member
@@ -131,8 +131,6 @@ def _by_method(task: Task) -> Solved:
 
 def _averaged_modes(task: Task) -> Solved:
     """On separable rows, that beats any one Gaussian."""
-    from jgprior.inference.selection import by_likelihood
-
     likelihood, rows, lam = task.blank.likelihood, task.rows, task.lam
     like = linear_like(likelihood, rows.x.shape[1])
     outputs = count_own(likelihood)[0]

@@ -63,7 +63,7 @@ def as_frame(
     options = {"ensure_all_finite": "allow-nan", "ensure_min_samples": int(not allow_empty), "input_name": "X"}
     array = check_array(X, dtype=None, **options)
     try:
-        array = check_array(array.astype(float, copy=False), **options)
+        array = array if array.dtype == float else check_array(array.astype(float), **options)
     except ValueError:
         if array.dtype.kind not in "OUS":
             raise
@@ -206,9 +206,10 @@ def training_data(
     column = None if role is None else as_numbers(frame[label].reset_index(drop=True)).rename(tidy(str(label)))
     frame = frame if role is None else frame.drop(columns=label)
     if known.classes is not None if known else levels is not None or _has_classes(labels, likelihood, role):
-        kinds, target = labels.astype("category").cat.categories, frames.as_categories(labels)
+        labels = labels.astype("category")
+        target = frames.as_categories(labels)
         target = target if target.cat.ordered else target.cat.remove_unused_categories()
-        seen = dict(zip(frames.as_categories(pd.Series(kinds)), map(_plain, kinds), strict=True))
+        seen = {tidy(as_text(kind)): _plain(kind) for kind in labels.cat.categories}
         naming = naming.but(classes=labelled(levels) | seen)
     else:
         target = as_numbers(labels)

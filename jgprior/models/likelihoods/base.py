@@ -143,13 +143,15 @@ def is_positive(values: Any) -> Any:
 
 
 @jax.custom_jvp
+@jax.jit  # so that its many steps are traced once
 def softplus(z: Outputs) -> Outputs:
     """ln(1 + eᶻ). It is most of the cost of logistic regression, and XLA's `log1p` is slow on a CPU."""
     tail = jnp.exp(-jnp.abs(z))
     ratio = tail / (2 + tail)  # at most 1/3, and ln(1 + tail) = 2·artanh(ratio)
     series: Any = 0
+    square = ratio**2
     for power in range(31 if z.dtype == jnp.float64 else 13, 0, -2):
-        series = series * ratio**2 + 2 / power
+        series = series * square + 2 / power
     return jnp.maximum(z, 0) + series * ratio
 
 

@@ -23,7 +23,7 @@ def configure(run: Run, *, for_tables: bool = False) -> str:
     if run.compilation_cache and not jax.config.values["jax_compilation_cache_dir"]:
         cache.tidy(folder := cache_folder() / "compiled")
         jax.config.update("jax_compilation_cache_dir", str(folder))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
     if run.device == "cpu":
         jax.config.update("jax_platforms", "cpu")
     if run.device not in ("auto", found := jax.default_backend()):
