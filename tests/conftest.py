@@ -6,11 +6,11 @@ from pathlib import Path
 import jax
 import jax.experimental.compilation_cache.compilation_cache
 import pytest
+import shapes
 from hypothesis import settings
-from jaxtyping import install_import_hook
 
 LAYERS = "_core", "regularizers", "models", "priors", "inference", "bounds", "certificates", "grouped", "learning"
-install_import_hook([f"jgprior.{layer}" for layer in LAYERS], "shapes.checked")
+shapes.check_in([f"jgprior.{layer}" for layer in LAYERS])
 
 from jgprior import _catalog as catalog
 from jgprior._core.compiling import CPU_OPTIONS
@@ -21,8 +21,9 @@ from jgprior.runner.recipes import sources
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # workers share any GPU
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # each worker has one core, and idle threads spin
+AS_USERS = os.environ.get("XLA_FLAGS") == ""  # `XLA_FLAGS= pytest` compiles as users do
 if CPU_OPTIONS:
-    # This version's older code generator compiles in half the time. `XLA_FLAGS= pytest` uses the default one.
+    # This version's older code generator compiles in half the time.
     flags = CPU_OPTIONS | {"xla_cpu_parallel_codegen_split_count": 1}
     os.environ.setdefault("XLA_FLAGS", " ".join(f"--{name}={str(value).lower()}" for name, value in flags.items()))
 gc.set_threshold(100_000)  # tracing makes many short-lived objects
@@ -41,8 +42,8 @@ def shared_compilations(tmp_path_factory):
 
 
 def set_optimiser(node):
-    """Tests marked `quick_compile` check logic, not rounding, and would spend their time in XLA's optimiser."""
-    is_quick = bool((mark := node.get_closest_marker("quick_compile")) and mark.kwargs.get("enabled", True))
+    """Most tests would spend their time in XLA's optimiser. Those marked `optimised` would run too long without."""
+    is_quick = not (AS_USERS or node.get_closest_marker("optimised"))
     jax.config.update("jax_disable_most_optimizations", is_quick)
     os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(is_quick)  # for subprocesses
 

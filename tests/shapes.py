@@ -1,10 +1,15 @@
-"""A type checker for jaxtyping's import hook that checks shapes alone: much of the code takes NumPy and JAX alike."""
+"""Shapes are checked through jaxtyping's import hook, and only shapes: much of the code takes NumPy and JAX alike."""
 
 import functools
 import inspect
 from typing import Any
 
-from jaxtyping import AbstractArray, Shaped
+import jaxtyping
+from jaxtyping import AbstractArray, Shaped, jaxtyped
+
+
+def is_array(annotation):
+    return inspect.isclass(annotation) and issubclass(annotation, AbstractArray)
 
 
 def checked(function):
@@ -13,7 +18,7 @@ def checked(function):
     shapes = {
         name: Shaped[Any, annotation.dim_str]
         for name, annotation in (annotations | {"return": signature.return_annotation}).items()
-        if inspect.isclass(annotation) and issubclass(annotation, AbstractArray)
+        if is_array(annotation)
     }
 
     @functools.wraps(function)
@@ -27,3 +32,18 @@ def checked(function):
         return result
 
     return wrapped if shapes else function
+
+
+def only_with_shapes(*, typechecker):
+    """The hook would wrap every function, which makes a small fit a fifth slower."""
+
+    def decorate(defined):
+        has_shapes = inspect.isclass(defined) or any(map(is_array, defined.__annotations__.values()))
+        return jaxtyped(defined, typechecker=typechecker) if has_shapes else defined
+
+    return decorate
+
+
+def check_in(packages):
+    jaxtyping.install_import_hook(packages, "shapes.checked")
+    jaxtyping.jaxtyped = only_with_shapes

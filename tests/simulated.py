@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+import pytest
 from scipy import special, stats
 
 from jgprior import estimators
@@ -80,6 +81,12 @@ FAMILIES = {
     "gamma": Family("gamma"),
     "ordinal": Family("ordinal"),
 }
+
+
+def pairings(names, *in_ci):
+    """Every likelihood is tested by itself, and CI pairs each with at least one kind of grouped model."""
+    assert set(in_ci) <= set(names)
+    return [pytest.param(name, marks=[pytest.mark.exhaustive] * (name not in in_ci)) for name in names]
 
 
 def patients(seed, n, shift=0.0):

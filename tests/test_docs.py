@@ -12,8 +12,6 @@ from simulated import printed_table
 from jgprior.runner import config
 from jgprior.runner.config import yaml_text
 
-pytestmark = pytest.mark.quick_compile
-
 ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 
@@ -49,7 +47,15 @@ def test_configs_are_valid_and_links_lead_somewhere(name, cli):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("name", ["tables.md", "groups.md", "all-groups.md", "over-time.md", "bounds.md"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        *(pytest.param(name, marks=pytest.mark.main_job) for name in ("tables.md", "groups.md")),
+        "all-groups.md",
+        "over-time.md",
+        "bounds.md",
+    ],
+)
 def test_the_commands_for_a_table(cli, name):
     rng = np.random.default_rng(0)
     x = pd.DataFrame({"x": rng.normal(size=200).round(3)})

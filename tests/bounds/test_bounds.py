@@ -11,8 +11,6 @@ import jgprior as jg
 from jgprior import bounds
 from jgprior.models.simulators import Draw
 
-pytestmark = pytest.mark.quick_compile
-
 
 @pytest.mark.parametrize("lam", [0.3, 2.0])
 @pytest.mark.parametrize("strength", [0, 2, N], ids=["base", "weak tilt", "π_J"])
@@ -143,6 +141,7 @@ def test_the_variational_form_is_tight_at_the_posterior(key):
     )
 
 
+@pytest.mark.long
 def test_the_variational_form_of_a_jensen_gap_prior_lies_above_the_annealed_bound(key):
     simulator, base = jg.models.logistic_simulator(key, [1.5, -1.0], support=64), jg.priors.Normal(jnp.zeros(2), 1.0)
     posterior = jg.Posterior.with_jensen_gap(logistic_loss, base, simulator.sample(key, 50), simulator, 0.5)

@@ -8,8 +8,6 @@ from scipy import optimize, special, stats
 import jgprior as jg
 from jgprior.certificates.certification import split_for_certificate
 
-pytestmark = pytest.mark.quick_compile
-
 MODEL, DATA = jg.models.Logistic(2), logistic_rows(0, 1000, (3, -2))
 flat = lambda tree: np.float64(jax.flatten_util.ravel_pytree(tree)[0])
 

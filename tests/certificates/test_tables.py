@@ -15,7 +15,7 @@ from simulated import patients, printed_table
 import jgprior as jg
 from jgprior import estimators
 
-pytestmark = [pytest.mark.quick_compile, pytest.mark.filterwarnings("ignore::jgprior.errors.FitNote")]
+pytestmark = pytest.mark.filterwarnings("ignore::jgprior.errors.FitNote")
 FIT = "fit", "t.csv", "--target=y", "--certify", "certify.base_scale=3"
 
 
@@ -28,6 +28,7 @@ def save_patients(n=300):
     x.assign(y=y).to_csv("t.csv", index=False)
 
 
+@pytest.mark.long
 def test_repeated_subjects_are_the_unit_or_refused(cli):
     rng, subject = np.random.default_rng(0), np.arange(60).repeat(10)
     frame = pd.DataFrame(rng.normal(size=(60, 70))[subject] + rng.normal(0, 0.01, (600, 70))).round(3)
@@ -77,6 +78,7 @@ def test_a_grid_over_the_same_rows_is_paid_for(cli, grid):
     assert [record["details"]["certificate"]["choices"] for record in jg.load_run("out").records.values()] == [2, 2]
 
 
+@pytest.mark.long
 def test_words(cli, key):
     save_patients()
     message = cli(*FIT, "--out=reused", "certify.reuse_rows=true").err
@@ -85,6 +87,7 @@ def test_words(cli, key):
     assert "probability 0.99999," in " ".join(cli(*FIT, "--out=sure", "delta=1e-5").err.split())
 
 
+@pytest.mark.long
 def test_a_trained_network_is_certified_on_other_rows_only(key):
     seen, new = logistic_rows(0, 200), logistic_rows(1, 500)
     model = jg.models.wrap(lambda weight, x: x @ weight, np.float32([1.5, -1]), trained_on=seen)

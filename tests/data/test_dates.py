@@ -12,7 +12,7 @@ import jgprior as jg
 from jgprior import estimators
 from jgprior.data.cells import Layout
 
-pytestmark = [pytest.mark.quick_compile, pytest.mark.filterwarnings("ignore::jgprior.errors.FitNote")]
+pytestmark = pytest.mark.filterwarnings("ignore::jgprior.errors.FitNote")
 DATES = pd.Series(pd.date_range("2023-01-06", periods=40, freq="9D"), name="day")
 DAYS = (DATES - pd.Timestamp("1970-01-01")).dt.days.to_numpy(float)
 SALES = 5 + 0.1 * (DAYS - DAYS[0]) + np.random.default_rng(0).normal(0, 0.5, 40)

@@ -15,7 +15,7 @@ import jgprior as jg
 from jgprior import estimators
 from jgprior.data.tables import read_new_rows
 
-pytestmark = [pytest.mark.quick_compile, pytest.mark.filterwarnings("ignore::jgprior.errors.FitNote")]
+pytestmark = pytest.mark.filterwarnings("ignore::jgprior.errors.FitNote")
 
 RNG = np.random.default_rng(0)
 N = 36

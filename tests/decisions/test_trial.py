@@ -14,7 +14,7 @@ from jgprior.decisions import TwoArmTrial
 from jgprior.estimators import Regressor, learn_prior
 from jgprior.estimators.results.worth import elir
 
-pytestmark = [pytest.mark.quick_compile, pytest.mark.filterwarnings("ignore::jgprior.errors.FitNote")]
+pytestmark = pytest.mark.filterwarnings("ignore::jgprior.errors.FitNote")
 LEVELS = (np.arange(4000) + 0.5) / 4000
 PLACEBO = pd.DataFrame({"n": [107, 44, 51, 39, 139, 20, 78, 35], "events": [23, 12, 19, 9, 39, 6, 9, 10]})
 

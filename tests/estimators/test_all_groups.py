@@ -8,7 +8,7 @@ import pandas as pd
 import polars
 import pytest
 from scipy import special, stats
-from simulated import FAMILIES
+from simulated import FAMILIES, pairings
 from sklearn.base import clone
 from sklearn.compose import make_column_transformer
 from sklearn.model_selection import GroupKFold, cross_val_score
@@ -20,7 +20,7 @@ from jgprior import estimators
 from jgprior.estimators import GroupedClassifier, GroupedRegressor, Regressor
 from jgprior.grouped import posterior
 
-pytestmark = [pytest.mark.quick_compile, pytest.mark.filterwarnings("ignore::jgprior.errors.FitNote")]
+pytestmark = pytest.mark.filterwarnings("ignore::jgprior.errors.FitNote")
 
 
 def sites(seed, count=12, size=8, first=0, shift=0.0):
@@ -173,7 +173,8 @@ def agree(grouped, alone, x, y):
     assert grouped.losses(x, y).mean() == pytest.approx(alone.losses(x, y).mean(), abs=0.03)
 
 
-@pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.long] * (n != "poisson")) for n in FAMILIES])
+@pytest.mark.long
+@pytest.mark.parametrize("name", pairings(FAMILIES, "poisson", "negative_binomial", "lognormal", "gamma"))
 def test_every_likelihood_beats_pooling_and_agrees_with_its_prior(name, tmp_path):
     family, rng = FAMILIES[name], np.random.default_rng(0)
     x, y, truth = family.groups(rng, 31, 60)
@@ -203,7 +204,7 @@ def test_every_likelihood_beats_pooling_and_agrees_with_its_prior(name, tmp_path
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("likelihood", ["normal", "student_t"])
+@pytest.mark.parametrize("likelihood", pairings(["normal", "student_t"], "student_t"))
 def test_a_flexible_model_bends_and_agrees_with_its_prior(likelihood, tmp_path):
     rng = np.random.default_rng(0)
     x = pd.DataFrame({"site": np.arange(41).repeat(30), "dose": rng.uniform(-2, 2, 1230)})

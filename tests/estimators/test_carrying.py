@@ -8,12 +8,12 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy import special
-from simulated import FAMILIES, printed_table
+from simulated import FAMILIES, pairings, printed_table
 
 import jgprior as jg
 from jgprior import estimators
 
-pytestmark = [pytest.mark.quick_compile, pytest.mark.filterwarnings("ignore::jgprior.errors.FitNote")]
+pytestmark = pytest.mark.filterwarnings("ignore::jgprior.errors.FitNote")
 KINDS = Path(__file__).parents[1] / "samples/kinds_2"
 NORMAL, POISSON = FAMILIES["normal"], FAMILIES["poisson"]
 
@@ -31,6 +31,7 @@ def prior_for(family):
     return estimators.learn_prior(pd.concat(x), np.concatenate(y), np.arange(60).repeat(16), **family.keywords)
 
 
+@pytest.mark.long
 def test_a_fit_predicts_with_its_own_exposure_column(cli):
     (prior := prior_for(POISSON)).save("p.npz")
     x, y = steep(POISSON, np.random.default_rng(1), 8)
@@ -189,7 +190,7 @@ def test_one_or_two_rows_fit_under_every_kind_of_prior(cli, path):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", pairings(FAMILIES, "known errors", "weibull", "ordinal"))
 def test_one_or_two_rows_fit_under_every_likelihood(cli, name):
     family = FAMILIES[name]
     x, y, _ = family.table(np.random.default_rng(0), 60)

@@ -15,7 +15,7 @@ from experiments.benchmarks.curve_models import CASES, first_order, logistic
 from jgprior import estimators
 from jgprior.estimators import GroupedClassifier, GroupedRegressor, Regressor, learn_prior
 
-pytestmark = [pytest.mark.quick_compile, pytest.mark.filterwarnings("ignore::jgprior.errors.FitNote")]
+pytestmark = pytest.mark.filterwarnings("ignore::jgprior.errors.FitNote")
 THEOPH, START = CASES["Theoph"].table(), {"lKe": -2.0, "lKa": 0.3, "lCl": -4.0}
 X, Y = THEOPH[["Subject", "Dose", "Time"]], THEOPH.conc
 

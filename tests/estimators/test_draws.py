@@ -8,7 +8,7 @@ from scipy import special
 import jgprior as jg
 from jgprior import estimators
 
-pytestmark = [pytest.mark.quick_compile, pytest.mark.filterwarnings("ignore::jgprior.errors.FitWarning")]
+pytestmark = pytest.mark.filterwarnings("ignore::jgprior.errors.FitWarning")
 PATIENTS = pd.DataFrame({"patients": [24]})
 
 

@@ -14,7 +14,7 @@ import jgprior as jg
 from experiments.benchmarks.few_groups import sites_beside_rows
 from jgprior import estimators
 
-pytestmark = [pytest.mark.quick_compile, pytest.mark.filterwarnings("ignore::jgprior.errors.FitNote")]
+pytestmark = pytest.mark.filterwarnings("ignore::jgprior.errors.FitNote")
 TRIALS = pd.DataFrame({"n": [107, 44, 51, 39, 139, 20, 78, 35], "events": [23, 12, 19, 9, 39, 6, 9, 10]})
 
 
@@ -72,6 +72,7 @@ def test_fitted_sites_teach_what_their_rows_do(cli):
     np.testing.assert_allclose(found.sd, pooled.sd, rtol=0.1)
 
 
+@pytest.mark.long
 def test_steep_slopes_do_not_widen_the_intercept_that_fitted_sites_teach():
     summaries = sites_beside_rows()
     np.testing.assert_allclose(summaries["fitted sites"].sd, summaries["their rows"].sd, rtol=0.1)

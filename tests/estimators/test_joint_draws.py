@@ -10,7 +10,7 @@ from simulated import kernel, visits
 import jgprior as jg
 from jgprior.estimators import Classifier, GroupedClassifier, GroupedRegressor, Regressor, learn_prior
 
-pytestmark = [pytest.mark.quick_compile, pytest.mark.filterwarnings("ignore::jgprior.errors.FitNote")]
+pytestmark = pytest.mark.filterwarnings("ignore::jgprior.errors.FitNote")
 COUNT = 20_000
 
 
@@ -67,6 +67,7 @@ def test_groups_are_drawn_together_as_a_dense_gaussian_has_them(by):
     np.testing.assert_allclose(model.sample(COUNT, 0).std(), model.summary().sd, rtol=0.03)
 
 
+@pytest.mark.long
 def test_a_process_is_drawn_along_its_whole_path():
     x, wander = visits(0, 30, 16)
     y = 0.1 * x.t + wander + np.random.default_rng(1).normal(0, 0.3, len(x))
@@ -130,6 +131,7 @@ def test_flexible_and_warped_models_and_their_doubt_beyond_the_range():
     assert list(model.sample(5)) == list(model.summary().index)
 
 
+@pytest.mark.long
 def test_a_curve_is_drawn_for_one_group_or_for_all():
     x, _ = table()
     rng, curve = np.random.default_rng(0), lambda p, x: p["top"] * (1 - jnp.exp(-p["rate"] * x["t"]))
@@ -142,6 +144,7 @@ def test_a_curve_is_drawn_for_one_group_or_for_all():
     assert_like_its_predictions(Regressor(model.prior_).fit(x[:3][["t"]], y[:3]), new, 0.02)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("levels", [["yes", "no"], ["low", "mid", "high"]])
 def test_classes_come_as_probabilities_or_as_labels(levels):
     x, y = table()
@@ -166,6 +169,7 @@ def test_rows_with_one_unseen_category_share_its_doubt():
     assert_like_its_predictions(model, new)
 
 
+@pytest.mark.long
 def test_a_samplers_draws_are_used_and_mere_modes_are_refused():
     x, y = table()
     model = Regressor("wide", method=jg.inference.Laplace()).fit(x[["t"]], y)

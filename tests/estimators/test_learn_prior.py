@@ -17,7 +17,7 @@ from jgprior.learning import Episode, free_energy
 from jgprior.models import likelihoods
 from jgprior.priors.features import FeatureNetwork, FeaturePrior
 
-pytestmark = [pytest.mark.quick_compile, pytest.mark.filterwarnings("ignore::jgprior.errors.FitNote")]
+pytestmark = pytest.mark.filterwarnings("ignore::jgprior.errors.FitNote")
 NORMAL = FAMILIES["normal"]
 
 
@@ -55,6 +55,7 @@ def test_a_linear_prior_finds_the_groups_mean_and_spread(linear):
     assert drawn.age.mean() == pytest.approx(0.05, abs=0.005)
 
 
+@pytest.mark.long
 def test_a_flexible_prior_learns_a_curve_that_a_linear_one_points_to(flexible):
     plain = estimators.learn_prior(*waves(0, 60), "site", 5, tilt_weight=0)
     assert "flexible=True" in " ".join(plain.notes)

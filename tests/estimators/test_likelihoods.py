@@ -6,16 +6,17 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy import stats
-from simulated import FAMILIES, Family, printed_table, within_chance
+from simulated import FAMILIES, Family, pairings, printed_table, within_chance
 
 import jgprior as jg
 from jgprior import estimators
 from jgprior.inference import MAP, NUTS, SGMCMC, VI, Ensemble, Laplace, Newton, predictive
 from jgprior.models import likelihoods
 
-pytestmark = [pytest.mark.quick_compile, pytest.mark.filterwarnings("ignore::jgprior.errors.FitNote")]
+pytestmark = pytest.mark.filterwarnings("ignore::jgprior.errors.FitNote")
 ALL = FAMILIES | {"classes": Family("classes")}
 every = pytest.mark.parametrize("family", ALL.values(), ids=ALL)
+FLEXIBLE = {"flexible": True, "num_steps": 200}
 OWN = {
     "normal": {"log_scale": np.log(0.7)},
     "student_t": {"log_scale": np.log(0.7), "log_tail": np.log(0.5)},
@@ -25,6 +26,10 @@ OWN = {
     "gamma": {"log_scale": -np.log(3) / 2},
     "ordinal": {"log_gaps": np.log([1, 1.5])},
 }
+
+
+def with_options(count, options, cases):
+    return [pytest.param(*case.values, count, options, marks=case.marks) for case in cases]
 
 
 def as_model(family, n):
@@ -104,19 +109,21 @@ def test_a_value_out_of_range_is_refused_with_its_row(cli, name, column, value):
 
 @pytest.mark.long
 @every
-def test_intervals_cover_over_200_tables(family):
+@pytest.mark.parametrize("count", [30, pytest.param(200, marks=pytest.mark.exhaustive)])
+def test_intervals_cover(family, count):
     rng, held = np.random.default_rng(1), 0
-    for _ in range(200):
+    for _ in range(count):
         x, y, _ = family.table(rng, 150)
         found = family.estimator(prior="wide").fit(x, y).summary(0.9).loc["age"]
         held += found.lower < 0.05 < found.upper
-    assert within_chance(held, 200, 0.9)
+    assert within_chance(held, count, 0.9)
 
 
 @pytest.mark.long
 @pytest.mark.filterwarnings("ignore::jgprior.errors.FitWarning")
-@every
-def test_the_general_methods_and_both_tilts(family, key):
+@pytest.mark.parametrize("name", pairings(ALL, "weibull"))
+def test_the_general_methods_and_both_tilts(name, key):
+    family = ALL[name]
     model, rows, theta, losses = as_model(family, 300)
     base, flat = jg.priors.Normal(0.0, 3.0), lambda thetas: np.asarray(thetas["weight"]).reshape(-1, 2).mean(0)
     tilted = lambda tilt: jg.Posterior(model.loss, jg.priors.Tilted(base, tilt(model.loss, rows), 10), rows)
@@ -131,7 +138,7 @@ def test_the_general_methods_and_both_tilts(family, key):
         assert (abs(flat(mode) - theta["weight"]) < 4 * sd).all()
     # A method sees a likelihood only through its losses, so the families share them out. An ensemble fits by `MAP`.
     methods = VI(500), NUTS(200, 100, 1), SGMCMC(100, 400, num_chains=1), Ensemble(MAP(), 2)
-    for method in methods if family.likelihood == "weibull" else [methods[list(ALL.values()).index(family) % 4]]:
+    for method in methods if name == "weibull" else [methods[list(ALL).index(name) % 4]]:
         found = flat(method.fit(key, posterior, model.init()).draws(key, 400))
         assert (abs(found - flat(reference.theta)) < sd / 2).all(), method
 
@@ -141,9 +148,9 @@ def test_the_general_methods_and_both_tilts(family, key):
 @pytest.mark.parametrize(
     ("name", "count", "options"),
     [
-        *((name, 60, {}) for name in ALL),
-        *((name, 40, {"flexible": True, "num_steps": 200}) for name in ("known errors", "weibull", "ordinal")),
-        *((name, 8, {"num_draws": 400}) for name in ("student_t", "binomial")),
+        *with_options(60, {}, pairings(ALL, "normal", "binomial", "ordinal")),
+        *with_options(40, FLEXIBLE, pairings(["known errors", "weibull", "ordinal"], "known errors")),
+        *with_options(8, {"num_draws": 400}, pairings(["student_t", "binomial"], "student_t")),
     ],
 )
 def test_a_learned_prior_finds_the_population_and_ten_rows_improve_on_it(name, count, options):

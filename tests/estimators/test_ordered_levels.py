@@ -10,7 +10,7 @@ from sklearn.model_selection import cross_val_predict
 import jgprior as jg
 from jgprior import estimators
 
-pytestmark = [pytest.mark.quick_compile, pytest.mark.filterwarnings("ignore::jgprior.errors.FitNote")]
+pytestmark = pytest.mark.filterwarnings("ignore::jgprior.errors.FitNote")
 LEVELS = ["none", "low", "some", "high"]
 X, NUMBERS, _ = FAMILIES["ordinal"].table(np.random.default_rng(0), 200, 1.0, 0.15)
 WORDS = np.array(LEVELS)[NUMBERS - 1]
@@ -52,6 +52,7 @@ def test_levels_hold_inside_a_meta_estimator_that_numbers_the_labels():
     )
 
 
+@pytest.mark.long
 def test_a_saved_model_and_the_command_keep_the_levels_order(cli):
     (model := ordinal(levels=[*LEVELS, "extreme"]).fit(X, WORDS)).save("m.npz")
     X.to_csv("x.csv", index=False)

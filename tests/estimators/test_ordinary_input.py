@@ -16,7 +16,7 @@ from jgprior.data import spellings
 from jgprior.estimators.earlier.units import other_units
 from jgprior.estimators.fits import blas
 
-pytestmark = [pytest.mark.quick_compile, pytest.mark.filterwarnings("ignore::jgprior.errors.FitNote")]
+pytestmark = pytest.mark.filterwarnings("ignore::jgprior.errors.FitNote")
 NORMAL = FAMILIES["normal"]
 
 
@@ -24,6 +24,7 @@ def as_decimals(values, dtype):
     return pd.Series([None if np.isnan(value) else decimal.Decimal(f"{value:.2f}") for value in values], dtype=dtype)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("dtype", [pd.ArrowDtype(pa.decimal128(9, 2)), object])
 def test_decimals_are_numbers(dtype):
     x, y, _ = NORMAL.groups(np.random.default_rng(0), 30, 8)
@@ -65,6 +66,7 @@ def sites(change=lambda x, y: (x, y), count=4, n=60, seed=0):
     return [estimators.Regressor().fit(*table) for table in (*tables[:-1], change(*tables[-1]))]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("change", "name"),
     [
@@ -85,6 +87,7 @@ def test_sites_that_merely_differ_are_not():
         assert list(other_units([site.fitted_ for site in sites(older, 6, 12, seed)])) == []
 
 
+@pytest.mark.long
 def test_keywords_with_no_effect_are_named():
     fitted = sites()
     estimators.learn_prior(fitted, likelihood="normal", flexible=False)

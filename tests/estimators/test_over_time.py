@@ -6,13 +6,13 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy import signal, special, stats
-from simulated import CUTS, FAMILIES, kernel, printed_table, visits
+from simulated import CUTS, FAMILIES, kernel, pairings, printed_table, visits
 
 import jgprior as jg
 from jgprior import estimators
 from jgprior.estimators import GroupedClassifier, GroupedRegressor, Regressor, learn_prior
 
-pytestmark = [pytest.mark.quick_compile, pytest.mark.filterwarnings("ignore::jgprior.errors.FitNote")]
+pytestmark = pytest.mark.filterwarnings("ignore::jgprior.errors.FitNote")
 
 
 def patients(seed, count, size=16):
@@ -121,6 +121,7 @@ def test_a_note_says_when_residuals_follow_each_other():
     assert not any("follow" in note for note in learn_prior(x, independent, "g").notes)
 
 
+@pytest.mark.long
 def test_dates_count_from_the_calendar_or_from_each_groups_first_row(tmp_path):
     x, y = patients(0, 80)
     since, starts = x.t - x.groupby("g").t.transform("min"), np.random.default_rng(0).integers(0, 900, 80)[x.g]
@@ -156,7 +157,9 @@ def outcomes(name, outputs, rng):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("name", [*list(FAMILIES)[1:], "classes", "3 classes"])
+@pytest.mark.parametrize(
+    "name", pairings([*list(FAMILIES)[1:], "classes", "3 classes"], "known errors", "weibull", "classes")
+)
 def test_every_likelihood_gains_by_it(name):
     (x, wander), rng = visits(0, 60, 32), np.random.default_rng(1)
     columns, y = outcomes(name, wander + rng.normal(0, 0.4, 60)[x.g], rng)
@@ -185,7 +188,7 @@ def test_rows_that_the_mean_nearly_decides_do_not_inflate_the_process_and_the_sl
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("name", ["normal", "classes"])
+@pytest.mark.parametrize("name", pairings(["normal", "classes"], "normal"))
 def test_a_flexible_prior_learns_the_curve_that_groups_wander_around(name):
     (x, wander), rng = visits(0, 90, 16), np.random.default_rng(1)
     outputs = 2 * np.sin(x.t / 2) + wander

@@ -14,7 +14,7 @@ from statsmodels.miscmodels.tmodel import TLinearModel
 import jgprior as jg
 from jgprior.estimators import Classifier, Regressor
 
-pytestmark = [pytest.mark.quick_compile, pytest.mark.filterwarnings("ignore::jgprior.errors.FitNote")]
+pytestmark = pytest.mark.filterwarnings("ignore::jgprior.errors.FitNote")
 
 
 def agree(model, means, errors, terms=slice(None)):

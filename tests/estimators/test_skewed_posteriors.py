@@ -10,7 +10,7 @@ from jgprior.estimators import Classifier, Regressor
 from jgprior.estimators.fits import defaults, general
 from jgprior.models import likelihoods
 
-pytestmark = [pytest.mark.quick_compile, pytest.mark.filterwarnings("ignore::jgprior.errors.FitNote")]
+pytestmark = pytest.mark.filterwarnings("ignore::jgprior.errors.FitNote")
 
 
 def test_all_events_under_the_wide_prior_surely_beat_one_in_six():

@@ -17,7 +17,7 @@ from jgprior.inference import predictive
 from jgprior.models.box_cox import Amounts, BoxCox
 from jgprior.models.likelihoods import Normal
 
-pytestmark = [pytest.mark.quick_compile, pytest.mark.filterwarnings("ignore::jgprior.errors.FitNote")]
+pytestmark = pytest.mark.filterwarnings("ignore::jgprior.errors.FitNote")
 AMOUNTS = Amounts.of(np.array([0.5, 2.0, 8.0]), np.ones(3), 0.0)
 
 
@@ -89,6 +89,7 @@ def test_a_zero_is_named(warped):
         learn_prior(x, y + 1, np.arange(12) // 4, warp=True)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("warp", ["auto", False])
 def test_beyond_the_data_doubt_grows_and_a_warning_comes_at_once(cli, warp):
     rng = np.random.default_rng(0)

@@ -11,7 +11,7 @@ import jgprior as jg
 from jgprior.grouped import NoiseLevels, Population, Rows, log_evidence
 from jgprior.models import likelihoods
 
-pytestmark = [pytest.mark.quick_compile, pytest.mark.usefixtures("x64")]
+pytestmark = pytest.mark.usefixtures("x64")
 NORMAL, BINARY, POISSON = likelihoods.Normal(), likelihoods.named("classes", 2), likelihoods.named("poisson")
 SIZES = [1, 3, 8, 21]
 GROUPS = np.repeat(np.arange(len(SIZES)), SIZES)

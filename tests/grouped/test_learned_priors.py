@@ -17,7 +17,7 @@ from jgprior import estimators
 from jgprior.estimators import learn_prior
 from jgprior.models import likelihoods
 
-pytestmark = [pytest.mark.quick_compile, pytest.mark.filterwarnings("ignore::jgprior.errors.FitNote")]
+pytestmark = pytest.mark.filterwarnings("ignore::jgprior.errors.FitNote")
 
 
 def schools(seed=0, count=60):
@@ -64,6 +64,7 @@ def test_order_units_and_offsets_change_nothing(prior):
     assert_alike(other.summary()[1:].div(units, axis=0), prior.summary()[1:])
 
 
+@pytest.mark.long
 def test_a_weight_of_k_is_k_rows():
     x, y = schools()
     weights = np.random.default_rng(1).integers(0, 4, len(y))
@@ -84,6 +85,7 @@ def test_varying_chooses_the_slopes_that_differ(prior):
         learn_prior(*schools(), "school", varying=["hour"])
 
 
+@pytest.mark.long
 def test_the_command_takes_varying_and_learns_the_same_prior(cli):
     x, y = schools()
     x.assign(y=y).to_csv("t.csv", index=False)
@@ -98,12 +100,14 @@ def test_too_few_steps_are_never_silent():
         assert learn_prior(*schools(), "school", num_steps=2).converged is False
 
 
+@pytest.mark.long
 def test_the_tilt_is_searched_for_only_when_asked(prior):
     tilts = lambda prior: [name for name in prior.record.scores if name.startswith("tilt")]
     assert (prior.tilt_weight, tilts(prior)) == (0, [])
     assert len(tilts(learn_prior(*schools(), "school", tilt_weight="search"))) == 3
 
 
+@pytest.mark.long
 def test_a_second_table_of_a_similar_size_compiles_nothing(prior, caplog):
     with jax.log_compiles(), caplog.at_level(logging.WARNING, "jax"):
         learn_prior(*schools(1, 67), "school")

@@ -9,7 +9,6 @@ import jgprior as jg
 from jgprior.grouped import chunks, fit
 from jgprior.models import likelihoods
 
-pytestmark = pytest.mark.quick_compile
 NORMAL, BINARY = likelihoods.Normal(), likelihoods.named("classes", 2)
 
 

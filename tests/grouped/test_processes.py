@@ -14,7 +14,7 @@ from jgprior.inference.linear import LinearRows
 from jgprior.models import likelihoods
 from jgprior.models.process import Process
 
-pytestmark = [pytest.mark.quick_compile, pytest.mark.usefixtures("x64")]
+pytestmark = pytest.mark.usefixtures("x64")
 AMPLITUDES, LENGTHS = np.array([0.5, 1.2]), np.array([0.7, 2.0])
 PROCESS = Process(np.log(AMPLITUDES), np.log(LENGTHS), np.asarray(2.0))
 MEAN, ROOT = np.array([0.3, -0.5, 0.2]), np.array([[0.6, 0], [0.1, 0.3], [0, 0.05]])
@@ -70,6 +70,7 @@ def dense_laplace(losses, bends, base, covariance):
     return -best.fun - np.linalg.slogdet(precision)[1] / 2 + correction
 
 
+@pytest.mark.long
 def test_the_evidence_of_counts_is_the_dense_laplace_approximation():
     rows, population = table([1, 5, 9, 12]), Population(MEAN, ROOT, {}, process=PROCESS)
     wanted = sum(
@@ -100,6 +101,7 @@ def test_rows_that_are_independent_have_their_true_evidence_even_under_a_huge_pr
     assert evidence(likelihoods.Poisson(), rows, population)(population)[0][0] == pytest.approx(wanted, abs=0.05)
 
 
+@pytest.mark.long
 def test_each_of_three_classes_has_a_process():
     rows, rng = table([4, 7]), np.random.default_rng(1)
     rows, mean, root = rows._replace(y=rows.y % 3), rng.normal(0, 0.3, (3, 3)), rng.normal(0, 0.3, (3, 3, 2))

@@ -12,7 +12,7 @@ from jgprior.grouped.model import Population
 from jgprior.grouped.rows import Table
 from jgprior.models import likelihoods
 
-pytestmark = [pytest.mark.quick_compile, pytest.mark.usefixtures("x64")]
+pytestmark = pytest.mark.usefixtures("x64")
 BLOCKS = 2, 1, 2
 
 

@@ -8,8 +8,6 @@ from sklearn.linear_model import Lasso, LogisticRegression
 
 import jgprior as jg
 
-pytestmark = pytest.mark.quick_compile
-
 FLAT = jg.priors.Flat()
 
 

@@ -7,8 +7,6 @@ from scipy import special
 
 import jgprior as jg
 
-pytestmark = pytest.mark.quick_compile
-
 
 def assert_within_three_errors(result, wanted):
     assert result.stderr < 0.2
@@ -25,7 +23,8 @@ def test_gaussian_closed_form(key, lam):
     assert result.elbo == approx(wanted, abs=0.03)
 
 
-@pytest.mark.quick_compile(enabled=False)
+@pytest.mark.long
+@pytest.mark.optimised
 def test_the_standard_error_is_calibrated(key):
     problem = Conjugate()
     results = [jg.log_marginal(each, problem.posterior()) for each in jax.random.split(key, 30)]
@@ -53,7 +52,7 @@ def test_skewed_closed_form(key):
 
 
 @pytest.mark.long
-@pytest.mark.quick_compile(enabled=False)
+@pytest.mark.optimised
 def test_a_tilted_prior_is_normalised(key):
     problem = TiltedLogistic()
     assert_within_three_errors(jg.log_marginal(key, problem.posterior()), problem.log_marginal)
@@ -65,7 +64,7 @@ def test_annealing_from_a_start_corrects_that_start(key):
 
 
 @pytest.mark.long
-@pytest.mark.quick_compile(enabled=False)
+@pytest.mark.optimised
 def test_ionosphere_evidence(public_data, key):
     table = np.loadtxt(public_data / "ionosphere" / "ionosphere.data", delimiter=",", dtype=str)
     x = table[:, :-1].astype(float)

@@ -54,7 +54,6 @@ def test_an_ensemble_reads_a_stream(key):
 
 
 @pytest.mark.long
-@pytest.mark.quick_compile
 def test_float64(x64, key):
     problem = Conjugate()
     problem.check(1, *METHODS["laplace"](key, problem.posterior()), mean_error=1e-8, covariance_error=1e-8)
@@ -149,6 +148,7 @@ class Sblrc:
         return theta["log_sigma"] - (jnp.exp(2 * theta["log_sigma"]) + theta["beta"] @ theta["beta"]) / 200
 
 
+@pytest.mark.optimised
 @pytest.mark.parametrize("name", ["german_credit_logistic", "kidiq", "sblrc"])
 @pytest.mark.long
 def test_nuts_reproduces_published_posteriors(name, public_data, key):
@@ -179,6 +179,7 @@ def test_nuts_reproduces_published_posteriors(name, public_data, key):
     np.testing.assert_allclose(draws.std(0), wanted["sd"], rtol=0.05)
 
 
+@pytest.mark.long
 def test_nuts_runs_inside_a_users_jit(key):
     problem = Conjugate()
     thetas = jax.jit(lambda key: jg.sample_nuts(key, problem.posterior(1), START).thetas)(key)

@@ -10,7 +10,6 @@ from scipy import optimize, special
 
 import jgprior as jg
 
-pytestmark = pytest.mark.quick_compile
 both = jax.jit(lambda losses: (jg.diversity(losses), jg.diversity(losses, tight=True)))
 
 

@@ -9,7 +9,6 @@ import jgprior as jg
 from jgprior.runner.config.schema import Run
 from jgprior.runner.execution import devices
 
-pytestmark = pytest.mark.quick_compile
 ROWS, START = logistic_rows(0, 20), jnp.zeros(2)
 CALLS = {
     "nuts": lambda key, posterior: jg.sample_nuts(key, posterior, START, num_warmup=2, num_samples=4, num_chains=1),

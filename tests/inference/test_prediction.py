@@ -7,8 +7,6 @@ from scipy import special, stats
 
 import jgprior as jg
 
-pytestmark = pytest.mark.quick_compile
-
 rng = np.random.default_rng(0)
 WEIGHTS = rng.normal([1.5, -1.0], 0.5, size=(70, 2))
 

@@ -8,8 +8,6 @@ from sklearn.linear_model import LogisticRegression
 import jgprior as jg
 from jgprior.inference.selection import assign_folds
 
-pytestmark = pytest.mark.quick_compile
-
 
 def ridge(reference, weights, lam, strength):
     return jg.priors.Normal(0.0, (strength + 0.01) ** -0.5)

@@ -13,8 +13,6 @@ from scipy import stats
 import jgprior as jg
 from jgprior import interop
 
-pytestmark = pytest.mark.quick_compile
-
 
 def poisson(group, x, exposure, num_groups, y=None):
     spread = numpyro.sample("spread", dist.HalfNormal(1.0))
@@ -45,6 +43,7 @@ def model():
     return interop.NumPyroModel(poisson, DATA, STATIC)
 
 
+@pytest.mark.long
 def test_the_density_is_numpyros_and_lam_leaves_the_prior_alone(model, key):
     rates = REFERENCE["exposure"] * np.exp(np.exp(-0.3) * THETA["z"][REFERENCE["group"]] + 0.2 * REFERENCE["x"])
     np.testing.assert_allclose(model.loss(THETA, REFERENCE), -stats.poisson.logpmf(REFERENCE["y"], rates), rtol=1e-4)

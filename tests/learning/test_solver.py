@@ -17,7 +17,6 @@ from jgprior.interop import NumPyroModel
 from jgprior.learning import Tasks
 from jgprior.models.likelihoods import Normal
 
-pytestmark = pytest.mark.quick_compile
 PLAIN = {"tilt_weight": 0, "validation": 0}
 
 

@@ -12,8 +12,6 @@ from scipy import signal, stats
 import jgprior as jg
 from jgprior._core.trees import take_sample
 
-pytestmark = pytest.mark.quick_compile
-
 
 def images(seed, n):
     """Noise, with a bright top row in one class."""

@@ -9,7 +9,6 @@ from jgprior.inference.selection import _reference_folds
 from jgprior.runner import config
 from jgprior.runner.recipes.problem import make_batches, make_problem
 
-pytestmark = pytest.mark.quick_compile
 ROWS = logistic_rows(0, 40)
 MODEL = jg.models.Logistic(2, intercept=False)
 TEACHER = {"weight": jnp.array([[3.0, 0.0], [-1.0, 0.0]])}

@@ -8,7 +8,6 @@ from scipy import optimize, special
 
 import jgprior as jg
 
-pytestmark = pytest.mark.quick_compile
 RNG = np.random.default_rng(0)
 TABLE = (3 * np.eye(5, k=1) + RNG.normal(size=(5, 5))).astype(np.float32)
 MODEL = jg.models.wrap(lambda table, tokens: table[tokens], jnp.asarray(TABLE))

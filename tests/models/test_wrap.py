@@ -10,7 +10,6 @@ from scipy import special
 
 import jgprior as jg
 
-pytestmark = pytest.mark.quick_compile
 X = np.random.default_rng(0).normal(size=(6, 3)).astype("f")
 Y = np.arange(6) % 2
 
@@ -63,6 +62,7 @@ def test_what_is_no_model_is_pointed_to_wrap(key):
             jg.certify(key, model, (X, Y))
 
 
+@pytest.mark.long
 def test_fine_tuning_keeps_a_good_source_and_leaves_a_bad_one(key, tmp_path):
     truth = np.random.default_rng(0).normal(size=20).astype("f")
     data, test, source = (logistic_rows(seed, n, truth) for seed, n in enumerate((40, 2000, 200), start=1))

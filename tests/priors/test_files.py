@@ -15,8 +15,6 @@ from scipy import stats
 import jgprior as jg
 from jgprior import priors
 
-pytestmark = pytest.mark.quick_compile
-
 KEY, MODEL = jax.random.key(0), jg.models.Logistic(2)
 THETA = {"weight": jnp.array([0.3, -0.2]), "bias": jnp.array(0.1)}
 

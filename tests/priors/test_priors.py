@@ -48,6 +48,7 @@ def test_bad_parameters_are_refused():
         priors.MultivariateNormal(jnp.zeros(2), precision=jnp.ones((2, 2)))
 
 
+@pytest.mark.long
 def test_cov_yx_is_the_curvature_of_the_jensen_gap_prior_at_zero():
     rows, model = logistic_rows(0, 200), jg.models.Logistic(2)
     base = priors.Normal(model.init(), 10.0)

@@ -13,8 +13,6 @@ from scipy import special
 
 import jgprior as jg
 
-pytestmark = pytest.mark.quick_compile
-
 LOSSES = np.random.default_rng(0).gamma(1.0, size=(8, 12)).astype(np.float32)
 REAL = np.arange(12) < np.array([12, 1, 0, 7, 3, 12, 5, 9])[:, None]
 

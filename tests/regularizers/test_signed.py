@@ -6,8 +6,6 @@ from scipy import special
 
 import jgprior as jg
 
-pytestmark = pytest.mark.quick_compile
-
 LOSSES = np.float32([0.1, 0.5, 2.0, 9.0])
 
 

@@ -11,7 +11,7 @@ import jgprior as jg
 from jgprior import estimators
 from jgprior.store import folder
 
-pytestmark = [pytest.mark.quick_compile, pytest.mark.filterwarnings("ignore::jgprior.errors.FitNote")]
+pytestmark = pytest.mark.filterwarnings("ignore::jgprior.errors.FitNote")
 FIT = "fit", "old.csv", "--target=y", "--by=site", "--varying=age", "--prior=ml", "--out=out"
 
 

@@ -64,6 +64,7 @@ def steps_saved(folder="runs/c"):
     return max((int(np.load(path)["done"]) for path in Path(folder).glob("checkpoints/*.npz")), default=0)
 
 
+@pytest.mark.optimised
 def test_signals_and_kills_lose_nothing_and_a_second_command_is_refused(cli):
     Path("c.yaml").write_text(LONG)
     for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGKILL):
@@ -98,7 +99,6 @@ def test_signals_and_kills_lose_nothing_and_a_second_command_is_refused(cli):
     ids=["vmapped training", "prior learning"],
 )
 @pytest.mark.filterwarnings("ignore::jgprior.errors.FitWarning")
-@pytest.mark.quick_compile
 def test_other_long_work_continues_with_the_unbroken_numbers(tmp_path, settings):
     trials = [
         trial.settings
@@ -130,7 +130,6 @@ def test_other_long_work_continues_with_the_unbroken_numbers(tmp_path, settings)
     ],
     ids=["cross-validation", "annealing", "certificate"],
 )
-@pytest.mark.quick_compile
 def test_searches_stop_inside_and_continue_with_the_unbroken_numbers(cli, monkeypatch, settings, part):
     Path("c.yaml").write_text(json.dumps({"data": {"name": "logistic_simulator", "n": 30}, **settings}))
     cli("run", "c.yaml", "--out=unbroken")
@@ -163,6 +162,7 @@ def test_a_full_disk_leaves_the_folder_loadable(cli):
     assert not list(Path("runs/c/checkpoints").iterdir())
 
 
+@pytest.mark.optimised
 def test_submitits_local_executor_runs_own_code_and_requeues_on_pre_emption(cli):
     Path("m.py").write_text(
         "import os, pathlib, jgprior as jg\n"
@@ -285,7 +285,6 @@ def on_virtual_devices(count):
 
 
 @pytest.mark.parametrize("hosts", [1, 2])
-@pytest.mark.quick_compile
 def test_sharded_code_gives_one_devices_numbers(hosts, key):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
@@ -315,7 +314,6 @@ def test_sharded_code_gives_one_devices_numbers(hosts, key):
         )
 
 
-@pytest.mark.quick_compile
 def test_trials_spread_over_devices_give_the_same_results(cli):
     Path("c.yaml").write_text("data: {name: breast_cancer, n: 40}\nprior: l2\ngrid: {seed: 0..5}")
     process = launch("run", "c.yaml", "--out", "spread", env=on_virtual_devices(4))

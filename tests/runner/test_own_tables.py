@@ -13,8 +13,6 @@ import jgprior as jg
 from jgprior.runner.recipes.methods import make_plan
 from jgprior.runner.report import escaping
 
-pytestmark = pytest.mark.quick_compile
-
 HOSTILE = "<script>$\\x^$[/b]\x1b[2J"
 
 
@@ -110,6 +108,7 @@ def test_the_certified_rows_change_neither_the_prior_nor_the_encoding(cli):
     assert first["risk_bound"] < 0.45 < second["risk_bound"]
 
 
+@pytest.mark.long
 def test_a_prior_is_carried_to_a_table_with_one_class(cli):
     for index in range(4):
         classes(index, 100)[0].to_csv(f"{index}.csv", index=False)
@@ -143,7 +142,7 @@ def test_a_prior_is_carried_to_a_table_with_one_class(cli):
 
 
 @pytest.mark.long
-@pytest.mark.quick_compile(enabled=False)
+@pytest.mark.optimised
 def test_a_prior_from_2000_mushrooms_serves_50_new_ones(cli, public_data):
     data = jg.data.load("mushroom")
     frame = pd.concat([data.features, data.target], axis=1).sample(frac=1, random_state=0)

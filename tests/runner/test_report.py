@@ -12,7 +12,7 @@ from simulated import FAMILIES, patients
 
 import jgprior as jg
 
-pytestmark = [pytest.mark.long, pytest.mark.quick_compile]
+pytestmark = [pytest.mark.long]
 
 
 @pytest.fixture
@@ -51,7 +51,7 @@ def test_a_prior_and_a_fit_under_it(cli, browser):
     assert re.search(r"better by [\d.]+ ± [\d.]+", text)
 
 
-@pytest.mark.quick_compile(enabled=False)
+@pytest.mark.optimised
 def test_the_quickstart_shows_what_a_prior_is_for(cli, browser):
     cli("run", "quickstart")
     text = read(browser, "runs/quickstart/report.html")

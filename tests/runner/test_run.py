@@ -17,8 +17,6 @@ from jgprior.runner.execution.folder import RunFolder
 from jgprior.runner.recipes.problem import make_batches, make_problem
 from jgprior.runner.tasks import fit
 
-pytestmark = pytest.mark.quick_compile
-
 ROOT = Path(__file__).parents[2]
 SWEEP = "data: {name: breast_cancer, n: 40}\nprior: {name: l2, base_scale: 100}\ngrid: {seed: [0, 1], lam: [0.5, 2]}\n"
 OWN_CODE = """
@@ -39,6 +37,7 @@ def rate(thetas): return jnp.exp(thetas["log_rate"]).mean()
 """
 
 
+@pytest.mark.long
 def test_a_sweep_matches_scikit_learn_resumes_grows_and_is_never_overwritten(cli):
     Path("c.yaml").write_text(SWEEP)
     assert "test_loss" in cli("run", "c.yaml").out
@@ -89,6 +88,7 @@ def test_a_sweep_traces_its_model_as_often_as_a_smaller_one_and_keys_do_not_depe
     np.testing.assert_allclose(alone.thetas(trial)["weight"], jg.load_run("many").thetas(trial)["weight"], atol=1e-10)
 
 
+@pytest.mark.long
 def test_own_code_runs_from_outside_and_a_failed_trial_spares_the_rest(cli):
     Path("study").mkdir()
     Path("study/own.py").write_text(OWN_CODE)

@@ -14,7 +14,7 @@ import submitit  # noqa: F401 - it resets logging on import, which inside a test
 
 import jgprior as jg
 
-pytestmark = pytest.mark.long
+pytestmark = [pytest.mark.long, pytest.mark.optimised]
 
 LONG = """
 data: {name: linear_simulator, n: 2000}

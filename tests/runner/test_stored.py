@@ -16,8 +16,6 @@ from jgprior import estimators
 from jgprior.runner import config
 from jgprior.runner.recipes import sources
 
-pytestmark = pytest.mark.quick_compile
-
 SAMPLES = Path(__file__).parents[1] / "samples"
 PREDICTED = sorted(SAMPLES.glob("*/*.predicted.csv"))
 
@@ -50,6 +48,7 @@ def test_checkpoints_resume_to_the_unbroken_result(cli, sample):
     assert records["nuts"]["metrics"]["test_loss"] == pytest.approx(wanted["nuts"]["test_loss"], abs=0.15)
 
 
+@pytest.mark.long
 def test_a_run_that_stopped_in_the_earlier_descent_starts_again_and_says_so(cli):
     shutil.copytree(SAMPLES / "kinds_2" / "descent", "paused")
     cli("run", SAMPLES / "kinds_2" / "descent.yaml", "--out", "paused")

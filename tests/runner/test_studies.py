@@ -73,20 +73,19 @@ def is_clearly_positive(gains):
 
 
 @pytest.mark.filterwarnings("ignore::jgprior.errors.FitWarning")
-@pytest.mark.quick_compile
 def test_a_flexible_prior_beats_a_mixed_model_on_growth_curves():
     split = tables.split("chick_weight", 0)
     prior = jg.estimators.learn_prior(split.x.iloc[split.old], split.y[split.old], split.groups[split.old], 4, True)
     assert is_clearly_positive(rivals.correlated(split) - ours.new_groups(split, prior).loss)
 
 
+@pytest.mark.optimised
 def test_a_network_prior_learns_sinusoids():
     before, after = sinusoids.run(0, num_test_tasks=20)
     assert is_clearly_positive(before - after)
     assert not is_clearly_positive(after - 0.309)  # PACOH's published figure
 
 
-@pytest.mark.quick_compile
 def test_g_prior(cli):
     arms = "arms={ridge: {prior: l2}, Zellner: {prior: {name: g_prior, reference: unlabelled}}, "
     arms += "pool: {prior: {name: jensen_gap, reference: pool}}}"
@@ -95,7 +94,6 @@ def test_g_prior(cli):
     assert max(loss["ridge"], loss["pool"]) < loss["Zellner"]
 
 
-@pytest.mark.quick_compile
 def test_misspecification(cli):
     arms = "arms={Bayes: {}, PAC2: {inference.objective: pac2_tight}}"
     found = results(cli, "misspecification", arms, "grid={data.args.noise_scale: [1.0, 3.0]}")
@@ -136,7 +134,6 @@ def quick_study(name, folder):
     return pd.read_csv(folder / f"{name}.csv")
 
 
-@pytest.mark.quick_compile
 def test_taylor(tmp_path):
     ratio = quick_study("taylor", tmp_path).set_index(["axis", "form", "position"]).ratio.sort_index()[taylor.AXES[0]]
     for form in ("variance", "Cov(yx)"):
@@ -166,13 +163,13 @@ def test_cold_posterior(tmp_path):
     assert loss[3, 1] < loss[1, 0.3] < loss[1, 1]
 
 
+@pytest.mark.optimised
 def test_few_groups_cover_within_monte_carlo_error(tmp_path):
     covered = quick_study("few_groups", tmp_path).covered
     assert stats.binomtest(int(covered.sum()), len(covered), 0.9).pvalue > 0.001
 
 
 @pytest.mark.filterwarnings("ignore::jgprior.errors.FitNote", "ignore::jgprior.errors.FitWarning")
-@pytest.mark.quick_compile
 def test_a_prior_for_counts_beats_both_kinds_of_pooling(tmp_path):
     assert quick_study("counts_and_ratings", tmp_path).set_index("method").loss.idxmin() == "learned"
 
@@ -194,6 +191,7 @@ def test_the_studies_of_decisions(tmp_path):
     assert quick_study("design", tmp_path).groupby("prior").type_1_error.max().idxmax() == "learned"
 
 
+@pytest.mark.optimised
 @pytest.mark.filterwarnings("ignore::jgprior.errors.FitWarning")
 def test_a_prior_on_the_head_of_a_pretrained_resnet(fashion_mnist):
     if not os.environ.get("JGPRIOR_DOWNLOAD_MODELS"):
