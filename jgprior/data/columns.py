@@ -112,12 +112,17 @@ class ColumnReader:
         if (is_read := is_numbers(self.cells.column(name))) or self.cells.is_typed:
             return is_read
         plain = self._plain(name)
-        if plain is None or (np.trunc(plain[:100]) == plain[:100]).all() or np.isnan(plain[:100]).any():
-            cells = self._text(name)
-            if matches(cells, r"^\s*0\d+\s*$")[rows].any() and not matches(cells, r"\d[.,]\d")[rows].any():
-                return False  # a code, such as the postcode 02134
-        if plain is not None:
-            return True
+        if plain is None:
+            return self._is_mostly_numbers(name, rows) and not self._has_codes(name, rows)
+        may_be_whole = (np.trunc(plain[:100]) == plain[:100]).all() or np.isnan(plain[:100]).any()
+        return not (may_be_whole and self._has_codes(name, rows))
+
+    def _has_codes(self, name: str, rows: Any) -> bool:
+        """Such as the postcode 02134."""
+        cells = self._text(name)
+        return bool(matches(cells, r"^\s*0\d+\s*$")[rows].any()) and not matches(cells, r"\d[.,]\d")[rows].any()
+
+    def _is_mostly_numbers(self, name: str, rows: Any) -> bool:
         found = self.survey(name)
         codes = found.codes[rows]
         is_list = self.cells.delimiter != ";" and found.may_be_lists and "," not in self._marks_elsewhere
