@@ -30,6 +30,7 @@ def recomputed(certificate, x, y):
     return optimize.brentq(lambda p: special.rel_entr([risk, 1 - risk], [p, 1 - p]).sum() - budget, risk, 1 - 1e-12)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("shape", ["isotropic", "cov_yx", "jensen_gap"])
 def test_the_bound_belongs_to_the_returned_predictor(key, shape):
     found = jg.certify(key, MODEL, DATA, shape=shape, base_scale=3.0)

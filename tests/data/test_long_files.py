@@ -69,6 +69,7 @@ def test_decimals_are_read_as_numbers_and_keep_their_spelling_as_labels(tmp_path
     assert jg.data.read_table(path, "y", group="dose").groups[[1, -1]].tolist() == ["1.10", "1.1"]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("row", LATE_ROWS)
 def test_a_late_surprise_is_met_as_in_a_short_file(tmp_path, monkeypatch, row):
     for lines in ([*LINES, row], [*LINES[:500], row, *LINES[500:]]):

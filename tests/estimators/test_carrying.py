@@ -51,6 +51,7 @@ def test_a_column_that_the_prior_lacks_is_named():
         estimators.Regressor(prior_for(NORMAL)).fit(x.assign(arm=[0, 1] * 4, ward=3), y, groups="ward")
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore::jgprior.errors.FitWarning")
 @pytest.mark.parametrize(("family", "age_shift"), [(NORMAL, 0), (NORMAL, 10), (POISSON, 0)])
 def test_rows_that_lack_an_input_do_no_harm(family, age_shift):

@@ -115,6 +115,7 @@ def test_conflict_and_shift_are_named_and_a_vague_component_lets_go(linear):
     assert any("'age'" in str(each.message) and "unit" in str(each.message) for each in caught)
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore::jgprior.errors.FitWarning")
 def test_the_conflict_warning_is_rare_when_wrong_and_usual_when_right(linear):
     """The shift is in predictive sds: those of a group's own estimate under the prior."""

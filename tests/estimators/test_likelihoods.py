@@ -74,6 +74,7 @@ def test_the_estimator_and_the_command_line_find_the_truth(cli, family):
         assert np.mean(np.abs(ends.to_numpy() - wanted) / truth.std()[:, None]) < 0.2
 
 
+@pytest.mark.long
 @every
 def test_a_weight_counts_as_copies(family):
     x, y, _ = family.table(rng := np.random.default_rng(0), 80)

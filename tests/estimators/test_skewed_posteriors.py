@@ -48,6 +48,7 @@ def test_with_no_event_the_mean_time_comes_with_a_warning():
         Regressor(event="died").fit(*censored(0))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("unused", range(4))
 def test_a_rating_that_nobody_chose_leaves_the_others_their_shares(unused):
     counts = np.insert([20, 35, 25], unused, 0)

@@ -27,6 +27,7 @@ def exactly(rng, count, mean, sd):
     return mean + sd * (drawn - drawn.mean()) / drawn.std()
 
 
+@pytest.mark.long
 def test_large_counts(rng):
     x, groups = layout(rng, [10] * 40)
     y = rng.poisson(np.exp(exactly(rng, 40, 11, 0.3)[groups] + 0.2 * x.x))

@@ -118,6 +118,7 @@ def test_each_of_three_classes_has_a_process():
     assert value == pytest.approx(wanted, abs=0.05)  # the error of 12 nodes, in a correction of 0.29
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["normal", "negative_binomial", "student_t"])
 def test_gradients_are_the_finite_differences(name):
     likelihood, rng = likelihoods.named(name), np.random.default_rng(2)

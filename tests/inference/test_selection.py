@@ -35,6 +35,7 @@ def test_grouped_losses_match_ridge_in_closed_form(key, warm_start):
     assert result.posterior.lam == result.lam == (0.5, 1)[wanted.mean(-1)[:, 1].argmin()]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("double", [False, True], ids=["float32", "float64"])
 def test_warm_starts_reach_scikit_learns_fits_on_separable_badly_scaled_rows(key, double):
     x = np.random.default_rng(0).normal(size=(60, 6)) * np.geomspace(0.03, 30, 6)

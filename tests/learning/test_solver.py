@@ -41,6 +41,7 @@ def sites():
     return [{"w": w, "y": rng.normal(rng.normal(1 + 2 * w, 0.2), 0.3, rng.integers(4, 9))} for w in rng.normal(size=60)]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("program", [centred, pytest.param(not_centred, marks=pytest.mark.long)])
 def test_a_prior_reads_each_tasks_own_covariate_and_the_noise_is_shared(key, program, tmp_path):
     def minus_evidence(p):
