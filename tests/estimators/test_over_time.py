@@ -100,6 +100,7 @@ def autoregression(seed, count, size):
     return x, rng.normal(size=count)[x.g] + wander + rng.normal(0, 0.3, len(x))
 
 
+@pytest.mark.optimised
 @pytest.mark.long
 def test_series_of_10000_rows():
     x, y = autoregression(0, 4, 10_000)

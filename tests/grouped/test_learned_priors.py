@@ -116,6 +116,7 @@ def test_a_second_table_of_a_similar_size_compiles_nothing(prior, caplog):
         assert caplog.records
 
 
+@pytest.mark.optimised
 @pytest.mark.long
 @pytest.mark.parametrize("count", [2, 300])
 def test_two_groups_or_many_under_one_model(count):

@@ -169,6 +169,7 @@ def test_few_groups_cover_within_monte_carlo_error(tmp_path):
     assert stats.binomtest(int(covered.sum()), len(covered), 0.9).pvalue > 0.001
 
 
+@pytest.mark.optimised
 @pytest.mark.filterwarnings("ignore::jgprior.errors.FitNote", "ignore::jgprior.errors.FitWarning")
 def test_a_prior_for_counts_beats_both_kinds_of_pooling(tmp_path):
     assert quick_study("counts_and_ratings", tmp_path).set_index("method").loss.idxmin() == "learned"
