@@ -15,9 +15,13 @@ from jgprior.data.spellings import as_text
 from jgprior.errors import InputError, suggest
 
 
+def category_name(value: Any) -> str:
+    return tidy(as_text(value))
+
+
 def as_categories(values: pd.Series) -> pd.Series:
     values = values if isinstance(values.dtype, pd.CategoricalDtype) else values.astype("category")
-    names = [tidy(as_text(value)) for value in values.cat.categories]
+    names = [category_name(value) for value in values.cat.categories]
     if len(set(names)) == len(names):
         return values.cat.rename_categories(names)
     return pd.Series(np.array([*names, None], object)[values.cat.codes], values.index, "category", values.name)

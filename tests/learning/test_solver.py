@@ -42,7 +42,7 @@ def sites():
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("program", [centred, pytest.param(not_centred, marks=pytest.mark.long)])
+@pytest.mark.parametrize("program", [centred, not_centred])
 def test_a_prior_reads_each_tasks_own_covariate_and_the_noise_is_shared(key, program, tmp_path):
     def minus_evidence(p):
         covariance = lambda n: p[2] ** 2 + p[3] ** 2 * np.eye(n)

@@ -12,7 +12,7 @@ from simulated import FAMILIES, patients
 
 import jgprior as jg
 
-pytestmark = [pytest.mark.long]
+pytestmark = pytest.mark.long
 
 
 @pytest.fixture

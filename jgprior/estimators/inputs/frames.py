@@ -13,7 +13,6 @@ from jgprior.data.cells import match_names, tidy
 from jgprior.data.dataset import Dataset, Format
 from jgprior.data.encoding import Encoding
 from jgprior.data.factors import columns_in, named_factors
-from jgprior.data.spellings import as_text
 from jgprior.errors import FitNote, FitWarning, InputError, suggest
 from jgprior.estimators.records import Naming
 from jgprior.models import likelihoods
@@ -46,7 +45,7 @@ def labelled(levels: Any) -> dict[str, Any]:
     if np.ndim(levels) != 1:
         raise InputError(f"`levels` must list the classes from the lowest, but got {levels!r:.60}.")
     labels = list(map(_plain, levels))
-    by_text = {tidy(as_text(label)): label for label in labels}
+    by_text = {frames.category_name(label): label for label in labels}
     if len(by_text) < max(len(labels), 2):
         raise InputError(f"`levels` must list two or more classes, each once, but got {labels!r:.200}.")
     return by_text
@@ -209,7 +208,7 @@ def training_data(
         labels = labels.astype("category")
         target = frames.as_categories(labels)
         target = target if target.cat.ordered else target.cat.remove_unused_categories()
-        seen = {tidy(as_text(kind)): _plain(kind) for kind in labels.cat.categories}
+        seen = {frames.category_name(kind): _plain(kind) for kind in labels.cat.categories}
         naming = naming.but(classes=labelled(levels) | seen)
     else:
         target = as_numbers(labels)
