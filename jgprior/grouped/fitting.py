@@ -68,7 +68,8 @@ def fit(
         groups, column, weights: As in `Rows.of`.
         varying: True for each input whose slope differs between groups. By default, those that vary within a group.
         hyperprior: With one, the result is the mode of the posterior.
-        noise_levels: Give each group its own level of noise.
+        noise_levels: Give each group its own level of noise. Quiet groups then count more in the mean, so it is no
+            average over groups. The estimators hold the mean at that of a fit without levels.
         num_nodes: Of the quadrature; 1 is Laplace's approximation. By default it rises until more change nothing.
 
     >>> from jgprior.models.likelihoods import Normal

@@ -21,7 +21,7 @@ from jgprior.grouped.coordinates import Coordinates
 from jgprior.grouped.forecast import Forecast, NewRows, predictions, scored
 from jgprior.grouped.model import Posteriors, has_noise
 from jgprior.grouped.rows import Table
-from jgprior.grouped.trained import Frame, Trained, as_feature_prior, penalties
+from jgprior.grouped.trained import Frame, OneLevel, Trained, as_feature_prior, penalties
 from jgprior.grouped.windows import MAX_SEEN, HeldOut, Windows
 from jgprior.grouped.workers import devices, threads
 from jgprior.models.box_cox import Amounts, BoxCox
@@ -116,6 +116,17 @@ def _with_learned_inputs(basis: np.ndarray, contrasts: np.ndarray, is_used: bool
     )
 
 
+def _first_root(triangle: np.ndarray, num_intercepts: int, rng: np.random.Generator) -> np.ndarray:
+    """The linear fit's main effects, and one for each learned input."""
+    directions, sds, _ = np.linalg.svd(triangle, full_matrices=False)
+    linear = (directions * sds * np.sign(directions.sum(0)))[:, :_MAX_LINEAR_EFFECTS]
+    num_effects, rank = linear.shape
+    root = rng.normal(0, 0.05, (num_effects + NUM_FEATURES * num_intercepts, rank + NUM_FEATURES))
+    root[:num_effects, :rank] += linear
+    root[num_effects:, rank:] += 0.5 * np.eye(NUM_FEATURES).repeat(num_intercepts, axis=0)
+    return root
+
+
 @dataclasses.dataclass(frozen=True)
 class Descent:
     frame: Frame
@@ -131,6 +142,7 @@ class Descent:
         cls,
         coordinates: Coordinates,
         vectors: np.ndarray,
+        one_level: np.ndarray,
         networks: Any,
         held: HeldOut,
         num_steps: int,
@@ -139,8 +151,9 @@ class Descent:
         *,
         learns_power: bool = False,
     ) -> "Descent":
-        """`vectors` are the linear optima without each fold, and `networks` has one for each fold.
+        """`vectors` are the linear optima without each fold, and `one_level` the same with one level of noise.
 
+        `networks` has one for each fold.
         With `amounts` the target is warped, by a power of 1 unless that is learned.
         """
         likelihood, parts = coordinates.likelihood, coordinates.split(vectors)
@@ -150,11 +163,11 @@ class Descent:
         members, process = [], coordinates.process
         for fold, network in enumerate(networks):
             rng = np.random.default_rng([seed, fold])
-            directions, sds, _ = np.linalg.svd(coordinates.triangles(vectors)[fold], full_matrices=False)
-            linear = (directions * sds * np.sign(directions.sum(0)))[:, :_MAX_LINEAR_EFFECTS]
-            root = rng.normal(0, 0.05, (num_effects + NUM_FEATURES * num_intercepts, linear.shape[1] + NUM_FEATURES))
-            root[:num_effects, : linear.shape[1]] += linear
-            root[num_effects:, linear.shape[1] :] += 0.5 * np.eye(NUM_FEATURES).repeat(num_intercepts, axis=0)
+            root = _first_root(coordinates.triangles(vectors)[fold], num_intercepts, rng)
+            pooled = OneLevel(
+                _first_root(coordinates.triangles(one_level)[fold], num_intercepts, rng),
+                {name: np.asarray(value[fold]) for name, value in coordinates.populations(one_level).own.items()},
+            )
             log_spread, tie = (*parts.levels[fold], -2.0, 0.5)[0], (*parts.levels[fold][1:], 0.5)[0]
             members.append(
                 Trained(
@@ -165,6 +178,7 @@ class Descent:
                     np.asarray(tie) if likelihood.is_normal and has_noise(likelihood) else None,
                     Warp.start(network, num_inputs, len(contrasts), wanders=process is not None),
                     process and np.array([process.log_amplitudes, process.log_lengths]),
+                    pooled if has_noise(likelihood) else None,
                     None if amounts is None else np.asarray(0.5 if learns_power else 1.0),
                 )
             )

@@ -141,8 +141,13 @@ def _round(objective: Objective, state: State, max_steps: int, refine: bool) -> 
     return state._replace(bias=bias, is_done=is_done, num_nodes=state.num_nodes if is_done else check.num_nodes)
 
 
-def minimise(objective: Objective, start: np.ndarray, curvature: Curvature, max_steps: int, refine: bool) -> State:
-    """With `refine`, the number of nodes rises from the objective's own until a finer rule changes nothing."""
+def minimise(
+    objective: Objective, start: np.ndarray, curvature: Curvature, max_steps: int, refine: bool, name: str = "optimum"
+) -> State:
+    """With `refine`, the number of nodes rises from the objective's own until a finer rule changes nothing.
+
+    `name` is that of its checkpoint, which a search of another objective must not share.
+    """
 
     def advance(state: State, begin: Any, end: Any) -> State:
         state = State._make(map(np.asarray, state))
@@ -151,4 +156,4 @@ def minimise(objective: Objective, start: np.ndarray, curvature: Curvature, max_
         return State._make(map(np.asarray, state))
 
     first = State._make(map(np.asarray, State(start, *curvature[:2], objective.num_nodes)))
-    return State._make(map(np.asarray, resumable("optimum", (), lambda: first, advance, _MAX_ROUNDS)))
+    return State._make(map(np.asarray, resumable(name, (), lambda: first, advance, _MAX_ROUNDS)))

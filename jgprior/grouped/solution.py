@@ -177,8 +177,10 @@ def _laplace_bias(objective: Objective, state: optimum.State) -> float:
     return float(np.abs(np.array([*map(error, state.vector + steps)]) - error(state.vector)).max() / _BIAS_PROBE)
 
 
-def _given_the_process(model: Model, solution: Solution) -> Solution:
+def given_the_process(model: Model, solution: Solution) -> Solution:
     """A prior has one process, and σ may be known only together with it. So the doubt is that given the process."""
+    if not solution.objective.coordinates.is_process_free:
+        return solution
     coordinates, left = solution.objective.coordinates.with_process_of(solution.vector)
     density = model.density and model.density(coordinates)
     objective = dataclasses.replace(solution.objective, coordinates=coordinates, density=density)
@@ -199,7 +201,8 @@ def solve(model: Model, table: Table, num_nodes: int | None, max_steps: int, tic
     density = model.density and model.density(coordinates)
     objective = Objective(evidence, coordinates, density, num_nodes or evidence.first_rule, tick=tick)
     start = model.first_vector(coordinates)
-    state = optimum.minimise(objective, start, objective.guessed_curvature(start, at_start), max_steps, not num_nodes)
+    curvature, name = objective.guessed_curvature(start, at_start), "mean" if coordinates.has_levels else "optimum"
+    state = optimum.minimise(objective, start, curvature, max_steps, not num_nodes, name)
 
     objective = objective.with_nodes(int(state.num_nodes))
     at_end = ((not num_nodes and optimum.finer(objective)) or objective).survey(state.vector)
@@ -217,5 +220,4 @@ def solve(model: Model, table: Table, num_nodes: int | None, max_steps: int, tic
         num_nodes=objective.num_nodes,
         bias=bias if bias > optimum.allowed_bias(objective) else 0.0,
     )
-    solution = Solution(objective, state.vector, state.curvature, at_end, convergence)
-    return _given_the_process(model, solution) if coordinates.is_process_free else solution
+    return Solution(objective, state.vector, state.curvature, at_end, convergence)

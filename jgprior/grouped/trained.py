@@ -7,6 +7,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float
 
 from jgprior.grouped import evidence
 from jgprior.grouped.hyperprior import PROCESS_SCALE
@@ -16,6 +17,13 @@ from jgprior.models.box_cox import Amounts, BoxCox
 from jgprior.models.likelihoods import Likelihood
 from jgprior.models.process import Process
 from jgprior.priors.features import FeaturePrior, Warp
+
+
+class OneLevel(NamedTuple):
+    """The groups' covariance if they all had one level of noise. It weighs them in the mean, and does nothing else."""
+
+    root: Any
+    own: dict[str, Any]
 
 
 class Trained(NamedTuple):
@@ -30,6 +38,7 @@ class Trained(NamedTuple):
     warp: Warp
     process: Any = None
     """ln of its amplitudes and of its lengths, as [2, 2]."""
+    one_level: OneLevel | None = None
     power: Any = None
     """Of the target's warp."""
 
@@ -72,13 +81,31 @@ class Frame(NamedTuple):
         """Their evidence is that of the targets as they are."""
         box_cox = self.box_cox(trained)
         y, log_slopes = (tiles.y, 0.0) if box_cox is None else box_cox(tiles.y)
-        groups = posteriors_of_tiles(self.likelihood, self.population(trained), trained.warp, tiles._replace(y=y))
+        outputs, rows, design = outputs_of_tiles(
+            self.likelihood, self.population(trained), trained.warp, tiles._replace(y=y)
+        )
+        if trained.one_level is None:
+            groups = evidence.posteriors(self.likelihood, outputs, rows)
+        else:
+            groups = self._with_average_mean(trained.one_level, outputs, rows, design)
         log_evidence = groups.log_evidence + jnp.sum(tiles.weights * log_slopes, axis=1)
         return groups._replace(log_evidence=log_evidence, bends=None, design=None)
 
+    def _with_average_mean(self, one_level: OneLevel, outputs: Outputs, rows: Rows, design: Any) -> Posteriors:
+        """The evidence with levels, but with the gradient in the mean of that with one level. `levels` says why."""
+        held, held_rows, design = jax.lax.stop_gradient((outputs, rows, design))
+        groups = evidence.posteriors(self.likelihood, outputs._replace(base=held.base), rows)
+        loadings = (design @ (self.effect_basis @ one_level.root))[:, :, None]
+        own = for_every_group(one_level.own, len(design))
+        pooled = held._replace(base=outputs.base, loadings=loadings, own=own, levels=None)
+        of_mean = evidence.posteriors(self.likelihood, pooled, held_rows).log_evidence
+        return groups._replace(log_evidence=groups.log_evidence + of_mean - jax.lax.stop_gradient(of_mean))
 
-def posteriors_of_tiles(likelihood: Likelihood, population: Population, warp: Warp | None, tiles: Table) -> Posteriors:
-    """Where each tile is a group, and `population` is over [1, x, any learned inputs]."""
+
+def outputs_of_tiles(
+    likelihood: Likelihood, population: Population, warp: Warp | None, tiles: Table
+) -> tuple[Outputs, Rows, Float[Any, "tiles tile inputs"]]:
+    """Where each tile is a group, and `population` is over [1, x, any learned inputs]. Those inputs come last."""
     shape, dtype = tiles.y.shape, population.mean.dtype
     x, offset, log_noise, added = tiles.x.reshape(math.prod(shape), -1), 0.0, None, None
     if warp is not None:
@@ -94,7 +121,7 @@ def posteriors_of_tiles(likelihood: Likelihood, population: Population, warp: Wa
         outputs = outputs._replace(
             wander=wander._replace(log_amplitudes=wander.log_amplitudes + added.reshape(*shape, 2))
         )
-    return evidence.posteriors(likelihood, outputs, Rows.of_tiles(tiles.x, tiles.y, tiles.column, tiles.weights))
+    return outputs, Rows.of_tiles(tiles.x, tiles.y, tiles.column, tiles.weights), design.reshape(*shape, -1)
 
 
 def penalties(frame: Frame, trained: Trained, start: Trained) -> tuple[Any, Any]:
@@ -102,6 +129,7 @@ def penalties(frame: Frame, trained: Trained, start: Trained) -> tuple[Any, Any]
     squares = lambda tree: sum(jnp.sum(leaf**2) for leaf in jax.tree.leaves(eqx.filter(tree, eqx.is_inexact_array)))
     slopes = trained.mean[frame.num_intercepts :] - start.mean[frame.num_intercepts :]
     linear = squares(slopes) / 4 + 12 * squares(trained.root[frame.num_intercepts :]) + (trained.log_spread + 2) ** 2
+    linear += 0 if trained.one_level is None else 12 * squares(trained.one_level.root[frame.num_intercepts :])
     linear += 0 if trained.tie is None else 4 * (trained.tie - 0.5) ** 2
     linear += 0 if trained.process is None else squares(trained.process - start.process) / PROCESS_SCALE**2
     linear += 0 if trained.power is None else (trained.power - 0.5) ** 2

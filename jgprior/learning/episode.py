@@ -8,9 +8,10 @@ import numpy as np
 from jaxtyping import Float
 
 from jgprior._core.types import Scalar
+from jgprior.grouped.evidence import posteriors
 from jgprior.grouped.model import NoiseLevels, Population, has_noise
 from jgprior.grouped.rows import Table
-from jgprior.grouped.trained import posteriors_of_tiles
+from jgprior.grouped.trained import outputs_of_tiles
 from jgprior.priors.features import FeaturePrior
 
 
@@ -33,5 +34,6 @@ def free_energy(prior: FeaturePrior, rows: Episode) -> Scalar:
     levels = NoiseLevels(jnp.exp(prior.log_level), prior.tie) if has_noise(prior.likelihood) else None
     population = Population(prior.mean, jnp.concatenate([independent, prior.factor], axis=-1), prior.own, levels)
     tiles = Table._make([*(leaf[None] for leaf in as_float(rows)), None])
-    groups = posteriors_of_tiles(prior.likelihood, as_float(population), prior.warp, tiles)
+    outputs, tiled, _ = outputs_of_tiles(prior.likelihood, as_float(population), prior.warp, tiles)
+    groups = posteriors(prior.likelihood, outputs, tiled)
     return -groups.log_evidence[0] * jnp.where(groups.converged[0], 1, jnp.nan)

@@ -14,14 +14,14 @@ from jgprior import _defaults
 from jgprior._core.precision import in_float64
 from jgprior._core.resuming import resumable
 from jgprior._core.types import Progress
-from jgprior.grouped import flexible, optimum
+from jgprior.grouped import flexible, levels, optimum
 from jgprior.grouped.coordinates import Coordinates
 from jgprior.grouped.doubt import Doubt, doubt_about
 from jgprior.grouped.forecast import Forecast, NewRows, linear_forecast, without_each_fold
 from jgprior.grouped.hyperprior import Hyperprior
 from jgprior.grouped.new_group import prior_for_a_new_group
 from jgprior.grouped.rows import Table
-from jgprior.grouped.solution import Model, Solution, solve
+from jgprior.grouped.solution import Model, Solution, given_the_process, solve
 from jgprior.grouped.trained import as_feature_prior
 from jgprior.grouped.windows import HeldOut, Shuffled
 from jgprior.grouped.workers import threads
@@ -80,6 +80,8 @@ class GroupsPrior(NamedTuple):
     candidates: tuple[Candidate, ...]
     solution: Solution
     doubt: Doubt
+    one_level: tuple[Solution, Doubt]
+    """The same without noise levels. Its spread is that over all groups, quiet or noisy."""
     tilt_weight: float
     scores: Scores
     held: HeldOut
@@ -104,7 +106,12 @@ class Meter:
 
 
 def _descent(
-    coordinates: Coordinates, vectors: np.ndarray, held: HeldOut, options: Options, learns_power: bool = False
+    coordinates: Coordinates,
+    vectors: np.ndarray,
+    one_level: np.ndarray,
+    held: HeldOut,
+    options: Options,
+    learns_power: bool = False,
 ) -> flexible.Descent:
     num_rows, num_inputs = held.shuffled.table.x.shape
     is_default = isinstance(options.network, str)
@@ -115,7 +122,7 @@ def _descent(
     ]
     num_steps = options.num_steps or int(np.clip(num_rows // 25_000 * 500, 500, 4000))
     return flexible.Descent.of(
-        coordinates, vectors, networks, held, num_steps, options.seed, options.amounts, learns_power=learns_power
+        coordinates, vectors, one_level, networks, held, num_steps, options.seed, options.amounts, learns_power=learns_power
     )
 
 
@@ -137,7 +144,8 @@ def learn_from_groups(likelihood: Likelihood, table: Table, hyperprior: Hyperpri
     held = shuffled.held_out(options.n, 128 if is_flexible and len(shuffled.sizes) > 128 else 32, fold_rng)
     compiling: Future[Any] | None = None
     if is_flexible:
-        blank = _descent(model.coordinates, np.zeros((1, model.coordinates.size)), held, options)
+        zeros = np.zeros((1, model.coordinates.size))
+        blank = _descent(model.coordinates, zeros, zeros, held, options)
         compiling = threads().submit(blank.compile)
     elif options.time is not None:  # the smoother compiles on an idle core
         compiling = threads().submit(
@@ -145,10 +153,15 @@ def learn_from_groups(likelihood: Likelihood, table: Table, hyperprior: Hyperpri
         )
 
     meter.stage(30 if is_flexible else 60)
-    solution = solve(model, table, 1 if options.is_pool else None, options.num_steps or optimum.MAX_STEPS, meter.tick)
+    max_steps = options.num_steps or optimum.MAX_STEPS
+    one_level = solve(levels.with_one_level(model), table, 1 if options.is_pool else None, max_steps, meter.tick)
+    solution = given_the_process(model, levels.with_levels(model, one_level, max_steps))
+    one_level = given_the_process(model, one_level)
     meter.stage(50 if is_flexible else 99)
-    doubt, coordinates = doubt_about(solution, doubt_rng, options.num_draws), solution.objective.coordinates
-    vectors = without_each_fold(solution, shuffled.folds)
+    draws, coordinates = doubt_about(one_level, doubt_rng, options.num_draws), solution.objective.coordinates
+    doubt = draws._replace(vectors=levels.moved(draws.vectors, one_level, solution))
+    by_fold = without_each_fold(one_level, shuffled.folds)
+    vectors = levels.moved(by_fold, one_level, solution)
     if compiling is not None:
         compiling.result()
     forecast = linear_forecast(solution, held, coordinates.populations(vectors))
@@ -162,7 +175,7 @@ def learn_from_groups(likelihood: Likelihood, table: Table, hyperprior: Hyperpri
         kinds = ["flexible"] * (not options.must_warp) + ["warped"] * (options.amounts is not None)
         for count, kind in enumerate(kinds, start=1):
             meter.stage(50 + 49 * count / len(kinds))
-            descent = _descent(coordinates, vectors, held, options, learns_power=kind == "warped")
+            descent = _descent(coordinates, vectors, by_fold, held, options, learns_power=kind == "warped")
             learned.append(Candidate.of(descent, iterate, meter.tick))
             scores = scores._replace(**{kind: score(learned[-1].forecast)})  # type: ignore[arg-type]
         forecasts = [forecast, *(each.forecast for each in learned)]
@@ -186,4 +199,4 @@ def learn_from_groups(likelihood: Likelihood, table: Table, hyperprior: Hyperpri
         scores = scores._replace(no_pooling=score(forecast) + alone, complete_pooling=score(forecast) + pooled)
     meter.stage(100)
     meter.tick(1)
-    return GroupsPrior(members, tuple(learned), solution, doubt, tilt_weight, scores, held, forecast)
+    return GroupsPrior(members, tuple(learned), solution, doubt, (one_level, draws), tilt_weight, scores, held, forecast)

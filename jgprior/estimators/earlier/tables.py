@@ -23,7 +23,7 @@ from jgprior.grouped.hyperprior import Hyperprior
 from jgprior.grouped.new_group import prior_for_a_new_group
 from jgprior.grouped.optimum import MAX_STEPS
 from jgprior.grouped.rows import Table
-from jgprior.grouped.solution import Model, OtherFactor, Solution, solve
+from jgprior.grouped.solution import Model, OtherFactor, Solution, given_the_process, solve
 from jgprior.learning.from_groups import GroupsPrior, Meter, Options, learn_from_groups
 from jgprior.models.box_cox import Amounts
 from jgprior.priors.features import Member
@@ -136,7 +136,8 @@ def learn_by_plan(plan: Plan, request: Request, *, compare: bool = False, progre
     solution, doubt = learned.solution, learned.doubt
 
     overflowed = any(candidate.overflowed for candidate in learned.candidates)
-    prior, warnings = accounted(blank, learned.members, solution, doubt, request, plan.origin, overflowed)
+    one_level = dataclasses.replace(learned.one_level[0], convergence=solution.convergence), learned.one_level[1]
+    prior, warnings = accounted(blank, learned.members, *one_level, request, plan.origin, overflowed)
     bends = _curves(plan, table, learned) if request.network is None else []
     bends += _on_time(plan, solution, table)
     is_binary = getattr(likelihood, "log_odds", False)
@@ -188,7 +189,7 @@ def solve_by_plan(
             others=others,
             time=plan.blank.time_feature,
         )
-        solution = solve(model, table, None, max_steps, meter.tick)
+        solution = given_the_process(model, solve(model, table, None, max_steps, meter.tick))
     meter.stage(99)
     doubt = about_the_mean(solution, rng) if is_ml else doubt_about(solution, rng, request.num_draws)
     members = [Member(prior_for_a_new_group(solution, doubt), process=solution.objective.coordinates.process)]
