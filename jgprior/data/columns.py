@@ -44,6 +44,9 @@ class ColumnReader:
         return list(defaults) if self.layout.missing is None else ["", *(text.lower() for text in self.layout.missing)]
 
     def _text(self, name: str) -> Any:
+        if pa.types.is_temporal((column := self.cells.column(name)).type):  # as a frame's own labels are spelled
+            texts = column.to_pandas().map(str, na_action="ignore").astype(object)
+            return pa.chunked_array([pa.array(texts, pa.string(), from_pandas=True)])
         try:
             return self.cells.as_written(name).cast(pa.string())
         except pa.ArrowException:
@@ -54,6 +57,8 @@ class ColumnReader:
 
     def _read_plainly(self, name: str) -> np.ndarray | None:
         column = self.cells.column(name)
+        if pa.types.is_temporal(column.type):
+            return None
         if is_numbers(column):
             return column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
         # Arrow would take 1.234 for a decimal, so it serves only where some cell shows that it is one.
@@ -89,6 +94,7 @@ class ColumnReader:
         days = dates.of_arrow(self.cells.column(name))
         if days is None or days.format.days != known.days:
             days = dates.of_text(self._filled(name), known, self.layout.dates, naming)
+        dates.check_zone(days, known, f"Column {name!r} of {self.cells.path}")
         self.formats[name] = days.format
         return pd.Series(days.values, name=name)
 

@@ -25,6 +25,19 @@ class Format:
     """Its numbers are days: for a date, since 1970."""
     order: str | None = None
     """Of a date's day, month and year, such as `dmy`, if its spelling leaves a choice."""
+    zone: Literal["given", "absent"] | None = None
+    """Whether its dates had a time zone. Those that had one count in UTC, and the others by their own clock."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Reading:
+    """What a user said about a table that holds for its later rows too."""
+
+    missing: tuple[str, ...] | None = None
+    """The codes for a missing value."""
+    has_header: bool = True
+    weight: str | None = None
+    """The column of weights."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -58,6 +71,11 @@ class Dataset:
     """The columns that name each row's groups, for a model of all of them, as a DataFrame of categoricals."""
     is_counted: bool = False
     """Its time already counts from each group's first row."""
+    left_out: int = 0
+    """The rows of its groups that it lacks: those with no target or no weight, and those held out at random."""
+    reading: Reading = dataclasses.field(default_factory=Reading)
+    imputes: bool = True
+    """An encoding that is fitted to it fills a missing input from the others, and not with its column's average."""
 
     def place(self, index: Any) -> str:
         return f"row {index} (from 0)" if self.lines is None else f"row {self.lines[index]}"
@@ -85,6 +103,17 @@ class Dataset:
 
         by_row = "features", "target", "groups", "column", "weights", "lines", "ignored", "factors"
         return dataclasses.replace(self, **{name: pick(getattr(self, name)) for name in by_row})
+
+    def with_weight(self) -> "Dataset":
+        """Without the rows of no weight."""
+        if self.weights is None or self.weights.all():
+            return self
+        return self.part(self.weights > 0)
+
+    def part(self, rows: Any) -> "Dataset":
+        """`take`, where that cuts groups."""
+        taken = self.take(rows)
+        return dataclasses.replace(taken, left_out=self.left_out + len(self) - len(taken))
 
     @functools.cached_property
     def row_hashes(self) -> np.ndarray:

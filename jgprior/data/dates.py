@@ -1,5 +1,6 @@
 """Dates and durations as numbers of days; a date counts from 1970, in UTC. A spelling with two readings is refused."""
 
+import datetime
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
@@ -13,6 +14,7 @@ from jgprior.data.dataset import Format
 from jgprior.errors import InputError
 
 ORDERS = "ymd", "dmy", "mdy"
+_CLASSES = {"date": (datetime.date, np.datetime64, pd.Period), "duration": (datetime.timedelta, np.timedelta64)}
 _SECONDS_A_DAY = 86_400
 _MONTHS = "january february march april may june july august september october november december".split()  # noqa: SIM905
 _MONTH_NUMBERS = {name[:length]: number for number, name in enumerate(_MONTHS, start=1) for length in (3, 4, None)}
@@ -60,7 +62,45 @@ def of_arrow(column: Any) -> Days | None:
         return None
     ticks = column.cast(pa.int64()).cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
     days = ticks / (np.timedelta64(1, "D") / np.timedelta64(1, kind.unit))
-    return Days(days, Format(days="duration" if pa.types.is_duration(kind) else "date"))
+    if pa.types.is_duration(kind):
+        return Days(days, Format(days="duration"))
+    return Days(days, Format(days="date", zone="given" if kind.tz else "absent"))
+
+
+def _of_objects(values: pd.Series) -> pd.Series:
+    """With the type of dates or durations if any cell is one, in which case all must be."""
+    types = set(map(type, values.dropna()))
+    for kind, classes in _CLASSES.items():
+        if not any(issubclass(each, classes) for each in types):
+            continue
+        if (is_other := values.notna() & ~values.map(lambda cell, classes=classes: isinstance(cell, classes))).any():
+            raise InputError(
+                f"In column {values.name!r}, row {is_other.argmax()} (from 0), {values[is_other].iloc[0]!r:.60} is not "
+                f"a {kind} like the column's others. Convert it, make it missing, or make the column categorical."
+            )
+        if kind == "duration":
+            return pd.to_timedelta(values)
+        values = values.map(lambda cell: cell.start_time if isinstance(cell, pd.Period) else cell).astype(object)
+        has_zone = values.dropna().map(lambda cell: getattr(cell, "tzinfo", None) is not None)
+        if has_zone.any() and not has_zone.all():
+            raise InputError(f"In column {values.name!r}, only some dates have a time zone. Give them all one.")
+        return pd.to_datetime(values, utc=bool(has_zone.any()))
+    return values
+
+
+def check_zone(days: Days, known: Format, column: str) -> None:
+    """A clock time is another moment in every zone, so dates must have a zone just if the model's own had one."""
+    if known.zone is None or known.zone == days.format.zone or np.isnan(days.values).all():
+        return
+    if known.zone == "given":
+        raise InputError(
+            f"{column} has no time zone, but the model's own rows had one. Write the offset, as in "
+            "2024-03-09 12:00-05:00, or use .dt.tz_localize(ZONE)."
+        )
+    raise InputError(
+        f"{column} has a time zone, but the model's own rows had none. Give the times on their clock with no zone, as "
+        ".dt.tz_convert(ZONE).dt.tz_localize(None) does."
+    )
 
 
 def of_series(values: pd.Series) -> Days | None:
@@ -68,11 +108,7 @@ def of_series(values: pd.Series) -> Days | None:
     if isinstance(values.dtype, pd.PeriodDtype):
         values = values.dt.start_time
     if values.dtype == object:
-        kind = pd.api.types.infer_dtype(values.dropna()[:100])
-        if kind in ("date", "datetime", "datetime64"):
-            values = pd.to_datetime(values, utc=True)
-        elif kind in ("timedelta", "timedelta64"):
-            values = pd.to_timedelta(values)
+        values = _of_objects(values)
     return of_arrow(pa.array(values)) if values.dtype.kind in "mM" else None
 
 
@@ -166,14 +202,16 @@ def of_text(text: Any, known: Format, order: str | None, naming: Naming) -> Days
     ).dictionary_encode()
     distinct, codes = encoded.dictionary, pc.fill_null(encoded.indices, -1).to_numpy()
     cell = lambda is_marked: naming.cell(int(np.append(is_marked, False)[codes].argmax()))
+    zone: Literal["given", "absent"] | None
     if known.days == "duration":
-        readings = {"": _durations(distinct)}
+        readings, zone = {"": _durations(distinct)}, None
     else:
         fields = _fields(distinct, _DATE)
         clock, has_zone = _time_of_day(fields), matches(fields["zone"], ".")
         if has_zone.any() and (is_bare := matches(fields["hour"], ".") & ~has_zone).any():
             raise InputError(f"{cell(is_bare)} has no time zone, but other cells do. Write them all one way.")
         readings = {each: _days_in_order(fields, each) + clock for each in ORDERS}
+        zone = "given" if has_zone.any() else "absent"
         # A year of four digits, or a month's name, settles a cell by itself.
         is_settled = np.isfinite(list(readings.values())).sum(0) == 1
         is_settled &= matches(distinct, rf"^\d{{4}}|{_NAME}")
@@ -181,16 +219,22 @@ def of_text(text: Any, known: Format, order: str | None, naming: Naming) -> Days
         readings = {each: np.where(is_settled, settled, values) for each, values in readings.items()}
         if is_settled.all():
             readings = {"": settled}
+    if order not in readings and known.order in readings:
+        order = known.order
+        if (is_bad := np.isnan(readings[order]) & np.isfinite(list(readings.values())).any(0)).any():
+            raise InputError(
+                f"{cell(is_bad)} is no date in the order {order}, which the model's own rows had. {naming.to_choose}"
+            )
     readings = {order: readings[order]} if order in readings else readings
     whole = {each: values for each, values in readings.items() if np.isfinite(values).all()}
     if not whole:
         is_bad = min((np.isnan(values) for values in readings.values()), key=np.count_nonzero)
         raise InputError(f"{cell(is_bad)} is not a {known.days} like the column's others. {naming.to_correct}")
-    whole = {known.order: whole[known.order]} if known.order in whole else whole
     (chosen, values), *others = whole.items()
     for _, other in others:
         if (differs := other != values).any():
             first = np.append(differs, False)[codes].argmax()
             both = f"{as_text(values[codes[first]])} or {as_text(other[codes[first]])}"
             raise InputError(f"{cell(differs)} could be {both}. {naming.to_choose}")
-    return Days(np.append(values, np.nan)[codes], Format(days=known.days, order=None if others else chosen or None))
+    order = None if others else chosen or None
+    return Days(np.append(values, np.nan)[codes], Format(days=known.days, order=order, zone=zone))

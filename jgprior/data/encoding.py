@@ -2,19 +2,20 @@
 
 import dataclasses
 import functools
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from jgprior.data import dates, spellings
-from jgprior.data.dataset import Dataset, Format, as_array, columns_of
+from jgprior.data import dates, imputation, spellings
+from jgprior.data.dataset import Dataset, Format, Reading, as_array, columns_of
+from jgprior.data.imputation import Imputation
 from jgprior.errors import InputError, suggest
 
 MAX_FEATURES = 5000
 MAX_ENTRIES = 250_000_000
-_OPTIONAL = "is_raw", "is_relative", "days", "order"
+_OPTIONAL = "is_raw", "is_relative", "days", "order", "zone", "imputation", "typical_weight"
 """Fields that are stored only when set, so that a file keeps the lowest version that can hold it."""
 MAX_LEVELS = 200
 """Per column. Rarer categories than these are treated as unseen."""
@@ -87,6 +88,11 @@ class Column:
         return names + [f"{self.name} is missing"] * (self.missing_share > 0)
 
     @property
+    def num_values(self) -> int:
+        """Its features, but for that of being missing."""
+        return 1 if self.levels is None else len(self.levels)
+
+    @property
     def range(self) -> tuple[float, float]:
         """An encoding of format 1 does not have it, so there two standard deviations stand in."""
         if self.low is None or self.high is None:
@@ -133,6 +139,11 @@ class Encoding:
     extra: Column | None = None
     """The column in that role. It is no input, and ends each encoded row as it is."""
     units: tuple[str, ...] = ()
+    reading: Reading = dataclasses.field(default_factory=Reading)
+    imputation: Imputation | None = None
+    """If the fitted rows had missing inputs."""
+    typical_weight: float | None = None
+    """Of the fitted rows, if they had weights and follow a process in time."""
 
     @classmethod
     def fit(
@@ -165,14 +176,26 @@ class Encoding:
                 scale = float(np.hypot(target.scale, _typical_error(data)))
             target = dataclasses.replace(target, mean=centre, scale=scale)
         extra = None if data.column is None else column(str(data.column.name), as_array(data.column), True)
-        encoding = cls(columns, target, role=data.role, extra=extra, units=data.units)
+        encoding = cls(columns, target, role=data.role, extra=extra, units=data.units, reading=data.reading)
         if encoding.num_features > MAX_FEATURES:
             widest = max(columns, key=lambda column: len(column.feature_names))
             raise InputError(
                 f"The table encodes to {encoding.num_features} features; the limit is {MAX_FEATURES}. Drop "
                 f"columns with many categories, such as {widest.name!r}."
             )
-        return encoding
+        if is_raw or not data.imputes or not any(each.missing_share for each in columns):
+            return encoding
+        return encoding._with_imputation(data.features if inputs is None else inputs, weights)
+
+    def _with_imputation(self, features: pd.DataFrame, weights: np.ndarray | None) -> "Encoding":
+        # Chosen by their values, so that the order of the rows changes nothing.
+        some = np.argsort(Dataset(features, None).row_hashes, kind="stable")[: imputation.MAX_ROWS]
+        features, columns = features.iloc[some], np.full(self.num_features, -1)
+        for index, (column, span) in enumerate(self.spans()):
+            columns[span][: column.num_values] = index
+        weights = np.ones(len(some)) if weights is None else weights[some]
+        fitted = Imputation.fit(self.inputs(features), self.missing(columns_of(features)), weights, columns)
+        return dataclasses.replace(self, imputation=fitted)
 
     @functools.cached_property
     def feature_names(self) -> list[str]:
@@ -189,6 +212,12 @@ class Encoding:
     @property
     def has_days(self) -> bool:
         return any(column is not None and column.format.days for column in (*self.columns, self.target, self.extra))
+
+    @property
+    def has_settings(self) -> bool:
+        """It holds something that only files from version 5 on can."""
+        has_zone = any(column.format.zone for column in self.columns)
+        return bool(has_zone or self.imputation or self.typical_weight or self.reading != Reading())
 
     @property
     def relative(self) -> str | None:
@@ -236,7 +265,36 @@ class Encoding:
             rows = slice(start, start + 2**14)
             for column, span in self.spans():
                 column.fill(arrays[column.name][rows], matrix[rows, span])
+            if self.imputation is not None:
+                self.imputation.fill(matrix[rows], self.missing(arrays, rows))
         return matrix
+
+    @functools.cached_property
+    def imputed(self) -> frozenset[str]:
+        """The columns whose missing values are filled from the other inputs."""
+        features = set(self.imputation.features if self.imputation else ())
+        return frozenset(each.name for each, span in self.spans() if features & set(range(span.start, span.stop)))
+
+    def adds_noise(self, column: Column) -> bool:
+        """Whether a missing value of it does. Before imputation, the noise of a fit included that of its own."""
+        return self.imputation is not None or not column.missing_share
+
+    def within_groups(self, data: Dataset, groups: np.ndarray) -> "Encoding":
+        """For a model with an effect for each group, which takes up whatever error a group's fills have in common."""
+        if not self.imputation or not self.imputation.features:
+            return self
+        rows = np.flatnonzero(groups % (len(groups) // imputation.MAX_ROWS + 1) == 0)[: 4 * imputation.MAX_ROWS]
+        some = data.take(rows)
+        within = self.imputation.within_groups(self.inputs(some.features), self.missing(some.arrays), groups[rows])
+        return dataclasses.replace(self, imputation=within)
+
+    def missing(self, arrays: Mapping[str, Any], rows: slice = slice(None)) -> np.ndarray:
+        """True for the features whose values are missing, as [rows, features]."""
+        by_column = [pd.isna(arrays[column.name][rows]) for column in self.columns]
+        is_missing = np.zeros((len(by_column[0]), self.num_features), bool)
+        for (column, span), own in zip(self.spans(), by_column, strict=True):
+            is_missing[:, span.start : span.start + column.num_values] = own[:, None]
+        return is_missing
 
     @functools.cached_property
     def average(self) -> np.ndarray:
@@ -284,7 +342,8 @@ class Encoding:
         for name, column in self.by_name.items():
             if count := int((missing := pd.isna(values := arrays[name])).sum()):
                 treatment = "as in training" if column.missing_share else "as the column's average"
-                found.append(f"Column {name!r} has {count} missing value(s), treated {treatment}.")
+                treatment = "filled from the other inputs" if name in self.imputed else f"treated {treatment}"
+                found.append(f"Column {name!r} has {count} missing value(s), {treatment}.")
             if column.levels is not None and len(unseen := values[(column.codes(values) < 0) & ~missing]):
                 examples = ", ".join(map(repr, pd.unique(unseen)[:5]))
                 found.append(
@@ -295,7 +354,8 @@ class Encoding:
 
     def to_json(self) -> dict[str, Any]:
         without_default = lambda pairs: {key: value for key, value in pairs if key not in _OPTIONAL or value}
-        return dataclasses.asdict(self, dict_factory=without_default)
+        stored = dataclasses.asdict(self, dict_factory=without_default)
+        return {key: value for key, value in stored.items() if key != "reading" or self.reading != Reading()}
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Encoding":
@@ -307,4 +367,13 @@ class Encoding:
 
         extra = column(stored["extra"]) if stored.get("extra") else None
         parts = tuple(map(column, stored["columns"])), column(stored["target"])
-        return cls(*parts, role=stored.get("role"), extra=extra, units=tuple(stored.get("units", ())))
+        reading = Reading(**stored.get("reading", {}))
+        return cls(
+            *parts,
+            role=stored.get("role"),
+            extra=extra,
+            units=tuple(stored.get("units", ())),
+            reading=dataclasses.replace(reading, missing=None if reading.missing is None else tuple(reading.missing)),
+            imputation=Imputation.from_json(stored["imputation"]) if "imputation" in stored else None,
+            typical_weight=stored.get("typical_weight"),
+        )

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from jgprior.data.cells import match_names, tidy
+from jgprior.data.labels import identity
 from jgprior.errors import InputError, suggest
 
 _JOINT = "\x1f"
@@ -54,18 +55,14 @@ def _keys(labels: pd.DataFrame, columns: Sequence[str]) -> tuple[np.ndarray, lis
     return places, list(map(_JOINT.join, zip(*texts, strict=True)))
 
 
-def _unpadded(label: str) -> str:
-    """Spreadsheets and pandas both read 007 as 7."""
-    return _JOINT.join(part.lstrip("0") or "0" if part.isdigit() else part for part in label.split(_JOINT))
+def _identity(label: str) -> str:
+    return _JOINT.join(map(identity, label.split(_JOINT)))
 
 
-def _padded_among(labels: Sequence[str], first_code: int) -> dict[str, int]:
-    """The code of each label that has leading zeros, by the label without them; −1 if there are several."""
-    padded: dict[str, int] = {}
-    for code, label in enumerate(labels, first_code):
-        if (plain := _unpadded(label)) != label:
-            padded[plain] = -1 if plain in padded else code
-    return padded
+def _respelled(labels: Sequence[str], first_code: int) -> dict[str, int]:
+    """The codes of the labels that are not their own identity, by that."""
+    identities = enumerate(map(_identity, labels))
+    return {same: first_code + place for place, same in identities if same != labels[place]}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -83,21 +80,30 @@ class Factor:
         return cls(name, tuple(columns), pd.Index([], dtype=object), is_text)
 
     @functools.cached_property
-    def _padded(self) -> dict[str, int]:
-        return _padded_among(self.labels, 0)
+    def _by_identity(self) -> dict[str, int]:
+        return _respelled(self.labels.tolist(), 0)
 
     def _codes_of(self, keys: Sequence[str]) -> np.ndarray:
         codes = self.labels.get_indexer(pd.Index(keys, dtype=object))
         if len(self.labels) and len(unknown := np.flatnonzero(codes < 0)):
-            plain = [_unpadded(keys[place]) for place in unknown.tolist()]
-            near = self.labels.get_indexer(pd.Index(plain, dtype=object))
-            codes[unknown] = np.where(near < 0, [self._padded.get(label, -1) for label in plain], near)
+            identities = [_identity(keys[place]) for place in unknown.tolist()]
+            near = self.labels.get_indexer(pd.Index(identities, dtype=object))
+            codes[unknown] = np.where(near < 0, [self._by_identity.get(each, -1) for each in identities], near)
         return codes
+
+    def _located(self, labels: pd.DataFrame) -> tuple[np.ndarray, list[str], np.ndarray]:
+        """As `_keys`, with one key for the spellings of an unseen group; and each key's code, or −1."""
+        places, keys = _keys(labels, self.columns)
+        codes, same, first = self._codes_of(keys), np.arange(len(keys)), dict[str, int]()
+        for place in sorted(np.flatnonzero(codes < 0).tolist(), key=keys.__getitem__):
+            same[place] = first.setdefault(_identity(keys[place]), place)
+        kept, renumbered = np.unique(same, return_inverse=True)
+        return np.append(renumbered, -1)[places], [keys[place] for place in kept.tolist()], codes[kept]
 
     def codes(self, labels: pd.DataFrame, *, apart: bool = False) -> np.ndarray:
         """−1 where the group is unseen, or its label is missing. With `apart`, each such has its own negative code."""
-        places, keys = _keys(labels, self.columns)
-        codes = np.append(self._codes_of(keys), -1)[places]
+        places, keys, by_key = self._located(labels)
+        codes = np.append(by_key, -1)[places]
         return (
             np.where(codes < 0, -1 - np.where(places < 0, len(keys) + np.arange(len(places)), places), codes)
             if apart
@@ -106,20 +112,19 @@ class Factor:
 
     def with_groups_of(self, labels: pd.DataFrame, place: Any) -> tuple["Factor", np.ndarray]:
         """This factor with any new groups, in the order of their labels; and each row's code. `place` names a row."""
-        places, keys = _keys(labels, self.columns)
+        places, keys, codes = self._located(labels)
         if (is_missing := places < 0).any():
             raise InputError(
                 f"The group {self.name!r} is missing in {place(is_missing.argmax())}, and in {is_missing.sum():,} "
                 "row(s) in all. Give each row its group, or drop those rows."
             )
-        codes = self._codes_of(keys)
         if not len(unknown := sorted(np.flatnonzero(codes < 0), key=keys.__getitem__)):
             return self, codes[places]
         codes[unknown], added = len(self.labels) + np.arange(len(unknown)), [keys[index] for index in unknown]
         larger = dataclasses.replace(
             self, labels=pd.Index(np.append(self.labels, np.array(added, object)), dtype=object)
         )
-        vars(larger)["_padded"] = _padded_among(added, len(self.labels)) | self._padded
+        vars(larger)["_by_identity"] = _respelled(added, len(self.labels)) | self._by_identity
         return larger, codes[places]
 
     @property
@@ -128,8 +133,8 @@ class Factor:
 
     def on_unseen(self, labels: pd.DataFrame) -> list[str]:
         """How many of these rows' groups are."""
-        places, keys = _keys(labels, self.columns)
-        unseen, notes = np.flatnonzero(self._codes_of(keys) < 0), []
+        places, keys, codes = self._located(labels)
+        unseen, notes = np.flatnonzero(codes < 0), []
         if len(unseen):
             examples = ", ".join(repr(keys[index].replace(_JOINT, "/")) for index in unseen[:3])
             notes.append(

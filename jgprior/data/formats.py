@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from jgprior._files import read_arrays
 from jgprior.data.cells import Cells, Grid, Layout, check_size, count_filled, loosely, tidy
@@ -87,6 +89,12 @@ def _from_typed(path: Path, names: Sequence[str], columns: Sequence[Any]) -> Cel
     return Cells(path, list(map(tidy, names)), list(columns), np.arange(max(lengths)) + 1, [], is_typed=True)
 
 
+def _period_starts(column: Any, dtype: str) -> Any:
+    """Parquet keeps a pandas period as its ordinal."""
+    ordinals = pc.fill_null(column.cast(pa.int64()), pd.NaT.value).to_numpy()
+    return pa.array(pd.arrays.PeriodArray(ordinals, dtype=pd.api.types.pandas_dtype(dtype)).start_time)
+
+
 def _from_parquet(path: Path) -> Cells:
     import pyarrow.parquet
 
@@ -97,8 +105,19 @@ def _from_parquet(path: Path) -> Cells:
     # Parquet keeps a pandas categorical of numbers as plain numbers, and the declaration beside them.
     described = (table.schema.pandas_metadata or {}).get("columns", ())
     declared = {each["name"] for each in described if each["pandas_type"] == "categorical"}
+    periods = {each["name"]: each["numpy_type"] for each in described if each["numpy_type"].startswith("period[")}
+    for name, dtype in periods.items():
+        if name in table.column_names:
+            table = table.set_column(table.column_names.index(name), name, _period_starts(table[name], dtype))
     columns = zip(table.column_names, table.columns, strict=True)
     return _from_typed(path, table.column_names, [c.dictionary_encode() if n in declared else c for n, c in columns])
+
+
+def _in_arrow_units(array: np.ndarray, owner: str) -> np.ndarray:
+    unit, step = np.datetime_data(array.dtype)
+    if array.dtype.kind == "m" and unit in ("Y", "M", "generic"):
+        raise InputError(f"{owner} has durations of no fixed length, {array.dtype}. Save them in days, or as numbers.")
+    return array if unit in ("s", "ms", "us", "ns") and step == 1 else array.astype(f"{array.dtype.kind}8[us]")
 
 
 def _from_npz(path: Path) -> Cells:
@@ -106,6 +125,8 @@ def _from_npz(path: Path) -> Cells:
     for name, array in read_arrays(path).items():
         if array.ndim not in (1, 2):
             raise InputError(f"The array {name!r} in {path} has shape {array.shape}. A table needs one or two axes.")
+        if array.dtype.kind in "mM":
+            array = _in_arrow_units(array, f"The array {name!r} in {path}")
         matrix = array.reshape(len(array), -1) if array.size else np.empty((0, 1))
         check_size(path, *matrix.shape)
         for place, column in enumerate(matrix.T):

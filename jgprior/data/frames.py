@@ -1,5 +1,6 @@
 """pandas and Polars frames, and arrays, as tables. The types that a frame declares are final."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,8 @@ from jgprior.data import dates, meanings
 from jgprior.data.cells import match_names, tidy
 from jgprior.data.columns import too_large
 from jgprior.data.dataset import Format, columns_of
-from jgprior.data.encoding import Column
+from jgprior.data.encoding import Encoding
+from jgprior.data.numbers import listed_numbers
 from jgprior.data.spellings import as_text
 from jgprior.errors import InputError, suggest
 
@@ -80,6 +82,7 @@ def _as_known_days(values: pd.Series, known: Format) -> np.ndarray:
             f"Column {values.name!r} held {known.days}s when the model was fitted, but has "
             f"{values.dropna().iloc[0]!r:.60}. Give it {known.days}s."
         )
+    dates.check_zone(days, known, f"Column {values.name!r}")
     return days.values
 
 
@@ -126,8 +129,19 @@ def declared_formats(frame: pd.DataFrame) -> dict[str, Format]:
     return {str(name): Format(exact=True) for name, dtype in frame.dtypes.items() if dtype.kind not in "fiu"}
 
 
-def as_known(frame: pd.DataFrame, columns: dict[str, Column]) -> pd.DataFrame:
+def _without_codes(frame: pd.DataFrame, codes: Sequence[str]) -> pd.DataFrame:
+    """With NaN for each of the codes for a missing value."""
+    frame, texts, numbers = frame.copy(deep=False), {code.lower() for code in codes}, listed_numbers(codes)
+    for place in range(frame.shape[1]):
+        values = frame.iloc[:, place]
+        is_code = values.isin(numbers) if holds_numbers(values) else values.astype(str).str.lower().isin(texts)
+        frame.isetitem(place, values.mask(is_code))
+    return frame
+
+
+def as_known(frame: pd.DataFrame, encoding: Encoding) -> pd.DataFrame:
     """The frame's columns as a model knows them, matched by name."""
+    columns = encoding.by_name
     found = match_names(list(columns), names := [tidy(str(name)) for name in frame.columns])
     if absent := [name for name, match in found.items() if match is None]:
         raise InputError(
@@ -136,6 +150,7 @@ def as_known(frame: pd.DataFrame, columns: dict[str, Column]) -> pd.DataFrame:
         )
     used = set(found.values())
     frame = frame.iloc[:, [place for place, name in enumerate(names) if name in used]]
+    frame = _without_codes(frame, encoding.reading.missing) if encoding.reading.missing else frame
     formats = {found[name]: column.format for name, column in columns.items() if column.format.days}
     for place, name in enumerate(name for name in names if name in used):
         if name in formats:

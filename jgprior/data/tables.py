@@ -13,10 +13,11 @@ import pandas as pd
 from jgprior.data import meanings
 from jgprior.data.cells import Cells, Layout, match_names
 from jgprior.data.columns import ColumnReader
-from jgprior.data.dataset import Dataset, Format, as_array
+from jgprior.data.dataset import Dataset, Format, Reading, as_array
 from jgprior.data.encoding import Column, Encoding
 from jgprior.data.factors import columns_in, named_factors
 from jgprior.data.formats import read_cells
+from jgprior.data.labels import on_spellings, spelled_alike
 from jgprior.data.locating import Wanted
 from jgprior.data.spellings import as_text
 from jgprior.data.totals import find_totals
@@ -58,6 +59,13 @@ def _known_features(reader: ColumnReader, encoding: Encoding, owner: str) -> pd.
     return _frame({name: _read_as(reader, found[name] or "", each) for name, each in encoding.by_name.items()}, reader)
 
 
+def _as_before(layout: Layout, reading: Reading) -> Layout:
+    """A new file may be laid out differently, but its codes for a missing value mean the same."""
+    header_row = 0 if layout.header_row is None and not reading.has_header else layout.header_row
+    missing = reading.missing if layout.missing is None else layout.missing
+    return dataclasses.replace(layout, missing=missing, header_row=header_row)
+
+
 def _labels(reader: ColumnReader, columns: Sequence[str]) -> pd.DataFrame | None:
     read = lambda name: reader.categories(_require(reader.cells, name, "a group"), exact=True)
     return _frame({name: read(name) for name in columns}, reader) if columns else None
@@ -70,7 +78,7 @@ def read_new_rows(
 
     `labels` are the columns that name each row's groups.
     """
-    extra = encoding.extra if encoding.role != "event" else None
+    extra, layout = encoding.extra if encoding.role != "event" else None, _as_before(layout, encoding.reading)
     wanted = Wanted([*encoding.by_name, *labels, *([extra.name] if extra else [])], frozenset(encoding.units))
     reader = ColumnReader(cells := read_cells(Path(path), layout, wanted), layout)
     features, factors = _known_features(reader, encoding, "The model"), _labels(reader, labels)
@@ -131,8 +139,8 @@ def _guess_features(
     return _frame(features, reader), _frame(ignored, reader)
 
 
-def _training_rows(cells: Cells, layout: Layout, target: str, group: str | None) -> Cells:
-    """A row is left out only on evidence, and is then listed."""
+def _training_rows(cells: Cells, layout: Layout, target: str, group: str | None) -> tuple[Cells, int]:
+    """A row is left out only on evidence, and is then listed. The count is of those with no target."""
     if not cells.is_typed:
         totals, suspects = find_totals(cells)
         cells.notes.extend(
@@ -141,7 +149,8 @@ def _training_rows(cells: Cells, layout: Layout, target: str, group: str | None)
             for line in cells.rows[suspects & ~ColumnReader(cells, layout).is_missing(target)]
         )
         cells = cells.without(totals, "of totals, whose numbers are the sums or means of other rows")
-    cells = cells.without(ColumnReader(cells, layout).is_missing(target), f"with no {target!r}")
+    has_no_target = ColumnReader(cells, layout).is_missing(target)
+    cells = cells.without(has_no_target, f"with no {target!r}")
     if not len(cells.rows):
         raise InputError(f"The target {target!r} is empty in every row of {cells.path}.")
     if group and (missing := ColumnReader(cells, layout).categories(group, exact=True).isna().to_numpy()).any():
@@ -149,7 +158,7 @@ def _training_rows(cells: Cells, layout: Layout, target: str, group: str | None)
             f"{cells.path}, row {cells.rows[missing.argmax()]} has no {group!r} ({missing.sum()} such row(s)). Give "
             "each row its group, or delete those rows."
         )
-    return cells
+    return cells, int(has_no_target.sum())
 
 
 def _read_one(
@@ -165,8 +174,9 @@ def _read_one(
     named = {role: _require(cells, name, f"the {role}") for role, name in named.items()}
     types = {_require(cells, key, "named in data.types"): kind for key, kind in types.items()}
     name, role = named["target"], next(iter(named.keys() - {"target", "group", "weight"}), None)
-    reader = ColumnReader(cells := _training_rows(cells, layout, name, named.get("group")), layout)
-    groups = np.asarray(reader.categories(named["group"], exact=True), str) if "group" in named else None
+    cells, left_out = _training_rows(cells, layout, name, named.get("group"))
+    reader = ColumnReader(cells, layout)
+    groups = spelled_alike(reader.categories(named["group"], exact=True)) if "group" in named else None
     judges = choose_judges(len(cells.rows), groups) if choose_judges else slice(None)
     labelling = columns_in(named_factors(by, cells.names).values()) if by else []
     if taken := [part for part, each in named.items() if each in labelling]:
@@ -192,6 +202,8 @@ def _read_one(
     task = "regression" if labels.dtype.kind == "f" else "multiclass" if classes > 2 else "binary"
     notes += [f"  {each}: the {part}" for part, each in named.items() if part != "target"]
     notes += [f"  {each}: names the groups" for each in labelling]
+    for each in labelling or [named["group"]] if by or groups is not None else ():
+        cells.notes.extend(on_spellings(each, reader.categories(each, exact=True)))
     notes.append(
         f"  {name}: the target ({task}): {meanings.describe(as_array(labels), reader.formats.get(name, Format()).days)}"
     )
@@ -201,7 +213,9 @@ def _read_one(
     notes = [*dict.fromkeys(cells.notes), f"{path.name}: {len(cells.rows):,} rows. {advice}", *notes]
     origin: Any = {"lines": cells.rows, "formats": reader.formats, "units": cells.units, "ignored": ignored}
     by_row: Any = {"column": column, "role": role, "weights": weights, "factors": factors}
-    return Dataset(features, labels, groups, notes=tuple(notes), **by_row, **origin)
+    missing = None if layout.missing is None else tuple(layout.missing)
+    reading = Reading(missing, layout.header_row != 0, named.get("weight"))
+    return Dataset(features, labels, groups, notes=tuple(notes), left_out=left_out, reading=reading, **by_row, **origin)
 
 
 def _joined(parts: Sequence[Dataset], paths: Sequence[Path]) -> Dataset:
@@ -229,6 +243,11 @@ def _joined(parts: Sequence[Dataset], paths: Sequence[Path]) -> Dataset:
             for name, each in part.formats.items()
             if (other := parts[0].formats.get(name, each).days) != each.days
         ]
+        faults += [
+            f"{name!r} has a time zone in one and none in the other"
+            for name, each in part.formats.items()
+            if {each.zone, parts[0].formats.get(name, each).zone} == {"given", "absent"}
+        ]
         if faults:
             raise InputError(
                 f"The usable columns of {path} do not match those of {paths[0]}: {'; '.join(faults)}. Rename them, or "
@@ -255,6 +274,7 @@ def _joined(parts: Sequence[Dataset], paths: Sequence[Path]) -> Dataset:
         "weights": None if parts[0].weights is None else np.concatenate([np.asarray(part.weights) for part in parts]),
         "lines": np.concatenate([np.asarray(part.lines) for part in parts]),
         "groups": np.concatenate(groups),
+        "left_out": sum(part.left_out for part in parts),
     }
     return dataclasses.replace(parts[0], features=joined, target=target, notes=tuple(notes), ignored=None, **by_row)
 
@@ -288,6 +308,7 @@ def read_table(
     named = {"target": target, **({"group": group} if group else {}), **(roles or {})}
     if by and len(files) > 1:
         raise InputError("`by` names columns of one table. Join the files, with a column for the group.")
+    layout = layout if encoding is None else _as_before(layout, encoding.reading)
     parts = [_read_one(path, named, types or {}, layout, encoding, judges, by) for path in files]
     data = parts[0] if len(parts) == 1 else _joined(parts, files)
     meanings.check_target(data, encoding is not None)

@@ -78,11 +78,15 @@ class _Grouped(_Estimator):
             fit = fit.but(prior=fit.prior.with_record(input_names=names, classes=about.classes))
         return self._adopt_fit(fit, about, [*fit.about.notes, *fit.about.advice])
 
-    def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def partial_fit(self, X: Any, y: Any, sample_weight: Any = None, *, again: bool = False) -> Self:
         """Take more rows, of old groups or new. The population stays as it was learned.
 
         The result does not depend on how the rows are batched, and if it fails the model is as it was. A `FitNote`
         says when enough has arrived, or drifted, to learn again. On a model that is not fitted, this is `fit`.
+
+        Args:
+            sample_weight: By default, any column of X that the command line took the model's weights from.
+            again: Count rows that the model clearly has already a second time. Without it they are refused.
         """
         if not hasattr(self, "fitted_"):
             return self.fit(X, y, sample_weight)
@@ -90,8 +94,12 @@ class _Grouped(_Estimator):
         if y is None:
             raise InputError("partial_fit requires y to be passed, but the target y is None.")
         data = frames.new_data(X, old.encoding, self._names, type(self).__name__, y, old.label_columns)
+        frames.check_indexes(X, sample_weight=sample_weight)
+        if sample_weight is None and old.encoding.reading.weight is not None:
+            sample_weight = frames.weights_in(X, old.encoding.reading.weight)
+        data = dataclasses.replace(data, weights=frames.as_weights(sample_weight, len(data)))
         with blas.for_table(data.features.size):
-            new = updated(old, dataclasses.replace(data, weights=frames.as_weights(sample_weight, len(data))))
+            new = updated(old, data, again=again)
         # Before the model changes, since a caller may have made warnings errors.
         frames.announce([line for line in new.warnings if line not in old.warnings], new.about.advice)
         return self._adopt(new)
@@ -256,3 +264,22 @@ class GroupedClassifier(_Grouped, Classifier):
         levels, notes = levels_for(class_labels(y), self.levels)
         frames.announce([], notes)
         return self._fit_groups(X, y, sample_weight, has_classes=True, levels=levels)
+
+    def partial_fit(
+        self, X: Any, y: Any, sample_weight: Any = None, *, classes: Any = None, again: bool = False
+    ) -> Self:
+        """As `GroupedRegressor.partial_fit`.
+
+        Args:
+            classes: All that will ever occur, as in scikit-learn. The first call needs them if its rows lack some.
+        """
+        if classes is None:
+            return super().partial_fit(X, y, sample_weight, again=again)
+        listed = frames.labelled(np.unique(classes))
+        known = self.fitted_.encoding.classes if hasattr(self, "fitted_") else tuple(frames.labelled(self.levels))
+        if known and set(known) != set(listed):
+            raise InputError(f"`classes` lists {list(listed)}, but the model's are {list(known)}. Give those.")
+        is_declared = isinstance(getattr(y, "dtype", None), pd.CategoricalDtype) and y.dtype.ordered
+        if known or is_declared or self.prior not in (None, "ml"):
+            return super().partial_fit(X, y, sample_weight, again=again)
+        return self._fit_groups(X, y, sample_weight, has_classes=True, levels=list(listed.values()))

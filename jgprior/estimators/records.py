@@ -84,6 +84,8 @@ class CurveRecord(Record):
     """At some made-up rows."""
     source: str | None = None
     """An import path, which is followed only with consent."""
+    reads_history: bool | None = None
+    clock: int | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

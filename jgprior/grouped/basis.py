@@ -63,7 +63,7 @@ class Moments(NamedTuple):
         places = np.flatnonzero(~self.is_constant if chosen is None else chosen & ~self.is_constant)
         sds = np.sqrt(np.diag(self.total)[places])
         correlation = self.total[np.ix_(places, places)] / np.outer(sds, sds)
-        kept = _independent(correlation)
+        kept = independent_columns(correlation)
         values, vectors = np.linalg.eigh(correlation[np.ix_(kept, kept)])
         slopes = np.zeros((size, len(kept)))
         slopes[places[kept]] = vectors / np.sqrt(values) @ vectors.T / sds[kept, None]
@@ -100,7 +100,7 @@ def rough_spreads(
     return np.sqrt(variances), math.sqrt(noise)
 
 
-def _independent(correlation: np.ndarray) -> np.ndarray:
+def independent_columns(correlation: np.ndarray) -> np.ndarray:
     """The columns that those before them do not determine, by a Cholesky factorisation that skips the others."""
     root, kept = np.zeros_like(correlation), list[int]()
     for index in range(len(correlation)):

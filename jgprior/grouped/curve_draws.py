@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Float
 
 from jgprior.grouped import curved
+from jgprior.grouped.curve_history import Inputs, completed
 from jgprior.grouped.parts import Part
 from jgprior.grouped.rows import Table
 from jgprior.inference.linear import LinearRows, coefficient_places, count_own, own_parameters
@@ -63,11 +64,16 @@ def mixture(
 
 
 def of_one_group(
-    likelihood: Likelihood, curve: Curve, log_weights: np.ndarray, thetas: Float[Any, "atoms d"], rows: LinearRows
+    likelihood: Likelihood,
+    curve: Curve,
+    log_weights: np.ndarray,
+    thetas: Float[Any, "atoms d"],
+    rows: LinearRows,
+    seen: LinearRows | None,
 ) -> Predictive:
-    """From weighted draws of a flattened θ."""
-    count, own = len(rows.x), own_parameters(likelihood, thetas[:, 1 : 1 + count_own(likelihood)[1]])
-    tiles = curved.as_tiles(Table.to_predict(rows.x, np.zeros(count, int)))
-    coefficients = thetas[None, :, coefficient_places(likelihood, thetas.shape[1]).ravel()]
-    outputs = curved.evaluated(likelihood, curve, coefficients, likelihood.parameters(), tiles)[0][0, :, :count]
+    """From weighted draws of a flattened θ. `seen` are the group's own rows, if the curve needs them."""
+    own = own_parameters(likelihood, thetas[:, 1 : 1 + count_own(likelihood)[1]])
+    whole, asked = completed(curve, Inputs.of_one_group((seen or rows.take(slice(0))).x), Inputs.of_one_group(rows.x))
+    coefficients = thetas[:, coefficient_places(likelihood, thetas.shape[1]).ravel()]
+    outputs = curved.values_at(likelihood, curve, Table.to_predict(*whole), coefficients)[asked].T
     return mixture(likelihood, log_weights[:, None], outputs, own, rows.column)

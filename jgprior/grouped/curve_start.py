@@ -6,13 +6,14 @@ A coefficient's unit is then the change in it that moves a typical row's output 
 
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool
 
 from jgprior.errors import FitError
+from jgprior.grouped import curved
 from jgprior.grouped.chunks import Chunks
 from jgprior.grouped.coordinates import Coordinates
 from jgprior.grouped.hyperprior import Density, Hyperprior
@@ -27,6 +28,10 @@ _MAX_STEPS = 200
 _MAX_ROWS = 5000
 _START_SD = 0.25
 _NUM_RESTARTS = 8
+_SCALE_STEP = 4.0
+_ORDERS_FITTED = 3
+_FAR_BETTER = 10.0
+"""Nats."""
 _BETTER = 1.0
 """Nats, by which another pooled fit must beat the start's own. Mirror images of a curve tie, and the start decides."""
 
@@ -101,23 +106,65 @@ def _model(
     return Model(coordinates, np.zeros(size), own, sds, density, intercept=False, curve=scaled)
 
 
+def _chunks(likelihood: Likelihood, curve: Curve, table: Table, rank: int) -> Chunks:
+    size, own = len(curve.centre), own_parameters(likelihood, np.zeros((1, count_own(likelihood)[1])))
+    like = Population(np.zeros((1, size)), np.zeros((1, size, rank)), own)
+    return Chunks(likelihood, table, like, intercept=False, curve=curve)
+
+
+def _nats(chunks: Chunks, pooled: Pooled) -> float:
+    """Its loss, with any noise at its best."""
+    is_noisy = has_noise(chunks.likelihood) and not chunks.likelihood.is_discrete and np.isfinite(pooled.loss)
+    return chunks.total_weight * float(np.log(pooled.noise)) if is_noisy else pooled.loss
+
+
+def best_order(
+    likelihood: Likelihood, curve: Curve, table: Table, orders: Mapping[str, np.ndarray], rank: int
+) -> str | None:
+    """The one of these orders of the rows under which one curve fits them far better than as they are, if any does."""
+    start, given = np.zeros(len(curve.centre)), _chunks(likelihood, curve, table, rank)
+    pooled = _pooled(given, start, rank)
+    chunks = {name: _chunks(likelihood, curve, table.take(order), rank) for name, order in orders.items()}
+    promising = sorted(chunks, key=lambda name: _pooled_at(chunks[name], pooled.coefficients, rank).loss)
+    losses = {name: _nats(chunks[name], _pooled(chunks[name], start, rank)) for name in promising[:_ORDERS_FITTED]}
+    best = min(losses, key=losses.__getitem__, default=None)
+    return best if best is not None and losses[best] < _nats(given, pooled) - _FAR_BETTER else None
+
+
+@np.errstate(all="ignore")
+def _from_its_own_size(chunks: Chunks, curve: Curve, table: Table, rank: int) -> Pooled | None:
+    """Where the curve starts far too large or too small, the targets are scaled to meet it, and then brought back.
+
+    A direct search would flatten the curve by whichever parameter is quickest, and stay there.
+    """
+    likelihood, coefficients = chunks.likelihood, np.zeros(len(curve.centre))
+    if not likelihood.is_location:
+        return None
+    values = curved.values_at(likelihood, curve, table, coefficients[None])[:, 0]
+    sizes = [np.linalg.norm(each * curve.target[1] + curve.target[0]) for each in (values, table.y)]
+    log_ratio = np.log(sizes[0] / sizes[1])
+    if not np.log(_SCALE_STEP) < abs(log_ratio) < np.inf:
+        return None
+    for log_factor in np.linspace(log_ratio, 0, int(abs(log_ratio) / np.log(_SCALE_STEP)) + 2):
+        chunks.curve = dataclasses.replace(curve, target=curve.target * np.exp(log_factor))
+        coefficients = (pooled := _pooled(chunks, coefficients, rank)).coefficients
+    return pooled
+
+
 def models_of(
     likelihood: Likelihood, curve: Curve, table: Table, varying: Bool[Any, "parameters"], hyperprior: Hyperprior | None
 ) -> Iterator[Model]:
     """From the best pooled fit; and then, in case that does not converge, from the curve's own start."""
     sizes, size, rank = table.sizes, len(curve.centre), max(int(varying.sum()), 1)
     some = table.take(table.groups % (len(table.y) // _MAX_ROWS + 1) == 0) if len(sizes) > 100 else table
-    like = Population(
-        np.zeros((1, size)),
-        np.zeros((1, size, rank)),
-        own_parameters(likelihood, np.zeros((1, count_own(likelihood)[1]))),
-    )
-    chunks = Chunks(likelihood, some, like, intercept=False, curve=curve)
+    chunks = _chunks(likelihood, curve, some, rank)
     at_start, best = _pooled_at(chunks, np.zeros(size), rank), _pooled(chunks, np.zeros(size), rank)
     if not np.isfinite(best.loss):
         raise FitError(
             "The rows' loss is NaN or infinite at the curve's start. Start nearer, and check the likelihood."
         )
+    if (scaled := _from_its_own_size(chunks, curve, some, rank)) and scaled.loss < best.loss - _BETTER * best.noise**2:
+        best = scaled
     # Each restart moves every parameter by up to a factor of two. They run only if the fit explains little or is flat.
     spreads = np.sqrt(np.diag(best.information)) + 1e-300
     is_flat = (

@@ -131,3 +131,15 @@ def in_blocks(table: Table, num_draws: int) -> Iterator[tuple[np.ndarray, np.nda
             own = sizes[groups]
             places = order[np.arange(own.sum()) + np.repeat(starts[groups] - np.cumsum(own) + own, own)]
             yield groups, places, as_tiles(table.take(places))
+
+
+def values_at(
+    likelihood: Likelihood, curve: Curve, table: Table, coefficients: Float[Any, "*groups draws terms"]
+) -> Float[Any, "rows draws"]:
+    """The coefficients are each group's own, or else the same for all."""
+    by_group = np.broadcast_to(coefficients, (len(table.sizes), *coefficients.shape[-2:]))
+    values = np.zeros((len(table.y), by_group.shape[1]))
+    for groups, places, tiles in in_blocks(table, max(by_group.shape[1], DRAWS_A_TILE)):
+        outputs = evaluated(likelihood, curve, by_group[groups], likelihood.parameters(), tiles)[0]
+        values[places] = outputs.swapaxes(1, 2)[tiles.weights > 0]
+    return values

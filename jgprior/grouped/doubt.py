@@ -36,6 +36,8 @@ _MAX_SITE_ENTRIES = 10**7
 _CALLS = 50
 """About as many evaluations of each particle make a run."""
 _FEW_PARAMETERS = 40
+_OPEN_SD = 5.0
+"""Of some row's output, on the link scale. One event leaves about 1."""
 _MILLISECONDS = 2500
 """What a run should cost, by `Chunks.milliseconds`."""
 
@@ -76,6 +78,26 @@ def about_the_mean(solution: Solution, rng: np.random.Generator) -> Doubt:
     offsets = even_draws(4 * root.shape[1], root.shape[1], rng) @ root.T
     vectors = solution.vector + np.pad(offsets, ((0, 0), (0, len(solution.vector) - len(root))))
     return Doubt(vectors, _intercept_sds(solution, vectors), [], is_sampled=False, is_checked=True, converged=True)
+
+
+def without_open_directions(solution: Solution, doubt: Doubt, x: Float[Any, "rows inputs"]) -> Doubt:
+    """With the mean held at its estimate wherever the rows only bound it, as in a level with no event.
+
+    By maximum likelihood the Gaussian there is as wide on the side that the rows rule out, and would rule predictions.
+    """
+    coordinates = solution.objective.coordinates
+    if not coordinates.likelihood.levels_off:
+        return doubt
+    basis = coordinates.mean_basis
+    information, directions = np.linalg.eigh(basis.T @ solution.survey.information @ basis)
+    slopes = (basis @ directions).reshape(1 + x.shape[1], -1)
+    blocks = np.array_split(x, x.size // 2**20 + 1)
+    reach = np.max([np.abs(slopes[0] + block @ slopes[1:]).max(0) for block in blocks], axis=0)
+    reach = reach.reshape(-1, len(information)).max(0)
+    is_open = reach**2 > _OPEN_SD**2 * information
+    vectors, mean = doubt.vectors.copy(), coordinates.places.mean
+    vectors[:, mean] -= (vectors - solution.vector)[:, mean] @ directions[:, is_open] @ directions[:, is_open].T
+    return doubt._replace(vectors=vectors)
 
 
 def _by_sites(solution: Solution) -> tuple[Energy, float]:

@@ -13,14 +13,13 @@ from jaxtyping import Float, Int
 
 from jgprior.grouped import curved
 from jgprior.grouped.parts import Part
-from jgprior.grouped.posterior import Posterior
+from jgprior.grouped.posterior import OneFactor, Posterior
 from jgprior.grouped.rows import Table
 from jgprior.grouped.series import Borrowed
 from jgprior.grouped.states import States
 from jgprior.inference.linear import LinearRows
 from jgprior.inference.predictive import Draws, Predictive
 from jgprior.inference.updating import seen_by
-from jgprior.models.likelihoods import Likelihood
 
 
 class _Drawn(NamedTuple):
@@ -53,22 +52,22 @@ def _of_part(
     return _Drawn(coefficients, parameters)
 
 
-def _along_curve(likelihood: Likelihood, part: Part, drawn: _Drawn, rows: LinearRows, sets: np.ndarray) -> np.ndarray:
-    assert part.curve is not None
-    outputs = np.empty((drawn.coefficients.shape[1], len(sets)))
-    for chosen, places, tiles in curved.in_blocks(Table.to_predict(rows.x, sets), len(outputs)):
-        values = curved.evaluated(likelihood, part.curve, drawn.coefficients[chosen], likelihood.parameters(), tiles)[0]
-        outputs[:, places] = values.swapaxes(1, 2)[tiles.weights > 0].T
-    return outputs
+def _along_curve(posterior: Posterior, drawn: _Drawn, rows: LinearRows, codes: np.ndarray) -> np.ndarray:
+    curve = posterior.parts[0].curve
+    assert curve is not None and isinstance(posterior, OneFactor)
+    whole, asked = posterior.completed(rows.x, codes[:, 0])
+    table = Table.to_predict(whole.x, np.unique(whole.groups, return_inverse=True)[1])
+    return curved.values_at(posterior.likelihood, curve, table, drawn.coefficients)[asked].T
 
 
 def _atoms(
-    likelihood: Likelihood, part: Part, drawn: _Drawn, rows: LinearRows, sets: np.ndarray, lent: Borrowed | None
+    posterior: Posterior, part: Part, drawn: _Drawn, rows: LinearRows, codes: np.ndarray, lent: Borrowed | None
 ) -> Predictive:
+    likelihood, sets = posterior.likelihood, np.unique(codes, axis=0, return_inverse=True)[1]
     seen = rows if part.member is None else seen_by(part.member, rows)
     own = {name: value[sets].swapaxes(0, 1) for name, value in drawn.own.items()}
     if part.curve is not None:
-        outputs = _along_curve(likelihood, part, drawn, rows, sets)
+        outputs = _along_curve(posterior, drawn, rows, codes)
     else:
         design, flat = np.column_stack([np.ones(len(sets)), seen.x]), drawn.coefficients[sets]
         outputs = np.einsum("ni,nsia->sna", design, flat.reshape(*flat.shape[:2], design.shape[1], -1)) + seen.offset
@@ -91,7 +90,9 @@ def atoms(
     picks, mixture = draws.choices(np.hstack(log_weights), together=is_learned), None
     for index, lent in enumerate(posterior.borrowed(rows, codes, draws)):
         drawn = _of_part(posterior, index, states[index], distinct, picks, draws)
-        own = _atoms(posterior.likelihood, parts[index], drawn, rows, sets, lent)
+        own = _atoms(posterior, parts[index], drawn, rows, codes, lent)
+        if (shocks := posterior.shocks[index]) is not None:  # the noise that they share is in the outputs
+            own = own._replace(column=own.column * np.sqrt(1 - shocks.shares[2]))
         mixture = own if mixture is None else _where(picks[sets].T >= 0, own, mixture)
         picks = picks - len(parts[index].doubts)
     assert mixture is not None

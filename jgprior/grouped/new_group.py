@@ -22,7 +22,9 @@ from jgprior.priors.features import OWN_SPREAD, FeaturePrior, noise_grid
 from jgprior.priors.gaussians import Gaussians, lower_root
 
 
-def prior_for_a_new_group(solution: Solution, doubt: Doubt, likelihood: Any = None) -> Gaussians:
+def prior_for_a_new_group(
+    solution: Solution, doubt: Doubt, likelihood: Any = None, *, with_other_factors: bool = True
+) -> Gaussians:
     """For fitted sites, whose coefficients are the whole of θ, `likelihood` is the sites' own.
 
     With several factors it is for a new group of the first. Noise of a learned size takes in the others' variance.
@@ -41,7 +43,7 @@ def prior_for_a_new_group(solution: Solution, doubt: Doubt, likelihood: Any = No
         roots = drawn.root.reshape(len(cell.vectors), len(places), -1)[..., coordinates.columns_of(0)]
         between = np.zeros((size, size))
         between[np.ix_(places, places)] = np.tensordot(roots, roots, ((0, 2), (0, 2))) / len(roots)
-        centre = cell.centre + noise * _noise_of_other_factors(solution, drawn)
+        centre = cell.centre + noise * with_other_factors * _noise_of_other_factors(solution, drawn)
         for share, level, level_variance, factor in _levels(drawn, likelihood.is_normal):
             covariance = cell.covariance + factor * between + np.diag(slack + level_variance * noise)
             components.append((np.log(share * cell.share), centre + level * noise, root_of(covariance)))

@@ -5,6 +5,7 @@ learned from. So a group that arrives later is fitted as the prior for a new gro
 """
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -13,14 +14,17 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from jgprior.errors import InputError
-from jgprior.grouped import curve_draws, series
+from jgprior.grouped import curve_draws, curve_history, series
 from jgprior.grouped.chunks import MAX_BYTES
 from jgprior.grouped.crossed import Crossed
+from jgprior.grouped.curve_history import Inputs
 from jgprior.grouped.factor import Factor
 from jgprior.grouped.history import Batch, History
+from jgprior.grouped.model import Population, has_noise
 from jgprior.grouped.parts import Part
 from jgprior.grouped.rows import Table
 from jgprior.grouped.series import Borrowed, Series
+from jgprior.grouped.shocks import MAX_ROWS, Shocks
 from jgprior.grouped.states import States, states_of
 from jgprior.inference.linear import LinearRows
 from jgprior.inference.predictive import Draws
@@ -47,6 +51,16 @@ def _with_a_blank(table: Table) -> Table:
     """And a last group of no weight, which stands for any that is unseen."""
     blank: Any = np.zeros((1, table.x.shape[1]), table.x.dtype), [1.0], [1.0], [0.0], [table.groups.max(initial=-1) + 1]
     return Table._make(np.concatenate(pair) for pair in zip(table, blank, strict=True))
+
+
+def _likeliest(part: Part) -> Population:
+    return jax.tree.map(lambda leaf: leaf[part.log_weights.argmax()], part.populations)
+
+
+def _series(part: Part, rows: LinearRows, codes: np.ndarray) -> Series:
+    if (member := part.member) is None:
+        return Series.of(rows, codes[:, 0], None, 0)
+    return Series.of(on_own_scale(member, rows)[0], codes[:, 0], member.warp, member.num_known)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -116,19 +130,40 @@ class OneFactor:
         """For each part that has a process."""
         if all(part.populations.process is None for part in self.parts):
             return [None] * len(self.parts)
-        batch = self.history.of_groups(np.unique(codes))
-        own = LinearRows.of(*batch[:-1])
+        batch, borrowed = self.history.of_groups(np.unique(codes)), list[Borrowed | None]()
+        seed = draws and draws.rng.integers(2**62)  # each group picks its own part, so the parts share their shocks
+        for index, part in enumerate(self.parts):
+            common_at = None
+            if draws is not None and (shocks := self.shocks[index]) is not None:
+                common_at = functools.partial(shocks.drawn, draws=draws._replace(rng=np.random.default_rng(seed)))
+            seen, new = _series(part, LinearRows.of(*batch[:-1]), batch.codes), _series(part, rows, codes)
+            borrowed.append(series.borrowed(self.likelihood, _likeliest(part), seen, new, draws, common_at))
+        return borrowed
 
-        def of_part(part: Part) -> Borrowed:
-            member, component = part.member, part.log_weights.argmax()
-            seen, network = (
-                (own, (None, 0)) if member is None else (on_own_scale(member, own)[0], (member.warp, member.num_known))
-            )
-            population = jax.tree.map(lambda leaf: leaf[component], part.populations)
-            both = Series.of(seen, batch.codes[:, 0], *network), Series.of(rows, codes[:, 0], *network)
-            return series.borrowed(self.likelihood, population, *both, draws)
+    def _shocks_under(self, part: Part, states: States, batch: Batch) -> Shocks | None:
+        population, own = _likeliest(part), (batch.codes[:, 0], part.log_weights.argmax())
+        log_scales = np.zeros(len(batch.y))
+        if self.likelihood.is_normal and has_noise(self.likelihood):
+            levels = np.sum(np.exp(states.level_log_weights[own]) * states.level[own], axis=1)
+            log_scales = population.own["log_scale"] + levels
+        rows = _series(part, LinearRows.of(*batch[:-1]), batch.codes)
+        return Shocks.of(self.likelihood, population, rows, states.mean[own], np.exp(log_scales))
 
-        return [None if part.populations.process is None else of_part(part) for part in self.parts]
+    @functools.cached_property
+    def shocks(self) -> list[Shocks | None]:
+        """For each part. Only joint draws need them."""
+        rows = self.history.rows
+        if self.parts[0].populations.process is None or not len(rows.y):
+            return [None] * len(self.parts)
+        some = rows.take(rows.codes[:, 0] % (len(rows.y) // MAX_ROWS + 1) == 0)
+        return [self._shocks_under(*pair, some) for pair in zip(self.parts, self.states, strict=True)]
+
+    def completed(self, x: Float[Any, "rows inputs"], groups: Int[Any, "rows"]) -> tuple[Inputs, Int[Any, "rows"]]:
+        """Under a curve: these rows with whatever it needs of their groups' history, and their places among all."""
+        curve = self.parts[0].curve
+        assert curve is not None
+        seen = self.history.of_groups(np.unique(groups if curve.reads_history else groups[:0]))
+        return curve_history.completed(curve, Inputs(seen.x, seen.codes[:, 0]), Inputs(x, groups))
 
     def means(self, codes: Int[Any, "rows 1"]) -> list[tuple[np.ndarray, np.ndarray]]:
         """For each part, just the `log_evidence` and the `mean` of `at`."""
@@ -169,6 +204,7 @@ class SeveralFactors:
     blocks: tuple[int, ...]
     components: tuple[_Linked, ...]
     num_rough = 0
+    shocks = (None,)
 
     @classmethod
     def of(cls, likelihood: Likelihood, part: Part, blocks: Sequence[int], history: History) -> "SeveralFactors":

@@ -17,7 +17,7 @@ from jaxtyping import Float, Int
 
 from jgprior.grouped import curve_draws, curved
 from jgprior.grouped.parts import Part
-from jgprior.grouped.posterior import Posterior
+from jgprior.grouped.posterior import OneFactor, Posterior
 from jgprior.grouped.rows import Table
 from jgprior.grouped.series import Borrowed
 from jgprior.grouped.states import States
@@ -167,9 +167,12 @@ def _entries_a_row(posterior: Posterior) -> int:
 def _under_curve(posterior: Posterior, rows: LinearRows, codes: np.ndarray) -> Iterator[tuple[np.ndarray, Predictive]]:
     """Blocks of whole groups: their rows' places, and their atoms. Each negative code is another unseen group."""
     (part,), likelihood, populations = posterior.parts, posterior.likelihood, posterior.parts[0].populations
-    assert part.curve is not None
-    (own_normals, doubt_normals), (distinct, groups) = curve_draws.normals(part), np.unique(codes, return_inverse=True)
-    table = Table.to_predict(rows.x, groups)
+    assert part.curve is not None and isinstance(posterior, OneFactor)
+    own_normals, doubt_normals = curve_draws.normals(part)
+    whole, asked = posterior.completed(rows.x, codes)
+    distinct, groups = np.unique(whole.groups, return_inverse=True)
+    table, answers = Table.to_predict(whole.x, groups), np.full(len(groups), -1)
+    answers[asked] = np.arange(len(asked))
     for chosen, places, tiles in curved.in_blocks(table, own_normals[..., 0].size):
         (states,), coefficients = posterior.at(np.maximum(distinct[chosen, None], -1)), []
         for index, (root, doubt) in enumerate(zip(populations.root, part.doubts, strict=True)):
@@ -182,6 +185,8 @@ def _under_curve(posterior: Posterior, rows: LinearRows, codes: np.ndarray) -> I
             len(chosen), -1
         )
         own = {name: np.repeat(value, own_normals.shape[1], axis=0) for name, value in populations.own.items()}
+        is_real[is_real] = answers[places] >= 0
+        places = answers[places][answers[places] >= 0]
         by_row = log_weights[np.nonzero(is_real)[0]].T, outputs.swapaxes(1, 2)[is_real].T
         yield places, curve_draws.mixture(likelihood, *by_row, own, rows.column[places])
 

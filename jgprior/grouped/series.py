@@ -9,7 +9,7 @@ so a new row keeps its linear form. The whitened X and z are all that θ needs. 
 f − S·(f + noise) on a simulated process has just the covariance that is wanted (Durbin and Koopman's method).
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -64,6 +64,17 @@ class Smoothed(NamedTuple):
     variances: Float[Any, "rows"]
     converged: Any
     errors: Float[Any, "rows outputs draws"]
+    observations: Float[Any, "rows"]
+    precisions: Float[Any, "rows"]
+    """These two are of each row as an observation of its first output."""
+
+
+class Common(NamedTuple):
+    """The part of a draw that all groups share."""
+
+    left: Float[Any, "3"]
+    """The factors that leaves on a group's own rough process, smooth one and noise."""
+    values: Float[Any, "rows draws"]
 
 
 class Borrowed(NamedTuple):
@@ -97,8 +108,9 @@ def _smooth(wander: Wander, directions: Any, columns: Any, rows: Rows) -> Any:
     return kalman.whiten(columns), kalman.log_determinants, *kalman.smooth(columns)
 
 
-def _errors(wander: Wander, directions: Any, normals: Float[Any, "tiles tile 4 outputs draws"], rows: Rows) -> Any:
-    process = simulated(wander, rows, normals[:, :, :3])
+def _errors(wander: Wander, directions: Any, normals: Float[Any, "tiles tile 5 outputs draws"], rows: Rows) -> Any:
+    """The normals are for the process's three states and the noise. Last comes what is added to the process."""
+    process = simulated(wander, rows, normals[:, :, :3]) + normals[:, :, 4]
     return process - Filter.of(wander, directions, rows).smooth(directions @ process + normals[:, :, 3])[0]
 
 
@@ -122,19 +134,39 @@ def _laid_out(values: np.ndarray, fill: float = 0, *, widen: bool = False) -> np
     return np.pad(values, padding, constant_values=fill)[:, None]
 
 
-def _drawn_errors(wander: Wander, directions: np.ndarray, rows: Rows, draws: Draws | None) -> np.ndarray:
+def _drawn_errors(
+    wander: Wander, directions: np.ndarray, rows: Rows, draws: Draws | None, common: Common | None = None
+) -> np.ndarray:
     count, num_outputs = directions.shape[:2]
     errors = np.zeros((count, num_outputs, draws.size if draws else 0))
     for start in range(0, errors.shape[-1], _DRAWS_AT_ONCE):
         assert draws is not None
-        normals = _laid_out(draws.rng.standard_normal((count, 4, num_outputs, _DRAWS_AT_ONCE)))
-        block = np.asarray(_compiled_errors(wander, _laid_out(directions), normals, rows))
+        normals = np.zeros((count, 5, num_outputs, _DRAWS_AT_ONCE))
+        normals[:, :4] = draws.rng.standard_normal(normals[:, :4].shape)
+        if common is not None:
+            normals[:, :4] *= common.left[[0, 1, 1, 2], None, None]
+            normals[:, 4, 0, : draws.size - start] = common.values[:, start : start + _DRAWS_AT_ONCE]
+        block = np.asarray(_compiled_errors(wander, _laid_out(directions), _laid_out(normals), rows))
         errors[..., start : start + _DRAWS_AT_ONCE] = block[:count, 0, :, : draws.size - start]
     return errors
 
 
+def paths(times: np.ndarray, process: Process, draws: Draws) -> Float[Any, "times draws"]:
+    """Draws of one process, at times that are in order. They are the errors of a smoother that has seen nothing."""
+    zeros = _laid_out(np.zeros(len(times)))
+    rows = Rows(np.zeros((len(zeros), 1, 0)), zeros, zeros, zeros, np.zeros(len(zeros), np.int32), *np.zeros((2, 1)))
+    log_amplitudes = _laid_out(np.tile(process.log_amplitudes, (len(times), 1)))
+    wander = Wander(_laid_out(times), log_amplitudes, np.tile(process.log_lengths, (len(zeros), 1)))
+    return _drawn_errors(wander, np.zeros((len(times), 1, 1)), rows, draws)[:, 0]
+
+
 def _of_ordered(
-    likelihood: Likelihood, population: Population, process: Process, series: Series, draws: Draws | None
+    likelihood: Likelihood,
+    population: Population,
+    process: Process,
+    series: Series,
+    draws: Draws | None,
+    common: Common | None,
 ) -> Smoothed:
     """The rows are group after group, and in the order of time."""
     own, design, count = series.rows, series.design, len(series.groups)
@@ -172,8 +204,10 @@ def _of_ordered(
     results = _compiled_smooth(wander, _laid_out(directions), _laid_out(columns, widen=True), rows)
     whitened, log_determinants, means, variances = (np.asarray(leaf)[:count] for leaf in results)
     whitened, means = (leaf[:, 0, :, : columns.shape[-1]] for leaf in (whitened, means))
-    variances, errors = np.maximum(variances.mean((1, 2)), 0), _drawn_errors(wander, directions, rows, draws)
-    return Smoothed(whitened, constants - log_determinants / 2, means, variances, converged, errors)
+    variances, errors = np.maximum(variances.mean((1, 2)), 0), _drawn_errors(wander, directions, rows, draws, common)
+    first = directions[:, 0, 0]
+    as_observed = observed[:, 0] / np.where(first == 0, 1, first), first**2
+    return Smoothed(whitened, constants - log_determinants / 2, means, variances, converged, errors, *as_observed)
 
 
 def _bundles(series: Series, process: Process) -> Iterator[np.ndarray]:
@@ -184,21 +218,36 @@ def _bundles(series: Series, process: Process) -> Iterator[np.ndarray]:
     yield from np.split(order, starts[is_cut])
 
 
-def smoothed(likelihood: Likelihood, population: Population, series: Series, draws: Draws | None = None) -> Smoothed:
+def smoothed(
+    likelihood: Likelihood,
+    population: Population,
+    series: Series,
+    draws: Draws | None = None,
+    common: Common | None = None,
+) -> Smoothed:
     """In the rows' own order. Unless the noise is normal, they are expanded about their mode under the `population`."""
     assert population.process is not None
     bundles = list(_bundles(series, population.process))
-    parts = [_of_ordered(likelihood, population, population.process, series.take(places), draws) for places in bundles]
+    parts = []
+    for places in bundles:
+        own = common and common._replace(values=common.values[places])
+        parts.append(_of_ordered(likelihood, population, population.process, series.take(places), draws, own))
     back = np.argsort(np.concatenate(bundles))
     return Smoothed._make(np.concatenate(leaves)[back] for leaves in zip(*parts, strict=True))
 
 
 def borrowed(
-    likelihood: Likelihood, population: Population, seen: Series, new: Series, draws: Draws | None = None
+    likelihood: Likelihood,
+    population: Population,
+    seen: Series,
+    new: Series,
+    draws: Draws | None = None,
+    common_at: Callable[[Series], Common] | None = None,
 ) -> Borrowed:
     """The new rows join the seen ones with no weight."""
     ones = np.ones(len(new.groups))
     new = new._replace(rows=new.rows._replace(y=ones, column=ones, weights=0 * ones))
     both = jax.tree.map(lambda *leaves: np.concatenate(leaves), new, seen)
-    result = Smoothed._make(leaf[: len(ones)] for leaf in smoothed(likelihood, population, both, draws))
+    whole = smoothed(likelihood, population, both, draws, common_at(both) if common_at else None)
+    result = Smoothed._make(leaf[: len(ones)] for leaf in whole)
     return Borrowed(result.means[..., :-1], result.means[..., -1], result.variances, result.errors)

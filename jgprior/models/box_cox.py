@@ -5,6 +5,9 @@
 g is the old rows' geometric mean, where z has the value and the slope of y, so coefficients keep their units there.
 Below `low`, z goes on as a logarithm, which maps the positive numbers onto all reals whatever the power. Above `high`
 it goes on as a line, so that a wide prediction has a tame mean. A power of 1 changes none of the old rows.
+
+A later target may be zero or less. It is read along the tangent at `low`, so that it has a finite loss and can be learned
+from. Predictions stay above zero.
 """
 
 import math
@@ -21,6 +24,8 @@ _NODES, _WEIGHTS = np.polynomial.hermite_e.hermegauss(16)
 _MARGIN = 2.0
 """The factor by which `low` and `high` lie outside the old rows."""
 _SMALL = 1e-6
+_ROUNDING = 1e-9
+"""Of `low`. An encoded zero may be off by as much."""
 
 
 class Amounts(NamedTuple):
@@ -56,12 +61,13 @@ class BoxCox(NamedTuple):
         return zero + typical + typical * xp.expm1(power * log_ratio) / power, xp.exp((power - 1) * log_ratio)
 
     def __call__(self, y: Any) -> tuple[Any, Any]:
-        """z and ln z′. An amount of zero or less is taken for a very small one."""
+        """z and ln z′."""
         xp, (zero, _, low, high) = y.__array_namespace__(), self.amounts
-        amount = xp.maximum(y - zero, 1e-300)
+        amount, is_positive = y - zero, y - zero > _ROUNDING * low
         z, slope = self._within(xp.clip(amount, low, high), xp)
-        log_below = xp.log(xp.minimum(amount / low, 1))
-        return z + slope * (low * log_below + xp.maximum(amount - high, 0)), xp.log(slope) - log_below
+        log_below = xp.log(xp.where(is_positive, xp.minimum(amount / low, 1), 1))
+        beyond = xp.where(is_positive, low * log_below + xp.maximum(amount - high, 0), amount - low)
+        return z + slope * beyond, xp.log(slope) - log_below
 
     def inverse(self, z: Any) -> Any:
         xp, (zero, typical, low, high) = z.__array_namespace__(), self.amounts
@@ -80,13 +86,12 @@ class WarpedNormal(Likelihood):
     wanted: ClassVar[str] = "amounts above 0"
 
     def is_valid(self, y: Any, column: Any) -> Any:
-        return y > self.amounts.zero
+        return y - self.amounts.zero > _ROUNDING * self.amounts.low
 
     def loss(self, theta: Theta, outputs: Outputs, y: Labels, column: Any = 1.0) -> Outputs:
         z, log_slope = BoxCox(theta["power"], self.amounts)(y)
         log_scale = theta["log_scale"] + jnp.log(column)
-        loss = ((z - outputs) * jnp.exp(-log_scale)) ** 2 / 2 + log_scale + math.log(2 * math.pi) / 2 - log_slope
-        return jnp.where(self.is_valid(y, column), loss, jnp.inf)
+        return ((z - outputs) * jnp.exp(-log_scale)) ** 2 / 2 + log_scale + math.log(2 * math.pi) / 2 - log_slope
 
     def distribution(self, theta: Theta, outputs: Outputs, column: Any = 1.0) -> Any:
         raise NotImplementedError("NumPyro has no such distribution.")

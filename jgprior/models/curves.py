@@ -26,6 +26,10 @@ class Curve(eqx.Module):
     basis: Float[Any, "terms terms"]
     target: Float[Any, "2"]
     """The mean and the scale by which the outputs are standardised."""
+    reads_history: bool = eqx.field(static=True, default=False)
+    """A row's value depends on its group's other rows, as through a running sum."""
+    clock: int | None = eqx.field(static=True, default=None)
+    """If so, any feature that rose from row to row in every group."""
 
     def inputs(self, x: Float[Any, "rows features"]) -> dict[str, Any]:
         """A category is given as its place among the levels."""

@@ -43,7 +43,9 @@ RAW_VERSION = 3
 """Of a prior for columns in their own units, as a curve's is. A file has the lowest version that can hold it."""
 TIME_VERSION = 4
 """Of a prior with dates or durations, a process in time, or a warp of the target."""
-_READABLE = (1, 2, 3, 4)
+SETTINGS_VERSION = 5
+"""Of a prior that knows how to fill in a missing input, how its table was read, or the order of a curve's rows."""
+_READABLE = (1, 2, 3, 4, 5)
 _PRIVACY = "It holds no rows, but a flexible prior that was fitted to few rows may reveal something about them."
 _MAX_DEPTH = 20
 PathLike = str | os.PathLike[str]
@@ -269,7 +271,7 @@ def _read(path: PathLike | Archive) -> tuple[dict[str, Any], dict[str, Any]]:
         raise _not_a_prior(path, "a saved model")
     if version not in _READABLE:
         raise InputError(
-            f"{path} has format version {version}, but this release reads up to {TIME_VERSION}. Upgrade jgprior."
+            f"{path} has format version {version}, but this release reads up to {SETTINGS_VERSION}. Upgrade jgprior."
         )
     if missing := [
         key for key in ("base", "theta", "tilts", "checksums", "encoding", "source", "lam") if key not in header

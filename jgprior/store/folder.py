@@ -15,8 +15,8 @@ import jgprior
 from jgprior._files import write_arrays, write_whole
 from jgprior.errors import InputError
 
-FORMAT_VERSION = 3
-_READABLE = (1, 2, 3)
+FORMAT_VERSION = 4
+_READABLE = (1, 2, 3, 4)
 Record = dict[str, Any]
 _MANIFEST = {"config": dict, "data_checksums": dict, "versions": dict, "device": str}
 _RECORD = {"id": str, "status": str, "metrics": dict, "warnings": list, "details": dict, "error": (str, type(None))}

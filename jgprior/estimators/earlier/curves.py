@@ -4,7 +4,9 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import numpy as np
+import pandas as pd
 
 from jgprior._core.compiling import quick_jit
 from jgprior.data.dataset import Dataset
@@ -30,20 +32,30 @@ def under_curve(data: Dataset, blank: Fitted, asked: CurveRequest) -> tuple[Data
     used = [name for name in data.arrays if name in (*read, *asked.covariate_columns(data))]
     unused = [repr(name) for name in data.arrays if name not in used]
     notes = [f"The curve does not read the column(s) {', '.join(unused[:20])}, so they are ignored."] * bool(unused)
-    check_known(data := dataclasses.replace(data, features=data.features[used], notes=(*data.notes, *notes)))
+    ignored = pd.concat([data.ignored, data.features.drop(columns=used)], axis=1)  # one may still show the rows' order
+    data = dataclasses.replace(data, features=data.features[used], notes=(*data.notes, *notes), ignored=ignored)
+    check_known(data)
     encoding = dataclasses.replace(Encoding.fit(data, is_raw=True), target=blank.encoding.target)
     return data, Fitted(encoding, blank.likelihood_name, curve=asked.curve(encoding, read))
 
 
-def _values(blank: Fitted, table: Table, coefficients: np.ndarray) -> np.ndarray:
-    """As [rows, draws]."""
-    assert blank.curve is not None
-    values = np.zeros((len(table.y), len(coefficients)))
-    for groups, places, tiles in curved.in_blocks(table, curved.DRAWS_A_TILE):
-        for_each = np.broadcast_to(coefficients, (len(groups), *coefficients.shape))
-        outputs = curved.evaluated(blank.likelihood, blank.curve, for_each, blank.likelihood.parameters(), tiles)[0]
-        values[places] = outputs.swapaxes(1, 2)[tiles.weights > 0]
-    return values
+def _cells(data: Dataset, curve: Curve, row: int) -> str:
+    return ", ".join(f"{name} = {data.arrays[name][row]}" for name, *_ in curve.columns[:6])
+
+
+def check_derivative(blank: Fitted, data: Dataset, table: Table, label: Callable[[int], str]) -> None:
+    """At the start. One NaN spoils a whole group's gradient, so each row is taken alone."""
+    curve = blank.curve
+    assert curve is not None
+    gradient = jax.grad(lambda coefficients, row: curve(coefficients, row[None])[0])
+    by_row = quick_jit(lambda x: jax.lax.map(lambda row: gradient(0 * curve.centre, row), x, batch_size=1024))
+    if (is_undefined := ~np.isfinite(np.asarray(by_row(table.x))[:, : len(curve.names)])).any():
+        row = int(is_undefined.any(1).argmax())
+        raise InputError(
+            f"The curve has a value but its derivative is NaN or infinite in {label(row)}, {data.place(row)} "
+            f"({_cells(data, curve, row)}). A division by 0, or a root or a power of 0, does that. Rewrite the curve "
+            "without it, or make its input safe first: jnp.where(x > 0, f(jnp.where(x > 0, x, 1)), value_at_0)."
+        )
 
 
 def check_start(blank: Fitted, data: Dataset, table: Table, label: Callable[[int], str]) -> None:
@@ -53,11 +65,12 @@ def check_start(blank: Fitted, data: Dataset, table: Table, label: Callable[[int
     size, start = len(curve.names), dict(zip(curve.names, curve.centre.tolist(), strict=False))
     moves = np.diag(np.abs(curve.centre) + 0.1)[:size]
     elsewhere = 0.3 * moves.sum(0)  # where a parameter that the start's zeros hide does show
-    values = _values(blank, table, np.vstack([0 * elsewhere, elsewhere, _NUDGE * moves, elsewhere + moves / 2]))
+    points = np.vstack([0 * elsewhere, elsewhere, _NUDGE * moves, elsewhere + moves / 2])
+    values = curved.values_at(blank.likelihood, curve, table, points)
     if (is_undefined := ~np.isfinite(values[:, 0])).any():
         row = int(is_undefined.argmax())
         mends = [name for name, moved in zip(curve.names, values[row, 2:], strict=False) if np.isfinite(moved)]
-        cells = ", ".join(f"{name} = {data.arrays[name][row]}" for name, *_ in curve.columns[:6])
+        cells = _cells(data, curve, row)
         way = f"Start {' or '.join(map(repr, mends))} elsewhere." if mends else "Check the start, and those values."
         raise InputError(
             f"At the start {start}, the curve is NaN or infinite in {label(row)}, {data.place(row)} ({cells}). {way}"

@@ -272,6 +272,8 @@ def planned(data: Dataset, request: Request, *, has_checked_groups: bool = False
     codes = np.asarray(data.groups) if has_checked_groups else _codes(data, kind, request)
     if request.time is not None:
         data, blank = _over_time(data, blank, kind, codes, request)
+    if kind is not Kind.POOL:
+        blank = blank.but(encoding=blank.encoding.within_groups(data, codes))
     num_groups, (outputs, own) = codes.max() + 1, count_own(blank.likelihood)
     if (size := outputs * (1 + blank.encoding.num_features) + own) > MAX_PARAMETERS:
         raise InputError(

@@ -12,6 +12,7 @@ import pandas as pd
 
 from jgprior._core.precision import in_float64
 from jgprior.data.encoding import Column, Encoding
+from jgprior.data.imputation import Imputation
 from jgprior.errors import InputError
 from jgprior.estimators.earlier.accounts import accounted
 from jgprior.estimators.earlier.groups import Request
@@ -115,10 +116,11 @@ def common_model(sites: Sequence[Fitted]) -> Fitted:
         _pooled([site.encoding.by_name[name] for site in sites], sizes / sizes.sum()) for name in first.by_name
     )
     target = _pooled([site.encoding.target for site in sites], sizes / sizes.sum())
-    return Fitted(
-        dataclasses.replace(first, columns=columns, target=target if target.scale else first.target),
-        sites[0].likelihood.name,
-    )
+    # A site's own imputation is in its own features. The noise that the sites learned leaves a missing input's out.
+    imputation = Imputation() if any(site.encoding.imputation for site in sites) else None
+    target = target if target.scale else first.target
+    encoding = dataclasses.replace(first, columns=columns, target=target, imputation=imputation)
+    return Fitted(encoding, sites[0].likelihood.name)
 
 
 def _varies(column: Column) -> bool:
@@ -133,7 +135,6 @@ def _units(site: Fitted) -> float:
     return (site.about.weight or 0) * (extra.mean if extra else 1)
 
 
-@in_float64()
 def _on_unused(blank: Fitted, request: Request, for_rows: Mapping[str, object]) -> list[str]:
     has_no_effect = {
         "n": request.n != Request.n,
@@ -149,6 +150,7 @@ def _on_unused(blank: Fitted, request: Request, for_rows: Mapping[str, object]) 
     return advice.on_unused(has_no_effect, reason)
 
 
+@in_float64()
 def learn_from_sites(
     sites: Sequence[Fitted], request: Request, for_rows: Mapping[str, object]
 ) -> tuple[CarriedPrior, list[str]]:

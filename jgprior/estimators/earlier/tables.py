@@ -9,17 +9,18 @@ import numpy as np
 from jgprior._core.precision import in_float64
 from jgprior._core.types import Progress
 from jgprior.data.dataset import Dataset
+from jgprior.errors import FitError
 from jgprior.estimators.earlier import curves
 from jgprior.estimators.earlier.accounts import accounted
 from jgprior.estimators.earlier.groups import Kind, Plan, Request, planned
 from jgprior.estimators.earlier.serial import on_serial_residuals
+from jgprior.estimators.earlier.curve_order import with_order
+from jgprior.estimators.earlier.encoded import encoded
 from jgprior.estimators.fits import advice
 from jgprior.estimators.inputs.checksums import checksums
 from jgprior.estimators.inputs.curves import check_covariates
-from jgprior.estimators.inputs.setting import linear_rows
 from jgprior.estimators.results.carried import CarriedPrior
-from jgprior.grouped.doubt import Doubt, about_the_mean, doubt_about
-from jgprior.grouped.hyperprior import Hyperprior
+from jgprior.grouped.doubt import Doubt, about_the_mean, doubt_about, without_open_directions
 from jgprior.grouped.new_group import prior_for_a_new_group
 from jgprior.grouped.optimum import MAX_STEPS
 from jgprior.grouped.rows import Table
@@ -87,19 +88,11 @@ def _on_doubt(plan: Plan, solution: Solution, doubt: Doubt) -> list[str]:
     ]
 
 
-def _encoded(plan: Plan, request: Request) -> tuple[Table, Hyperprior]:
-    rows = linear_rows(
-        plan.data, plan.blank.encoding, np.float64 if request.curve or plan.blank.time_feature is not None else None
-    )
-    intercept = float(np.average(plan.blank.likelihood.link(rows.y, rows.column), weights=rows.weights))
-    return Table(rows.x, rows.y, rows.column, rows.weights, plan.codes), request.hyperprior(plan.blank, intercept)
-
-
 def _with_facts(prior: CarriedPrior, plan: Plan, table: Table, solution: Solution, request: Request) -> CarriedPrior:
     encoding = plan.blank.encoding
     units = table.weights @ table.column if encoding.role in ("trials", "exposure") else table.weights.sum()
     prior = prior.with_vague_component(request.vague).with_worth(solution.survey.information / units)
-    log_evidence = solution.log_evidence - plan.data.total_weight * float(np.log(encoding.target.scale))
+    log_evidence = solution.log_evidence - float(table.weights.sum() * np.log(encoding.target.scale))
     prior = prior.with_record(log_evidence=log_evidence, varying=plan.varying)
     return dataclasses.replace(prior, checksums=tuple(checksums(plan.data, encoding)))
 
@@ -115,8 +108,9 @@ def learn_by_plan(plan: Plan, request: Request, *, compare: bool = False, progre
         solved = solve_by_plan(plan, request, (), is_ml=False, progress=progress)
         unused = advice.on_unused({"n": request.n != Request.n}, "no groups are held out under a curve")
         return solved._replace(warnings=solved.warnings + unused)
+    plan, table, hyperprior, on_levels = encoded(plan, request)
     blank, encoding, likelihood = plan.blank, plan.blank.encoding, plan.blank.likelihood
-    (table, hyperprior), target = _encoded(plan, request), encoding.target
+    target = encoding.target
     options = Options(
         n=request.n,
         network=request.network,
@@ -150,7 +144,7 @@ def learn_by_plan(plan: Plan, request: Request, *, compare: bool = False, progre
     is_worse = learned.scores.chosen > (learned.scores.no_pooling or 0) + 0.01
     if compare and plan.codes.max() + 1 >= _MANY_GROUPS and is_worse:
         warnings.append("On held-out groups the prior does worse than no pooling. The groups may be unrelated.")
-    notes = [*([] if prior.is_warped else _on_target(plan, request)), *bends]
+    notes = [*([] if prior.is_warped else _on_target(plan, request)), *bends, *on_levels]
     return Learned(prior, plan.warnings + warnings, notes, plan, table, solution, doubt)
 
 
@@ -167,15 +161,21 @@ def solve_by_plan(
     plan: Plan, request: Request, others: Sequence[OtherFactor], *, is_ml: bool, progress: Progress | None = None
 ) -> Learned:
     """A prior with no groups held out: by maximum likelihood, with other factors beside the plan's, or of a curve."""
-    (table, hyperprior), blank, meter = _encoded(plan, request), plan.blank, Meter(progress)
+    plan, table, hyperprior, on_levels = encoded(plan, request, others)
+    blank, meter = plan.blank, Meter(progress)
     rng, max_steps = np.random.default_rng(request.seed), request.num_steps or MAX_STEPS
     meter.stage(70)
     if blank.curve is not None:
         check_covariates(blank.curve, blank.encoding, table.x, table.groups, plan.group_of)
         curves.check_start(blank, plan.data, table, plan.group_of)
-        solution, curve = curves.solved(
-            blank, table, plan.varying, None if is_ml else hyperprior, max_steps, meter.tick
-        )
+        blank = blank.but(curve=with_order(blank, plan.data, table, plan.group_of, max(len(plan.varying), 1)))
+        try:
+            solution, curve = curves.solved(
+                blank, table, plan.varying, None if is_ml else hyperprior, max_steps, meter.tick
+            )
+        except FitError:
+            curves.check_derivative(blank, plan.data, table, plan.group_of)
+            raise
         blank = blank.but(curve=curve)
         plan = plan._replace(blank=blank)
     else:
@@ -192,10 +192,14 @@ def solve_by_plan(
         solution = given_the_process(model, solve(model, table, None, max_steps, meter.tick))
     meter.stage(99)
     doubt = about_the_mean(solution, rng) if is_ml else doubt_about(solution, rng, request.num_draws)
+    reported = doubt
+    if is_ml and blank.curve is None:
+        doubt = without_open_directions(solution, doubt, table.x)
     members = [Member(prior_for_a_new_group(solution, doubt), process=solution.objective.coordinates.process)]
-    prior, warnings = accounted(blank, members, solution, doubt, request, plan.origin)
+    prior, warnings = accounted(blank, members, solution, reported, request, plan.origin)
     prior = _with_facts(prior, plan, table, solution, request).with_record(
         notes=tuple(_on_doubt(plan, solution, doubt))
     )
     notes = [*_on_target(plan, request), *_on_time(plan, solution, table)]
+    (warnings if is_ml else notes).extend(on_levels)
     return Learned(prior, plan.warnings + warnings, notes, plan, table, solution, doubt)

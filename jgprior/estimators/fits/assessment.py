@@ -8,7 +8,7 @@ import numpy as np
 
 from jgprior._core.precision import in_float64
 from jgprior.data.dataset import Dataset
-from jgprior.estimators.fits import advice, defaults
+from jgprior.estimators.fits import advice, defaults, incomplete
 from jgprior.estimators.fits.fitting import TableFit
 from jgprior.estimators.inputs.setting import linear_rows
 from jgprior.estimators.results.fitted import LINEAR, Fitted
@@ -85,7 +85,11 @@ def held_out(fitted: Fitted, training: LinearRows, rows: LinearRows, *, has_seen
 def best_rows(fit: TableFit, testing: Dataset) -> tuple[list[Part], Source]:
     """The test rows, if there are any; else the fairest that the training rows can give."""
     if len(testing):
-        return held_out(fit.fitted, fit.rows, linear_rows(testing, fit.fitted.encoding)), Source.TEST
+        fitted, rows = fit.fitted, linear_rows(testing, fit.fitted.encoding)
+        if fitted.about.doubts and incomplete.gaps(testing, fitted):
+            with in_float64():
+                rows = incomplete.discount(fitted, testing, rows).widened(rows)
+        return held_out(fitted, fit.rows, rows), Source.TEST
     if fit.is_of_these_rows and (parts := cross_validated(fit)):
         return parts, Source.FOLDS if fit.without_fold else Source.LEAVE_ONE_OUT
     return held_out(fit.fitted, fit.rows, fit.rows), Source.TRAINING

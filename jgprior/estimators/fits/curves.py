@@ -6,10 +6,11 @@ import numpy as np
 
 from jgprior import _defaults
 from jgprior.data.dataset import Dataset
-from jgprior.estimators.inputs.curves import check_covariates, check_known
+from jgprior.estimators.inputs.curves import check_covariates, check_known, check_order, check_whole
 from jgprior.estimators.results.carried import CarriedPrior
 from jgprior.estimators.results.fitted import Fitted, named_draws
 from jgprior.grouped import curve_update
+from jgprior.grouped.curve_history import Inputs
 from jgprior.inference.linear import LinearRows
 from jgprior.priors.features import Member
 from jgprior.priors.gaussians import Gaussians
@@ -37,6 +38,9 @@ def fit_under_curve(prior: CarriedPrior, data: Dataset, rows: LinearRows, lam: f
     assert before.curve is not None
     check_known(data, before.encoding)
     rows = rows._replace(weights=lam * rows.weights)
+    if before.curve.reads_history:
+        check_whole(data.with_weight())
+        check_order(before.curve, Inputs.of_one_group(rows.x), data.place)
     rows = rows.take(rows.weights > 0)
     if not len(rows.y):
         return before
@@ -47,5 +51,9 @@ def fit_under_curve(prior: CarriedPrior, data: Dataset, rows: LinearRows, lam: f
     warnings = ["The draws of this group's parameters had not settled, so its intervals are rough."] * (not converged)
     kept = named_draws(rng.permutation(thetas)[: _defaults.NUM_AVERAGED], gaussians.like)
     return dataclasses.replace(
-        before, members=(Member(posterior),), thetas=kept, warnings=(*warnings, *_conflicts(before, thetas))
+        before,
+        members=(Member(posterior),),
+        thetas=kept,
+        warnings=(*warnings, *_conflicts(before, thetas)),
+        series=rows if before.curve.reads_history else None,
     )

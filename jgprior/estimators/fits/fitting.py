@@ -14,7 +14,7 @@ from jgprior.data.copies import fold_weights
 from jgprior.data.dataset import Dataset
 from jgprior.data.encoding import Encoding
 from jgprior.errors import InputError
-from jgprior.estimators.fits import defaults, incomplete
+from jgprior.estimators.fits import defaults, estimability, incomplete
 from jgprior.estimators.fits.conflict import conflicts
 from jgprior.estimators.fits.solvers import Solved, Task, solve
 from jgprior.estimators.inputs import clock
@@ -89,7 +89,7 @@ def prepared(
     if prior is None:
         name = likelihood_name(likelihood, data.role, data.target.dtype.kind != "f")
         data = with_ordered_classes(data, name, levels)
-        data = data if data.weights is None or data.weights.all() else data.take(data.weights > 0)
+        data = data.with_weight()
         blank = Fitted(fit_encoding(data, name), name)
         likelihood_of(name, blank.encoding)
     else:
@@ -141,7 +141,7 @@ def check_against_prior(
 
 def on_gaps_taken_as_average(data: Dataset, blank: Fitted) -> list[str]:
     """For a carried prior under a method or a model that cannot allow for them."""
-    missing = incomplete.gaps(data, blank)
+    missing = {name: rows for name, rows in incomplete.gaps(data, blank).items() if name not in blank.encoding.imputed}
     return [
         f"{incomplete.described(missing)} This fit takes them to be exactly the average, which misleads it. Drop those "
         "rows, or use a linear or flexible prior with the default method."
@@ -151,7 +151,7 @@ def on_gaps_taken_as_average(data: Dataset, blank: Fitted) -> list[str]:
 def _counted(data: Dataset, blank: Fitted) -> tuple[Dataset, tuple[float, ...] | None]:
     """And the group's first time, if its time counts from that."""
     counted, name = blank.counted(data), blank.encoding.relative
-    weighty = data if data.weights is None else data.take(data.weights > 0)
+    weighty = data.with_weight()
     if name is None or not len(weighty):
         return counted, None
     origin = float(weighty.arrays[name].min())
@@ -162,6 +162,11 @@ def on_lost_warp(data: Dataset, prior: CarriedPrior, adapted: CarriedPrior) -> l
     if not prior.is_warped or adapted.is_warped:
         return []
     return [f"{not_positive(data)} So only the part of the prior that has no warp is used. {WITHOUT_WARP}"]
+
+
+def _without_estimates(task: Task) -> list[str]:
+    blank, data, rows = task.blank, task.data, task.rows
+    return [*estimability.on_aliases(blank, rows), *estimability.on_separation(blank, data, rows)]
 
 
 def _warnings(task: Task, solved: Solved, original: CarriedPrior | None) -> list[str]:
@@ -176,7 +181,7 @@ def _warnings(task: Task, solved: Solved, original: CarriedPrior | None) -> list
     if original and original.converged is False:
         warnings.append("This prior did not converge when it was learned. Learn it again, and heed its warnings.")
     if task.is_wide and fitted.members:
-        warnings += _unidentified(fitted)
+        warnings += _without_estimates(task) or _unidentified(fitted)
     if total < _FEW_ROWS and not carried:
         warnings.append(
             f"With only {total:g} rows, the prior decides most of this fit. A prior from earlier data would help."
@@ -185,8 +190,11 @@ def _warnings(task: Task, solved: Solved, original: CarriedPrior | None) -> list
 
 
 def _notes(task: Task, fitted: Fitted, original: CarriedPrior | None) -> Iterator[str]:
-    if task.missing:
-        yield f"{incomplete.described(task.missing)} Those rows count for less."
+    by_name = fitted.encoding.by_name
+    if unexpected := {name: rows for name, rows in task.missing.items() if not by_name[name].missing_share}:
+        yield f"{incomplete.described(unexpected)} Those rows count for less."
+    if not (task.carried or task.is_wide):  # the default prior gives them an estimate of its own
+        yield from _without_estimates(task)
     if fitted.is_flexible and original:
         yield from oddities.far_values(task.data, original.template.encoding, is_flexible=True)
 
@@ -232,4 +240,5 @@ def fit_table(
     fitted = described(fitted, data, words, solved.method, known=original.encoding if original else None)
     metrics = {} if solved.chosen_strength is None else {"chosen_strength": solved.chosen_strength}
     notes = tuple(_notes(task, fitted, original))
+    rows = task.discount.widened(rows) if task.discount else rows
     return TableFit(fitted, data, rows, folds, solved.without_fold, original, metrics, notes=notes)

@@ -1,14 +1,15 @@
-"""A new group's rows that lack an input which its prior has always seen. They count for what they still tell.
+"""Rows that lack an input. They count for what they still tell.
 
-Such a row is encoded at the column's average, so its output is off by an unknown amount, of variance d. Let that add
-r times the row's own variance. The group's rows may share a part s of d, because its inputs need not centre on the
-average. Each of m such rows then keeps this share of its information:
+The fill's error puts such a row's output off by an unknown amount, of variance d. Let that add r times the row's own
+variance. Where the fill is only a prior's average, the group's rows may share a part s of d, because its inputs need
+not centre on that average. Each of m such rows then keeps this share of its information:
 
     1 / (1 + r·(1 + m·s))
 
 Where the noise is added to the output, the row's noise is also taken to be √(1 + r) times as large.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -17,14 +18,19 @@ import pandas as pd
 from jgprior.data.dataset import Dataset
 from jgprior.data.encoding import Column
 from jgprior.estimators.results.fitted import Fitted
-from jgprior.estimators.results.terms import doubts
+from jgprior.estimators.results.terms import doubts, missing_variances
+from jgprior.grouped.model import has_noise
 from jgprior.inference import predictive
 from jgprior.inference.linear import LinearRows
+from jgprior.models.likelihoods import Likelihood
 
 _SHARED = 0.25
 """The least s. It also covers what a curved link does to the mean of a row with an unknown input."""
 _MOST_INFORMATION = 0.25
 """That a class holds about its log-odds."""
+_FIRST_SHARE = 0.02
+"""Of an incomplete row's weight, in the first pilot fit. The complete rows then set the noise."""
+_MAX_PILOTS, _SETTLED = 4, 0.1
 
 
 class Discount(NamedTuple):
@@ -34,14 +40,25 @@ class Discount(NamedTuple):
     added_variance: np.ndarray
     """r, or 0 where the likelihood has no noise to widen."""
 
+    def widened(self, rows: LinearRows) -> LinearRows:
+        return rows._replace(log_noise=rows.log_noise + np.log1p(self.added_variance) / 2)
+
     def applied(self, rows: LinearRows) -> LinearRows:
-        widening = 1 + self.added_variance
-        return rows._replace(weights=rows.weights * self.kept * widening, log_noise=np.log(widening) / 2)
+        return self.widened(rows)._replace(weights=rows.weights * self.kept * (1 + self.added_variance))
+
+
+def without_log_noise(likelihood: Likelihood, rows: LinearRows) -> LinearRows:
+    """For the grouped engine, whose rows have none. Normal noise scales with the column, and any other counts less."""
+    widening, rows = np.exp(rows.log_noise), rows._replace(log_noise=np.zeros(len(rows.y)))
+    if likelihood.is_normal:
+        return rows._replace(column=rows.column * widening)
+    return rows._replace(weights=rows.weights / widening**2)
 
 
 def gaps(data: Dataset, blank: Fitted) -> dict[str, np.ndarray]:
-    """True where a value is missing, for each column that has any and no coefficient for being so."""
-    columns = [column for column in blank.encoding.by_name.values() if column.scale and not column.missing_share]
+    """True where a value is missing, for each column that has any and whose noise does not already include it."""
+    encoding = blank.encoding
+    columns = [column for column in encoding.by_name.values() if column.scale and encoding.adds_noise(column)]
     missing = {column.name: np.asarray(pd.isna(data.arrays[column.name])) for column in columns}
     return {name: rows for name, rows in missing.items() if rows.any()}
 
@@ -58,28 +75,41 @@ def _shared_part(column: Column, values: np.ndarray) -> float:
     return _SHARED + float(seen.sum() / (len(seen) + 1)) ** 2
 
 
-def _added_variance(fitted: Fitted, theta: np.ndarray, rows: LinearRows, doubt: np.ndarray) -> np.ndarray:
+def _added_variance(fitted: Fitted, theta: np.ndarray, rows: LinearRows, variance: np.ndarray) -> np.ndarray:
     if fitted.likelihood.has_classes:
-        return _MOST_INFORMATION * doubt
+        return _MOST_INFORMATION * variance
     at_theta = [(None, predictive.Atoms.of_draws(fitted.likelihood, theta[None]))]
-    known, unknown = (fitted.predictive(rows, each, at_theta).ask(predictive.mean_and_sd)[:, 1] for each in (0, doubt))
+    known, unknown = (fitted.predictive(rows, v, at_theta).ask(predictive.mean_and_sd)[:, 1] for v in (0, variance))
     return np.clip(np.nan_to_num((unknown / known) ** 2 - 1, nan=np.inf), 0, 1e12)
 
 
-def discount(fitted: Fitted, data: Dataset, rows: LinearRows, missing: dict[str, np.ndarray]) -> Discount:
-    """`fitted` is the best guess so far at the group's coefficients and noise."""
+def discount(fitted: Fitted, data: Dataset, rows: LinearRows, *, is_one_group: bool = False) -> Discount:
+    """`fitted` is the best guess so far at the coefficients and the noise. Only one group's rows share any error."""
     encoding, likelihood, coefficients = fitted.encoding, fitted.likelihood, fitted.coefficients()
-    variances = doubts(encoding, likelihood, coefficients)
-    doubt, shared_doubt = np.zeros(len(data)), np.zeros(len(data))
-    for name, is_missing in missing.items():
-        doubt += is_missing * variances[name]
-        part = _shared_part(encoding.by_name[name], data.arrays[name])
-        shared_doubt += is_missing * variances[name] * part * (rows.weights @ is_missing)
-    added, is_incomplete = np.zeros(len(data)), doubt > 0
+    variance, shared = missing_variances(encoding, likelihood, coefficients, data.arrays), np.zeros(len(data))
+    by_column = doubts(encoding, likelihood, coefficients)
+    for name, is_missing in gaps(data, fitted).items() if is_one_group else ():
+        if name not in encoding.imputed:
+            part = _shared_part(encoding.by_name[name], data.arrays[name])
+            shared += is_missing * by_column[name] * part * (rows.weights @ is_missing)
+    added, is_incomplete = np.zeros(len(data)), variance > 0
     if is_incomplete.any():
-        added[is_incomplete] = _added_variance(
-            fitted, coefficients.mean, rows.take(is_incomplete), doubt[is_incomplete]
-        )
-    kept = 1 / (1 + added * (1 + shared_doubt / np.where(is_incomplete, doubt, 1)))
-    has_noise = likelihood.is_location and "log_scale" in likelihood.parameters()
-    return Discount(kept, added * has_noise)
+        own = rows.take(is_incomplete)
+        added[is_incomplete] = _added_variance(fitted, coefficients.mean, own, variance[is_incomplete])
+    kept = 1 / (1 + added * (1 + shared / np.where(is_incomplete, variance, 1)))
+    return Discount(kept, added * (likelihood.is_location and has_noise(likelihood)))
+
+
+def settled_discount(
+    pilot: Callable[[LinearRows], Fitted], blank: Fitted, data: Dataset, rows: LinearRows
+) -> Discount | None:
+    """Where the slopes and the noise are to be learned from these same rows. None if they lack nothing."""
+    if not (missing := gaps(data, blank)):
+        return None
+    kept = np.where(np.any(list(missing.values()), axis=0), _FIRST_SHARE, 1)
+    current = Discount(kept / kept.max(), np.zeros(len(kept)))
+    for _ in range(_MAX_PILOTS):
+        previous, current = current, discount(pilot(current.applied(rows)), data, rows)
+        if np.abs(np.log(current.kept / previous.kept)).max() < _SETTLED:
+            break
+    return current

@@ -21,6 +21,8 @@ from jgprior.data.dataset import Dataset
 from jgprior.errors import InputError
 from jgprior.estimators.fits import defaults, incomplete
 from jgprior.estimators.fits.curves import fit_under_curve
+from jgprior.estimators.inputs import readings
+from jgprior.estimators.inputs.readings import Readings
 from jgprior.estimators.results.beyond import reach_by_group
 from jgprior.estimators.results.carried import CarriedPrior
 from jgprior.estimators.results.fitted import Fitted, named_draws
@@ -35,6 +37,7 @@ from jgprior.priors.gaussians import Gaussians
 MAX_FOR_PATH = 1200
 MAX_FOR_GRID = 500
 """Parameters. Past these, dense matrices cost more than the general methods do."""
+_MAX_PILOT_ROWS = 5000
 _ROWS_A_PARAMETER = 4
 """With fewer, a joint mode takes the noise for far less than it is."""
 
@@ -58,24 +61,50 @@ class Task:
 
     @functools.cached_property
     def missing(self) -> dict[str, np.ndarray]:
-        """By column, the rows that lack an input which the prior's always had."""
+        """By column, the rows that lack an input, under a carried prior."""
         is_allowed_for = self.carried and self.carried.members and not self.carried.curve
         return incomplete.gaps(self.data, self.blank) if is_allowed_for else {}
 
+    def _pilot(self, rows: LinearRows) -> Fitted:
+        rows, likelihood = rows.take(self._pilot_rows), self.blank.likelihood
+        prior = centred_prior(likelihood, rows, 1.0, defaults.INTERCEPT_SCALE)
+        return self.blank.with_results(members=update(likelihood, [prior], rows, check=False).members)
+
+    @functools.cached_property
+    def _pilot_rows(self) -> np.ndarray:
+        """By their values, so that the order of the rows changes nothing."""
+        return np.argsort(self.data.row_hashes, kind="stable")[:_MAX_PILOT_ROWS]
+
     @functools.cached_property
     def discount(self) -> incomplete.Discount | None:
-        """Of those rows: by the prior's slopes and noise, and then by the group's own."""
-        if self.carried is None or not self.missing:
+        """Of the incomplete rows. Under a carried prior, by its slopes and noise and then by the group's own."""
+        if self.carried is None:
+            is_small = self.size <= MAX_FOR_PATH
+            return incomplete.settled_discount(self._pilot, self.blank, self.data, self.rows) if is_small else None
+        if not self.missing:
             return None
-        by_prior = incomplete.discount(self.carried.without_rows(), self.data, self.rows, self.missing)
+        by_prior = incomplete.discount(self.carried.without_rows(), self.data, self.rows, is_one_group=True)
         posterior = update(
             self.blank.likelihood, self.carried.members, by_prior.applied(self.rows), self.lam, check=False
         )
         own = _updated(self.blank, posterior, self.rows.take(slice(0)), self.lam)
-        return incomplete.discount(own, self.data, self.rows, self.missing)
+        return incomplete.discount(own, self.data, self.rows, is_one_group=True)
 
     def counted(self, rows: LinearRows) -> LinearRows:
+        """As their likelihood counts them, before λ."""
+        likelihood, time = self.blank.likelihood, self.blank.time_feature
+        if time is not None and readings.applies(likelihood) and self.lam and len(rows.y):
+            # λ would count a reading more than once, just as a weight would.
+            typical = readings.typical_weight(self.blank.encoding, self.data)
+            own = Readings.of(rows, time, np.zeros(len(rows.y), int))
+            rows = own.counted_once(likelihood, rows._replace(weights=self.lam * rows.weights), typical)
+            rows = rows._replace(weights=rows.weights / self.lam)
         return self.discount.applied(rows) if self.discount else rows
+
+    @property
+    def size(self) -> int:
+        outputs, own = count_own(self.blank.likelihood)
+        return outputs * (1 + self.rows.x.shape[1]) + own
 
     @property
     def is_ridge(self) -> bool:
@@ -88,9 +117,7 @@ class Task:
             return True
         if self.carried:
             return not self.carried.members
-        likelihood = self.blank.likelihood
-        outputs, own = count_own(likelihood)
-        size = outputs * (1 + self.rows.x.shape[1]) + own
+        likelihood, size = self.blank.likelihood, self.size
         has_other_noise = not likelihood.is_normal and "log_scale" in likelihood.parameters()
         if has_other_noise and self.rows.weights.sum() < _ROWS_A_PARAMETER * size:
             return True
@@ -137,7 +164,8 @@ def _averaged_modes(task: Task) -> Solved:
     strengths = defaults.strengths(rows.weights.sum(), rows.x.shape[1] + 1)
     is_weight = np.arange(outputs * (1 + rows.x.shape[1])) >= outputs
     base = defaults.CLASSIFIER_SCALE**-2
-    design = Design.of(likelihood, rows._replace(weights=lam * task.folds()))
+    kept = task.discount.kept[:, None] if task.discount else 1
+    design = Design.of(likelihood, rows._replace(weights=lam * kept * task.folds()))
     path = ridge_path(design, base, strengths[:, None] * is_weight, len(defaults.STRENGTHS) + 1)
     chosen = by_likelihood(path.losses / lam)
 

@@ -14,6 +14,7 @@ from jgprior.data.cells import tidy
 from jgprior.data.dataset import Dataset
 from jgprior.data.encoding import Encoding
 from jgprior.errors import InputError, suggest
+from jgprior.grouped.curve_history import Inputs, starts_as_seen, steps
 from jgprior.models.curves import Curve
 
 MAX_PARAMETERS = 12
@@ -169,6 +170,37 @@ def check_known(data: Dataset, encoding: Encoding | None = None) -> None:
                 f"The curve needs the column {name!r}, which is missing or an unseen category in "
                 f"{data.place(is_unknown.argmax())}. Fill it in, or drop that row."
             )
+
+
+def check_whole(data: Dataset) -> None:
+    """For a curve that reads other rows."""
+    if data.left_out:
+        raise InputError(
+            f"The curve depends on a group's other rows, but {data.left_out:,} row(s) would be left out, because they "
+            "have no target, have no weight, or are held out. To keep a row such as a dose in the history without "
+            "fitting it, give it any target and a weight of 1e-9."
+        )
+
+
+def check_order(curve: Curve, rows: Inputs, place: Callable[[int], str]) -> None:
+    """`place` names a row."""
+    if curve.clock is not None and (goes_back := steps(rows.x[:, curve.clock], rows.groups) < 0).any():
+        name = next(name for name, first, _ in curve.columns if first == curve.clock)
+        raise InputError(
+            f"The curve depends on a group's earlier rows, but in {place(int(goes_back.argmax()))}, {name!r} is before "
+            "that of an earlier row of the same group. Sort each group's rows by it; to add an earlier row to a model, "
+            "fit all the rows again."
+        )
+
+
+def check_history(curve: Curve, seen: Inputs, asked: Inputs, place: Callable[[int], str]) -> None:
+    """That rows to predict have their places among those that were seen."""
+    check_order(curve, asked, place)
+    if curve.clock is None and len(seen.x) and not (is_placed := starts_as_seen(seen, asked)).all():
+        raise InputError(
+            f"The curve depends on a group's earlier rows, and reads no time that places {place(int(is_placed.argmin()))} "
+            "among them. Give all of that group's rows from its first on, and then any new ones."
+        )
 
 
 def check_covariates(

@@ -13,6 +13,7 @@ from jgprior.data.cells import match_names, tidy
 from jgprior.data.dataset import Dataset, Format
 from jgprior.data.encoding import Encoding
 from jgprior.data.factors import columns_in, named_factors
+from jgprior.data.labels import on_spellings, spelled_alike
 from jgprior.errors import FitNote, FitWarning, InputError, suggest
 from jgprior.estimators.records import Naming
 from jgprior.models import likelihoods
@@ -86,6 +87,20 @@ def as_series(given: Any, name: str, count: int) -> pd.Series:
     return found.reset_index(drop=True).rename(name if found.name is None else tidy(str(found.name)))
 
 
+def check_indexes(X: Any, **by_row: Any) -> None:
+    """Rows are paired by position. Where pandas would pair them otherwise, either could be meant."""
+    if not isinstance(X, pd.DataFrame):
+        return
+    for name, values in by_row.items():
+        if not isinstance(values, pd.Series | pd.DataFrame) or len(values) != len(X) or values.index.equals(X.index):
+            continue
+        said = f"X and `{name}` have different pandas indexes"
+        way = f"To pair them by index, pass {name}.loc[X.index]; by position, pass {name}.to_numpy()."
+        if X.index.is_unique and X.index.isin(values.index).all():
+            raise InputError(f"{said}: the same labels, in another order. {way}")
+        announce([], [f"{said}, so their rows are paired by position. If that is meant, pass {name}.to_numpy()."])
+
+
 def as_numbers(values: pd.Series) -> pd.Series:
     """Durations are in days."""
     if (days := dates.of_series(values)) is not None and days.format.days == "duration":
@@ -103,6 +118,14 @@ def as_weights(given: Any, count: int) -> np.ndarray | None:
     if given is not None and np.shape(np.asarray(given)) not in ((), (count,)):
         raise InputError(f"sample_weight.shape == {np.shape(np.asarray(given))}, expected {(count,)}.")
     return None if given is None else np.array(np.broadcast_to(np.asarray(given, float), count))
+
+
+def weights_in(X: Any, name: str) -> pd.Series:
+    """The column that a model's weights came from."""
+    frame = as_frame(X)
+    if (match := match_names([name], _names_of(frame))[name]) is None:
+        raise InputError(f"The model was fitted with the weights {name!r}. Add that column to X, or give sample_weight.")
+    return as_numbers(frame.iloc[:, _names_of(frame).index(match)])
 
 
 def _column_of(frame: pd.DataFrame, role: str, name: Any) -> Any:
@@ -183,6 +206,7 @@ def training_data(
     """The table, and what Python needs to give arrays and labels back as they came. `known` is a prior's."""
     if y is None:
         raise InputError("Fitting requires y to be passed, but the target y is None.")
+    check_indexes(X, y=y, groups=groups, sample_weight=weights)
     frame = pd.DataFrame(index=range(len(y))) if X is None else as_frame(X, names, allow_empty=known is not None)
     if len(named := {role: name for role, name in roles.items() if name is not None}) > 1:
         raise InputError(f"A likelihood takes one such column, but {' and '.join(named)} were both given.")
@@ -200,7 +224,11 @@ def training_data(
     labels, count = as_series(y, "y", len(frame)), len(frame)
     if not count and known is None:
         raise InputError("X has no rows (0 samples). Only a fit with a carried prior can do without.")
-    groups = None if groups is None else np.asarray(frames.as_categories(as_series(groups, "groups", count)), str)
+    by_name = {} if factors is None else dict(factors.items())
+    if groups is not None:
+        by_name = {"groups": frames.as_categories(as_series(groups, "groups", count))}
+        groups = spelled_alike(by_name["groups"])
+    spellings = [note for name, values in by_name.items() for note in on_spellings(str(name), values)]
     weights = as_weights(weights, count)
     column = None if role is None else as_numbers(frame[label].reset_index(drop=True)).rename(tidy(str(label)))
     frame = frame if role is None else frame.drop(columns=label)
@@ -214,7 +242,7 @@ def training_data(
         target = as_numbers(labels)
     day_formats: dict[str, Format] = {}
     if known:
-        features, notes = frames.as_known(frame, known.by_name), _on_unknown_columns(frame, known)
+        features, notes = frames.as_known(frame, known), _on_unknown_columns(frame, known)
         ignored = frames.typed(
             frame[[name for name in frame if meanings.names_subjects(str(name)) and name not in known.by_name]]
         )
@@ -230,7 +258,7 @@ def training_data(
         features,
         target,
         groups,
-        notes=tuple(notes),
+        notes=(*notes, *spellings),
         column=column,
         role=role,
         weights=weights,
@@ -266,11 +294,12 @@ def new_data(
     X: Any, encoding: Encoding, names: Sequence[str], owner: str, y: Any = None, labels: Sequence[str] = ()
 ) -> Dataset:
     """`labels` are the columns that name each row's groups."""
+    check_indexes(X, y=y)
     frame, column, target = as_frame(X, names, owner=owner), None, None
     if encoding.role and encoding.extra and (encoding.role != "event" or y is not None):
         column = as_numbers(frame[_column_of(frame, encoding.role, encoding.extra.name)].reset_index(drop=True))
     if y is not None:
         target = (as_numbers if encoding.classes is None else frames.as_categories)(as_series(y, "y", len(frame)))
-    frames.check_finite(features := frames.as_known(frame, encoding.by_name))
+    frames.check_finite(features := frames.as_known(frame, encoding))
     factors = group_labels(frame, labels) if labels else None
     return Dataset(features, target, column=column, role=encoding.role, factors=factors)

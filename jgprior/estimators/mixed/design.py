@@ -37,7 +37,7 @@ def empty_factors(data: Dataset, by: Sequence[str], text_columns: Collection[str
 
 def with_weight(data: Dataset) -> Dataset:
     check_weights(data)
-    return data if data.weights is None or data.weights.all() else data.take(data.weights > 0)
+    return data.with_weight()
 
 
 def with_groups_of(factors: Sequence[Factor], data: Dataset) -> tuple[tuple[Factor, ...], np.ndarray]:

@@ -84,6 +84,10 @@ def _curve(fit: MixedFit, column: Column, groups: dict[int, Batch]) -> dict[str,
             "y": _outcomes(fit, np.where(is_own, features(places), typical), codes) if len(places) else [],
         }
 
+    def along_history(rows: Batch, group: int) -> dict[str, Any]:
+        return {"x": rows.x[:, is_own][:, 0], "y": _outcomes(fit, rows.x, np.full_like(rows.codes, group))}
+
+    reads_history = fit.curve is not None and fit.curve.reads_history
     everywhere = np.arange(len(levels)) if levels else np.linspace(column.low or 0, column.high or 0, _STEPS)
     lines = []
     for group, rows in groups.items():
@@ -98,12 +102,12 @@ def _curve(fit: MixedFit, column: Column, groups: dict[int, Batch]) -> dict[str,
         target = rows.y * fit.encoding.target.scale + fit.encoding.target.mean
         seen = target / np.where(fit.likelihood.is_discrete & (rows.column > 0), rows.column, 1)
         points = {"label": fit.factors[0].shown[group], "rows": [own[is_drawn], seen[is_drawn]]}
-        lines.append(line(places, rows.x.mean(0), group) | points)
+        lines.append((along_history(rows, group) if reads_history else line(places, rows.x.mean(0), group)) | points)
     return {
         "input": column.name,
         "levels": levels,
         "is_date": column.is_date,
-        "population": line(everywhere, fit.encoding.average, -1),
+        "population": along_history(rows, -1) if reads_history else line(everywhere, fit.encoding.average, -1),
         "groups": lines,
     }
 
@@ -112,6 +116,8 @@ def _curves(fit: MixedFit) -> list[dict[str, Any]]:
     usable = [each for each in fit.encoding.by_name.values() if (len(each.levels) > 1 if each.levels else each.scale)]
     if fit.curve is not None:  # a covariate cannot change along one group's line
         usable = [each for each in usable if each.name in [name for name, *_ in fit.curve.columns]]
+        if fit.curve.reads_history:  # made-up rows would be a made-up history, so real ones are drawn, over time
+            usable = [each for each, span in fit.encoding.spans() if span.start == fit.curve.clock]
     main = sorted(usable, key=lambda column: -fit.about.doubts.get(column.name, 0))[:_MAX_INPUTS]
     groups = {group: fit.history.of_groups(np.array([group])) for group in (_shown_groups(fit) if main else ())}
     return [_curve(fit, column, groups) for column in main]

@@ -10,14 +10,17 @@ from jgprior._core.precision import in_float64
 from jgprior.data import oddities
 from jgprior.data.dataset import Dataset
 from jgprior.errors import InputError
-from jgprior.estimators.inputs import clock
-from jgprior.estimators.inputs.curves import check_covariates
+from jgprior.estimators.fits import incomplete
+from jgprior.estimators.inputs import clock, readings
+from jgprior.estimators.inputs.curves import check_covariates, check_order, check_whole
+from jgprior.estimators.inputs.readings import Readings
 from jgprior.estimators.inputs.setting import check_rows, linear_rows
 from jgprior.estimators.mixed.design import on_look_alikes, with_groups_of, with_weight
+from jgprior.estimators.mixed.overlap import count_repeated
 from jgprior.estimators.mixed.residuals import quantile_residuals
 from jgprior.estimators.records import Drift
-from jgprior.estimators.results.fitted import Fitted, not_positive
 from jgprior.estimators.results.mixed import MixedFit
+from jgprior.grouped.curve_history import Inputs
 from jgprior.grouped.history import Batch
 
 _ENOUGH = 0.5
@@ -29,7 +32,8 @@ _AGAIN = "Fit all the rows again, to learn the population anew."
 
 
 def _drift(fit: MixedFit, batch: Batch) -> Drift:
-    batch = batch.take(slice(None, None, len(batch.y) // _MAX_CHECKED_ROWS + 1))
+    stride = len(batch.y) // _MAX_CHECKED_ROWS + 1
+    batch = batch.take(slice(None, None, stride) if fit.curve is None else batch.table.groups % stride == 0)
     known = np.array([len(factor.labels) for factor in fit.factors])
     unseen = -1 if fit.curve is None else -1 - batch.codes
     z = quantile_residuals(fit.posterior, batch._replace(codes=np.where(batch.codes < known, batch.codes, unseen)))
@@ -81,6 +85,17 @@ def _on_enough(fit: MixedFit) -> list[str]:
     ] * is_enough
 
 
+def _batch(fit: MixedFit, data: Dataset, codes: np.ndarray) -> Batch:
+    """A row's noise follows from the population alone, so that it does not depend on how the rows are batched."""
+    rows, likelihood = linear_rows(data, fit.encoding), fit.likelihood
+    if fit.time_feature is not None and readings.applies(likelihood):
+        own = Readings.of(rows, fit.time_feature, codes[:, 0])
+        rows = own.counted_once(likelihood, rows, readings.typical_weight(fit.encoding, data))
+    if incomplete.gaps(data, fit):
+        rows = incomplete.discount(fit.of_one_group, data, rows).applied(rows)
+    return Batch(*incomplete.without_log_noise(likelihood, rows)[:4], codes)
+
+
 def _counted(fit: MixedFit, data: Dataset, groups: np.ndarray) -> tuple[Dataset, tuple[float, ...] | None]:
     """And every group's first time, if the time counts from that."""
     if fit.about.time is not None:
@@ -97,19 +112,30 @@ def _counted(fit: MixedFit, data: Dataset, groups: np.ndarray) -> tuple[Dataset,
 
 
 @in_float64()
-def updated(fit: MixedFit, data: Dataset) -> MixedFit:
-    """A new model with these rows too. Its advice is about this update; `fit` is left as it was."""
+def updated(fit: MixedFit, data: Dataset, *, again: bool = False) -> MixedFit:
+    """A new model with these rows too. Its advice is about this update; `fit` is left as it was.
+
+    Rows that it clearly has already are refused, unless they are to count `again`.
+    """
     data = with_weight(data)
     if not len(data):
         return fit
     check_rows(data, fit.likelihood)
     factors, codes = with_groups_of(fit.factors, data)
-    if fit.is_warped and (data.target <= 0).any():
-        raise InputError(f"{not_positive(data)} Correct it, or fit all the rows again.")
     data, origins = _counted(fit, data, codes[:, 0])
-    batch = Batch(*linear_rows(data, fit.encoding)[:4], codes)
+    surprises, far = fit.surprises(data)
+    batch, old = _batch(fit, data, codes), fit.history.of_groups(np.unique(codes[:, 0]))
+    if not again and (count := count_repeated(old, batch)):
+        raise InputError(
+            f"The model already has {count:,} of these {len(data):,} rows, as it would if they were an export that "
+            "holds the earlier ones. It is left as it is. Give only the new rows; or, if these are new rows that "
+            "happen to be the same, add --again (again=True)."
+        )
     history = fit.history.extended(batch)
-    surprises, far = Fitted.cautions(fit, data)
+    if fit.curve is not None and fit.curve.reads_history:
+        check_whole(data)
+        both = Batch.joined(old, batch)
+        check_order(fit.curve, Inputs(both.x, both.codes[:, 0]), lambda row: data.place(row - len(old.y)))
     if fit.curve is not None:
         touched = history.of_groups(np.unique(codes[:, 0]))
         label = lambda row: f"the group {factors[0].shown[touched.codes[row, 0]]!r}"
@@ -117,7 +143,7 @@ def updated(fit: MixedFit, data: Dataset) -> MixedFit:
     posterior = fit.posterior.updated(history, batch)
 
     log_unit = np.log(fit.encoding.target.scale)
-    gained = posterior.log_evidence - fit.posterior.log_evidence - data.total_weight * log_unit
+    gained = posterior.log_evidence - fit.posterior.log_evidence - batch.weights.sum() * log_unit
     grouping = fit.grouping.but(log_evidence=float(fit.grouping.log_evidence + gained), drift=_drift(fit, batch))
     new = fit.but(factors=factors, history=history, posterior=posterior, grouping=grouping)
 

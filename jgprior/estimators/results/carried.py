@@ -396,6 +396,8 @@ class CarriedPrior:
 
     @property
     def _format_version(self) -> int:
+        if (self.encoding and self.encoding.has_settings) or (self.curve and self.curve.reads_history):
+            return files.SETTINGS_VERSION
         if self.record.time is not None or self.is_warped or (self.encoding and self.encoding.has_days):
             return files.TIME_VERSION
         return files.RAW_VERSION if self.curve or (self.encoding and self.encoding.is_raw) else files.FORMAT_VERSION

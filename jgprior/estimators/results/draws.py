@@ -36,7 +36,8 @@ def coefficients(fitted: Fitted, num: int, random_state: Any) -> pd.DataFrame:
 
 def _doubts(fitted: Fitted, data: Dataset, rows: LinearRows, codes: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
     """What no parameter stands for, as sds and a number for the rows that share each draw of it."""
-    beyond = ((variances, codes[:, 0]) for variances in fitted.doubt_beyond(rows.x, codes).T)
+    # The curve beyond the old rows is the population's, so every group shares a draw of it.
+    beyond = ((variances, np.zeros(len(data))) for variances in fitted.doubt_beyond(rows.x, codes).T)
     return [
         (np.sqrt(variances), np.arange(len(data)) if labels is None else pd.factorize(labels)[0])
         for variances, labels in (*fitted.unknowns(data), *beyond)

@@ -24,14 +24,15 @@ from jgprior.data.dataset import Dataset
 from jgprior.data.encoding import Encoding
 from jgprior.errors import InputError
 from jgprior.estimators.inputs import clock
-from jgprior.estimators.inputs.curves import check_known
+from jgprior.estimators.inputs.curves import check_history, check_known
 from jgprior.estimators.inputs.frames import seed_of
 from jgprior.estimators.inputs.setting import build_model, likelihood_of
 from jgprior.estimators.records import About
 from jgprior.estimators.results.beyond import doubt_beyond
 from jgprior.estimators.results.stored_curves import WITHOUT_CODE, curve_of
-from jgprior.estimators.results.terms import Terms, readable_parameters, time_and_warp
+from jgprior.estimators.results.terms import Terms, imputation_variances, readable_parameters, time_and_warp
 from jgprior.grouped import curve_draws, series_update
+from jgprior.grouped.curve_history import Inputs
 from jgprior.grouped.series import Borrowed
 from jgprior.inference import predictive
 from jgprior.inference.linear import LinearRows, Site, linear_like
@@ -43,7 +44,7 @@ from jgprior.models.likelihoods import Likelihood
 from jgprior.priors import members as packing
 from jgprior.priors.features import Member
 from jgprior.priors.gaussians import Gaussians
-from jgprior.store.models import FORMAT_VERSION, RAW_VERSION, TIME_VERSION, StoredModel
+from jgprior.store.models import FORMAT_VERSION, RAW_VERSION, SETTINGS_VERSION, TIME_VERSION, StoredModel
 
 LINEAR: dict[str, Any] = {"name": "auto", "args": {}}
 WITHOUT_WARP = "If such values can occur, learn with warp=False (learn.warp=false)."
@@ -60,7 +61,7 @@ def not_positive(data: Dataset) -> str:
     row = int(np.argmax(data.target <= 0))
     return (
         f"In {data.place(row)}, {data.target.name!r} is {data.target.iloc[row]:g}, but the old groups had only amounts "
-        "above 0, and the learned warp allows no others."
+        "above 0, for which the warp was learned."
     )
 
 
@@ -94,7 +95,7 @@ class Fitted:
     curve: Curve | None = None
     """With one, θ is laid out as a linear model's, but holds the curve's coefficients."""
     series: LinearRows | None = None
-    """The rows, weighted by λ, if a process in time follows them."""
+    """The rows, weighted by λ, if a process in time follows them or a curve reads their history."""
     reach: np.ndarray | None = None
     """Under a flexible prior, the least and the greatest of the rows' inputs, as [2, 1, features]."""
 
@@ -167,7 +168,7 @@ class Fitted:
         likelihood = self.likelihood
         if self.curve is not None:
             ((_, draws),) = atoms or self._atoms
-            return curve_draws.of_one_group(likelihood, self.curve, draws.log_weights, draws.thetas, rows)
+            return curve_draws.of_one_group(likelihood, self.curve, draws.log_weights, draws.thetas, rows, self.series)
         if not self.is_linear:
             named = self.thetas or {}
             outputs = np.asarray(_network_outputs(self.model, from_named(named, self._like, 1), rows.x))
@@ -226,12 +227,16 @@ class Fitted:
 
         An unknown value could be any of the known ones; an unseen category, something beyond them too.
         """
+        encoding = self.encoding
+        if self.about.doubts and any(pd.isna(data.arrays[name]).any() for name in encoding.imputed):
+            yield imputation_variances(encoding, self.likelihood, self.of_one_group.coefficients(), data.arrays), None
         for name, variance in self.about.doubts.items():
-            column, values = self.encoding.by_name[name], data.arrays[name]
-            yield variance * (missing := pd.isna(values)) * (column.missing_share == 0), None
+            column, values = encoding.by_name[name], data.arrays[name]
+            is_missing = pd.isna(values)
+            yield variance * is_missing * (encoding.adds_noise(column) and name not in encoding.imputed), None
             if column.levels is not None:
                 count = max(len(column.levels), 2)
-                yield variance * (count + 1) / (count - 1) * ((column.codes(values) < 0) & ~missing), values
+                yield variance * (count + 1) / (count - 1) * ((column.codes(values) < 0) & ~is_missing), values
 
     def _doubt(self, data: Dataset) -> np.ndarray:
         return sum((variances for variances, _ in self.unknowns(data)), np.zeros(len(data)))
@@ -281,11 +286,15 @@ class Fitted:
         groups = self._group_numbers(data)
         return clock.counted_from(data, name, clock.first_times(data, name, groups, self.about.origins or ())[groups])
 
+    def _rows_at_once(self, count: int) -> int:
+        return count if self.curve is not None and self.curve.reads_history else predictive.MANY_ROWS
+
     def _blocks(self, data: Dataset) -> Iterator[tuple[slice, Dataset]]:
         if not len(data):
             raise InputError("There are no rows to predict for.")
         # Each block costs a pass over any series, so it is at least as long.
-        size, data = max(8 * predictive.MANY_ROWS, len(self.series.y) if self.series else 0), self.counted(data)
+        size = max(8 * self._rows_at_once(len(data)), len(self.series.y) if self.series else 0)
+        data = self.counted(data)
         for start in range(0, len(data), size):
             yield (rows := slice(start, start + size)), data if len(data) <= size else data.take(rows)
 
@@ -295,8 +304,8 @@ class Fitted:
     ) -> np.ndarray:
         doubt = np.broadcast_to(doubt + (self.doubt_beyond(rows.x).sum(1) if doubts_beyond else 0), len(rows.x))
         answers, borrowed = [], self._borrowed(rows, self._atoms) if self.about.time else []
-        for start in range(0, len(rows.x), predictive.MANY_ROWS):
-            block = slice(start, start + predictive.MANY_ROWS)
+        for start in range(0, len(rows.x), size := self._rows_at_once(len(rows.x))):
+            block = slice(start, start + size)
             mixture = self.predictive(
                 rows.take(block), doubt[block], None, [own and own.take(block) for own in borrowed]
             )
@@ -387,7 +396,7 @@ class Fitted:
             return -np.log(self.probabilities(data)[np.arange(len(data)), labels])
         return self.ask(data, predictive.losses, labels) + np.log(self.encoding.target.scale)
 
-    def cautions(self, data: Dataset) -> tuple[list[str], list[str]]:
+    def surprises(self, data: Dataset) -> tuple[list[str], list[str]]:
         """On these rows' missing and unseen values, and on those that lie far out."""
         if data.column is not None and not self.likelihood.is_censored:
             row = self.likelihood.first_invalid(np.zeros(len(data)), data.column.to_numpy(float))
@@ -398,10 +407,24 @@ class Fitted:
                 )
         if self.curve is not None:
             check_known(data, self.encoding)
+        surprises = self.encoding.surprises(data.features)
         far = list(oddities.far_values(self.counted(data), self.encoding, is_flexible=self.is_flexible))
         if self.is_warped and data.target is not None and (data.target <= 0).any():
-            far.append(f"{not_positive(data)} Its loss is infinite. {WITHOUT_WARP}")
-        return self.encoding.surprises(data.features), far
+            line = f"{not_positive(data)} It counts as a very small amount, and predictions stay above 0. {WITHOUT_WARP}"
+            (far if (data.target < 0).any() else surprises).append(line)
+        return surprises, far
+
+    def seen_inputs(self, codes: np.ndarray) -> Inputs:
+        """The rows that it holds of these groups."""
+        return Inputs.of_one_group(self.series.x if self.series else np.zeros((0, self.encoding.num_features)))
+
+    def cautions(self, data: Dataset) -> tuple[list[str], list[str]]:
+        """`surprises`, for rows that are to be predicted."""
+        found = self.surprises(data)
+        if self.curve is not None and self.curve.reads_history and len(data):
+            asked = Inputs(self.encoding.inputs(data.features), self.codes(data)[:, 0])
+            check_history(self.curve, self.seen_inputs(np.unique(asked.groups)), asked, data.place)
+        return found
 
     def coefficients(self) -> Gaussians:
         if not self.is_linear:
@@ -461,6 +484,8 @@ class Fitted:
 
     @property
     def _format_version(self) -> int:
+        if self.encoding.has_settings or (self.curve and self.curve.reads_history):
+            return SETTINGS_VERSION
         if self.about.time is not None or self.is_warped or self.encoding.has_days:
             return TIME_VERSION
         return RAW_VERSION if self.encoding.is_raw or self.curve is not None else FORMAT_VERSION

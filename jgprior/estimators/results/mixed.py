@@ -22,6 +22,7 @@ from jgprior.estimators.results.fitted import Fitted
 from jgprior.estimators.results.overview import as_frame
 from jgprior.estimators.results.terms import LinearTerms
 from jgprior.grouped import joint, prediction
+from jgprior.grouped.curve_history import Inputs
 from jgprior.grouped.history import Batch, History
 from jgprior.grouped.model import NoiseLevels, Population
 from jgprior.grouped.parts import Part, parts_of_prior
@@ -102,6 +103,10 @@ class MixedFit(Fitted):
     def of_one_group(self) -> Fitted:
         return self.prior.without_rows()
 
+    def seen_inputs(self, codes: np.ndarray) -> Inputs:
+        rows = self.history.of_groups(codes)
+        return Inputs(rows.x, rows.codes[:, 0])
+
     def _reach(self, codes: np.ndarray) -> np.ndarray:
         groups, places = np.unique(codes, return_inverse=True)
         rows = self.history.of_groups(groups)
@@ -132,7 +137,9 @@ class MixedFit(Fitted):
             raise InputError("There are no rows to predict for.")
         data = self.counted(data)
         codes = self.codes(data) if self.curve is not None else np.maximum(self.codes(data), -1)
-        for start in range(0, len(data), size := _CELLS_AT_ONCE // (self.encoding.num_features + 1)):
+        # A curve's own blocks are of whole groups, wherever their rows lie.
+        size = _CELLS_AT_ONCE // (self.encoding.num_features + 1) if self.curve is None else len(data)
+        for start in range(0, len(data), size):
             part = data.take(rows := slice(start, start + size))
             x, column = self.encoding.inputs(part.features), self.encoding.extras(part)
             yield rows, LinearRows.of(x, np.zeros(len(part)), column), codes[rows], self._doubt(part)

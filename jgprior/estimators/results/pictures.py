@@ -127,6 +127,6 @@ def in_time_order(fitted: Fitted, rows: LinearRows) -> LinearRows:
 
 def own_series_pictures(fitted: Fitted) -> list[dict[str, Any]]:
     """Of a single group's fit."""
-    if fitted.series is None or not len(fitted.series.y):
+    if fitted.about.time is None or fitted.series is None or not len(fitted.series.y):
         return []
     return [series_picture(fitted, fitted.ask_encoded, "These rows", in_time_order(fitted, fitted.series))]

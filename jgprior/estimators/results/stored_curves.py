@@ -40,6 +40,7 @@ def _probed(curve: Curve, encoding: Encoding, likelihood: Likelihood) -> np.ndar
 def record_of(curve: Curve, encoding: Encoding, likelihood: Likelihood, source: str | None) -> CurveRecord:
     arrays = {"centre": curve.centre, "basis": curve.basis, "values": _probed(curve, encoding, likelihood)}
     plain: Any = {name: tuple(array.tolist()) for name, array in arrays.items()}
+    plain |= {"reads_history": curve.reads_history or None, "clock": curve.clock}
     return CurveRecord(names=curve.names, columns=curve.columns, links=curve.links, source=source, **plain)
 
 
@@ -61,9 +62,8 @@ def curve_of(
     """`like` is the function."""
     columns, links = (tuple(map(tuple, each)) for each in (record.columns, record.links))
     target = np.array([encoding.target.mean, encoding.target.scale])
-    blank = Curve(
-        None, record.names, columns, links, np.array(record.centre, float), np.array(record.basis, float), target
-    )
+    centre, basis = np.array(record.centre, float), np.array(record.basis, float)
+    blank = Curve(None, record.names, columns, links, centre, basis, target, bool(record.reads_history), record.clock)
     if like is WITHOUT_CODE:
         return blank
     curve = dataclasses.replace(blank, function=_function_of(record, place, like, allow_code))

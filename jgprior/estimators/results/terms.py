@@ -59,6 +59,12 @@ def _contrasts(encoding: Encoding, column: Column) -> tuple[np.ndarray, dict[str
     return zero, terms | ({f"{column.name}[missing]": missing - start} if column.missing_share else {})
 
 
+def contrasts_of(encoding: Encoding) -> tuple[list[str], np.ndarray]:
+    """The terms but the intercept, and the change in the features that each stands for."""
+    terms = {name: each for column in encoding.by_name.values() for name, each in _contrasts(encoding, column)[1].items()}
+    return list(terms), np.reshape(list(terms.values()), (len(terms), encoding.num_features))
+
+
 class LinearTerms(NamedTuple):
     """Each is constant + direction·θ."""
 
@@ -196,15 +202,45 @@ def time_and_warp(
     return parameters | ({"warp power": float(np.mean(powers))} if powers else {})
 
 
+def _slopes(likelihood: Likelihood, found: Gaussians) -> np.ndarray:
+    """A root of each feature's second moment, as [features, outputs, columns]. Classes count by their differences."""
+    places = coefficient_places(likelihood, found.means.shape[1])[1:]
+    roots = np.column_stack([found.mean, found.spreads])[places]
+    return (roots - roots.mean(1, keepdims=True) if places.shape[1] > 1 else roots) / places.shape[1] ** 0.5
+
+
 def doubts(encoding: Encoding, likelihood: Likelihood, found: Gaussians) -> dict[str, float]:
     """For each column, the variance that not knowing its value adds to a row's output."""
-    places, variances = coefficient_places(likelihood, found.means.shape[1])[1:], dict[str, float]()
-    squares = np.column_stack([found.mean, found.spreads])[places]
-    squares = squares - squares.mean(1, keepdims=True) if places.shape[1] > 1 else squares
+    slopes, variances = _slopes(likelihood, found), dict[str, float]()
     for column, span in encoding.spans():
-        own = squares[span][: len(column.levels or ()) if column.levels is not None else 1]
+        own = slopes[span][: column.num_values]
         if column.levels is not None and any(column.shares):
             shares = np.array(column.shares)[:, None, None] / sum(column.shares)
             own = (own - (shares * own).sum(0)) * shares**0.5
-        variances.setdefault(column.name, float(np.sum(own**2) / places.shape[1]))
+        variances.setdefault(column.name, float(np.sum(own**2)))
     return variances
+
+
+def imputation_variances(
+    encoding: Encoding, likelihood: Likelihood, found: Gaussians, arrays: Mapping[str, Any]
+) -> np.ndarray:
+    """What the errors of each row's fills from its other inputs add to the variance of its output."""
+    assert encoding.imputation is not None
+    slopes = _slopes(likelihood, found)
+    for column, span in encoding.spans():
+        if column.levels is not None and any(column.shares):  # a shift of all its levels alike has no effect
+            own = slopes[span][: column.num_values]
+            own -= np.average(own, axis=0, weights=column.shares)
+    slopes = slopes[list(encoding.imputation.features)]
+    return encoding.imputation.variances(encoding.missing(arrays), np.tensordot(slopes, slopes, ((1, 2), (1, 2))))
+
+
+def missing_variances(
+    encoding: Encoding, likelihood: Likelihood, found: Gaussians, arrays: Mapping[str, Any]
+) -> np.ndarray:
+    """The same for all of a row's missing inputs, whether filled from the others or with their average."""
+    total = imputation_variances(encoding, likelihood, found, arrays) if encoding.imputed else 0.0
+    for name, variance in doubts(encoding, likelihood, found).items():
+        if encoding.adds_noise(encoding.by_name[name]) and name not in encoding.imputed:
+            total = total + variance * pd.isna(arrays[name])
+    return np.asarray(total)

@@ -104,6 +104,13 @@ def _with_dates_as_text(settings: Settings) -> Settings:
     return settings.model_copy(update={"data": settings.data.model_copy(update={"read": read})})
 
 
+def _with_average_fills(settings: Settings) -> Settings:
+    """As a folder before version 4 encoded a missing input."""
+    earlier = settings.model_copy()
+    earlier._imputes = False
+    return earlier
+
+
 def build(document: Mapping[str, Any], version: int = FORMAT_VERSION) -> Config:
     """Check a config whose paths are absolute, and list its trials as a run folder of this version names them."""
     known = [*Study.model_fields, *Settings.model_fields]
@@ -136,6 +143,7 @@ def build(document: Mapping[str, Any], version: int = FORMAT_VERSION) -> Config:
             given = given if version == 1 else _with_files_own(given, files)
             settings = _validated(Settings, given, f" in arm {arm!r}" if arm else "")
             settings = settings if version > 2 else _with_dates_as_text(settings)
+            settings = settings if version > 3 else _with_average_fills(settings)
             checked = flattened(settings.model_dump(mode="json"))
             # A section given whole is known by its name, unless another on its axis has that name too.
             shown = [key for key in point if key in grid or _needs_detail(grid, key)]

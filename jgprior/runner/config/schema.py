@@ -480,6 +480,7 @@ class Run(Section):
 class Settings(Section):
     """Everything that decides one trial's result."""
 
+    _imputes: bool = pydantic.PrivateAttr(default=True)
     task: Literal["fit", "bounds", "certify", "learn"] = "fit"
     """Fit and score a posterior; bound its loss; train a certified predictor; or learn a prior file."""
     seed: int = Field(default=0, ge=0, lt=2**31)

@@ -33,6 +33,7 @@ def load_source(settings: Settings) -> Source:
         encoding,
         settings.likelihood,
         _Judges(settings) if is_judged else None,
+        settings._imputes,
     )
 
 
@@ -79,8 +80,12 @@ def notes(settings: Settings) -> tuple[str, ...]:
 
 
 @functools.lru_cache(maxsize=8)
-def _load(described: str, encoding: Encoding | None, likelihood: str, judges: Any) -> Source:
-    data = Data.model_validate_json(described)
+def _load(described: str, encoding: Encoding | None, likelihood: str, judges: Any, imputes: bool) -> Source:
+    source = _source(Data.model_validate_json(described), encoding, likelihood, judges)
+    return dataclasses.replace(source, imputes=imputes) if isinstance(source, Dataset) else source
+
+
+def _source(data: Data, encoding: Encoding | None, likelihood: str, judges: Any) -> Source:
     if data.is_table:
         layout = Layout(**data.read.model_dump())
         stored = {encoding.role: encoding.extra.name} if encoding and encoding.role and encoding.extra else {}

@@ -27,7 +27,7 @@ def split_table(settings: Settings) -> tuple[Dataset, Dataset]:
     if not (data.n or data.test):
         return source, source.take(slice(0))
     train, _, test = split_rows(len(source), settings.seed, n=data.n, test=data.test, groups=source.groups)
-    return source.take(train), source.take(test)
+    return (source.part if source.groups is None else source.take)(np.sort(train) if data.by else train), source.take(test)
 
 
 def check(settings: Settings) -> None:
@@ -51,7 +51,7 @@ def record_fit(outcome: Outcome, settings: Settings, fit: TableFit) -> Outcome:
         figures = {"validation_loss": report["loss"], "validation_error": report.get("error")}
         outcome.metrics |= {name: float(value) for name, value in figures.items() if value is not None}
     outcome.metrics["calibration_error"] = float(report["calibration_error"])
-    notes = list(fit.notes) if fit.prior else assessment.notes_on_residuals(parts)
+    notes = [*fit.notes, *([] if fit.prior else assessment.notes_on_residuals(parts))]
     return record(outcome, settings, fit.fitted, fit.data, fit.prior, report, notes)
 
 
