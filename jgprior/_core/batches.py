@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jgprior._core.checks import check_counts, check_range, is_concrete
+from jgprior._core.checks import check_counts, check_range, checked_mask, is_concrete
 from jgprior._core.types import Batch, Key, LossFn, Theta
 from jgprior.errors import InputError
 
@@ -104,7 +104,7 @@ class Rows(eqx.Module):
         if weights is not None and where is not None and np.shape(weights) != np.shape(where):
             raise InputError(f"`weights` {np.shape(weights)} and `where` {np.shape(where)} must have one shape.")
         if where is not None:
-            where = jnp.asarray(where, bool)
+            where = checked_mask("where", where)
             weights = where if weights is None else jnp.where(where, jnp.asarray(weights), 0)
             # A masked row may hold NaN, which a zero weight would not keep out of the gradient.
             kept = where.reshape(n, -1).any(axis=1)

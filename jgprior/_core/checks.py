@@ -1,5 +1,6 @@
 """Argument checks. Shapes are always checked, values only when they are not traced."""
 
+import contextlib
 import numbers
 from typing import Any
 
@@ -29,10 +30,25 @@ def as_float(value: Any) -> Float[Array, "..."]:
     return array if jnp.issubdtype(array.dtype, jnp.floating) else array.astype(float)
 
 
+def as_numbers(name: str, value: Any) -> np.ndarray:
+    """Text is refused even if it spells a number, since the caller goes on with the value as it came."""
+    with contextlib.suppress(TypeError, ValueError):
+        if np.asarray(value).dtype.kind not in "SU":
+            return np.asarray(value, dtype=float)
+    raise InputError(f"`{name}` must be a number or numbers, but got {value!r:.60}.")
+
+
+def check_numbers(**values: Any) -> None:
+    """Each is one number."""
+    for name, value in values.items():
+        if as_numbers(name, value).ndim or value is None:
+            raise InputError(f"`{name}` must be one number, but got {value!r:.60}.")
+
+
 def check_range(name: str, value: Any, low: float = 0.0, high: float = np.inf, *, open_ends: bool = False) -> None:
     if not is_concrete(value):
         return
-    array = np.asarray(value, dtype=float)
+    array = as_numbers(name, value)
     inside = (array > low) & (array < high) if open_ends else (array >= low) & (array <= high)
     inside &= np.isfinite(array)
     if not inside.all():
@@ -41,6 +57,20 @@ def check_range(name: str, value: Any, low: float = 0.0, high: float = np.inf, *
         else:
             wanted = f"{'strictly ' if open_ends else ''}between {low:g} and {high:g}"
         raise InputError(f"`{name}` must be {wanted}, but got {array[~inside].flat[0]:g}.")
+
+
+def checked_mask(name: str, mask: Any) -> Any:
+    """As booleans. An additive mask, with 0 for what is real, would otherwise be read as its opposite."""
+    if jnp.result_type(mask := jnp.asarray(mask) if isinstance(mask, list | tuple) else mask) != bool and is_concrete(
+        mask
+    ):
+        values = np.asarray(mask)
+        if (is_other := (values != 0) & (values != 1)).any():
+            raise InputError(
+                f"`{name}` must hold booleans, or 0 and 1 with 1 for what counts, but has {values[is_other].flat[0]:g}. "
+                f"For an additive mask, pass `{name} == 0`."
+            )
+    return jnp.asarray(mask, bool)
 
 
 def checked_scalar(name: str, value: Number, *, positive: bool = False) -> Scalar:

@@ -18,7 +18,7 @@ from jgprior.certificates.risks import Risk
 from jgprior.certificates.units import (
     check_not_trained_on,
     check_unseen,
-    group_codes,
+    real_rows,
     seen_error,
     split_for_certificate,
 )
@@ -84,8 +84,8 @@ def certify(
             then only an `objective`.
     """
     check_model(model, "init", "loss")
+    data, groups = real_rows(model, data, groups)
     data = Rows.checked("data", model.loss, data).batch
-    groups = group_codes(groups, count_rows(data))
     if not saw_data:
         check_not_trained_on(model, data)
     certifier = Certifier(

@@ -7,13 +7,13 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 
 from jgprior import _defaults as defaults
-from jgprior._core.batches import Rows, count_rows
+from jgprior._core.batches import Rows
 from jgprior._core.checks import check_counts, check_range
 from jgprior._core.precision import precisely
 from jgprior._core.types import Batch, LossFn, Theta
 from jgprior.certificates.risks import Risk, majority_error
 from jgprior.certificates.statements import Statement, up
-from jgprior.certificates.units import check_not_trained_on, group_codes, repeated_share, shares_of
+from jgprior.certificates.units import check_not_trained_on, real_rows, repeated_share, shares_of
 from jgprior.models import Model
 from jgprior.models.base import check_model
 
@@ -84,10 +84,11 @@ def certify_hold_out(
     0.0295
     """
     check_model(model, "loss", "predict")
+    rows, groups = real_rows(model, rows, groups)
     rows = Rows.checked("rows", model.loss, rows).batch
     if not saw_data:
         check_not_trained_on(model, rows)
-    risk, groups = Risk.of(model, loss, floor, theta, rows), group_codes(groups, count_rows(rows))
+    risk = Risk.of(model, loss, floor, theta, rows)
     labels = rows[1] if risk.name == "error" else None
     found = HoldOutCertificate.of(
         risk(theta, rows), risk, labels, groups, delta=delta, choices=choices, saw_data=saw_data

@@ -6,10 +6,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from jgprior._core.batches import checksum, row_bytes
+from jgprior._core.batches import checksum, count_rows, row_bytes, take_rows
 from jgprior._core.checks import check_range, is_concrete
 from jgprior._core.types import Batch, Key
 from jgprior.errors import InputError
+from jgprior.models.base import labelled
 
 MANY_REPEATS = 0.1
 
@@ -18,6 +19,17 @@ def group_codes(groups: Any, n: int) -> np.ndarray | None:
     if groups is not None and np.shape(groups) != (n,):
         raise InputError(f"`groups` needs one label for each of {n} rows, but has shape {np.shape(groups)}.")
     return None if groups is None else np.unique(np.asarray(groups), return_inverse=True)[1]
+
+
+def real_rows(model: Any, rows: Batch, groups: Any) -> tuple[Batch, np.ndarray | None]:
+    """Without the sequences that are all padding, which would count as flawless; and the others' groups as codes."""
+    codes, parts = group_codes(groups, count_rows(rows)), labelled(model, rows)
+    if parts is None or np.ndim(parts[2]) < 2:
+        return rows, codes
+    if not (is_real := np.asarray(parts[2]).reshape(len(parts[2]), -1).any(1)).any():
+        raise InputError("The mask marks no token as real, so there is nothing to certify. Real tokens are True, or 1.")
+    kept = np.flatnonzero(is_real)
+    return take_rows(rows, kept), None if codes is None else group_codes(codes[kept], len(kept))
 
 
 def shares_of(groups: Any) -> tuple[np.ndarray, int]:

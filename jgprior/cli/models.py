@@ -5,7 +5,7 @@ import sys
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -23,7 +23,6 @@ from jgprior.estimators.results.pictures import profile
 from jgprior.estimators.results.stored_curves import WITHOUT_CODE
 from jgprior.runner.config.schema import Run
 from jgprior.runner.execution import devices
-from jgprior.runner.execution.folder import RunFolder
 from jgprior.runner.report.console import say, show_table
 from jgprior.runner.report.results import to_csv
 
@@ -64,22 +63,20 @@ def open_fitted(path: Path, trial: str | None = None, code: Code = _NO_CODE) -> 
     return saved.without_rows() if isinstance(saved, CarriedPrior) else saved
 
 
+def _on_mass(mass: float) -> str:
+    return f"lower and upper are the ends of a central {100 * mass:g}% interval."
+
+
 def write(frame: pd.DataFrame) -> None:
     sys.stdout.flush()
     sys.stdout.buffer.write(to_csv(frame, index=False).encode())
 
 
-def layout_of(path: Path, overrides: list[str], command: str) -> Layout:
+def layout_of(overrides: list[str], command: str) -> Layout:
     if wrong := [override for override in overrides if not override.startswith("data.read.")]:
         raise InputError(f"{command} takes only data.read.KEY=VALUE, not {wrong[0]!r}.")
-    options: dict[str, Any] = {"data.target": "unused"}
-    if path.is_dir():  # the new file may be laid out differently, but its codes for a missing value mean the same
-        trained = RunFolder(path).config.trials[0].settings.data.read
-        options |= {
-            "data.read.missing": trained.missing,
-            "data.read.header_row": 0 if trained.header_row == 0 else None,
-        }
-    return Layout(**Request("table", ["t.csv"], options, overrides).config().trials[0].settings.data.read.model_dump())
+    config = Request("table", ["t.csv"], {"data.target": "unused"}, overrides).config()
+    return Layout(**config.trials[0].settings.data.read.model_dump())
 
 
 def predict(
@@ -96,7 +93,7 @@ def predict(
 ) -> None:
     """One row for each row of the table, in the target's own labels and units."""
     fitted = open_fitted(path, trial, Code(code) if isinstance(code, bool) else code)
-    data = read_new_rows(table, fitted.encoding, layout_of(path, overrides, "predict"), fitted.label_columns)
+    data = read_new_rows(table, fitted.encoding, layout_of(overrides, "predict"), fitted.label_columns)
     classes = fitted.encoding.classes
     surprises, far = fitted.cautions(data)
     if classes or randomised:
@@ -107,6 +104,7 @@ def predict(
         columns = dict(zip(("prediction", "sd"), fitted.mean_and_sd(data), strict=True))
     if interval is not None:
         ends = fitted.interval(data, interval)
+        say(_on_mass(interval))
         columns |= dict(zip(("lower", "upper"), (np.array(classes, object)[ends] if classes else ends).T, strict=True))
     frame = pd.DataFrame(columns | {f"survival_{time:g}": fitted.survival(data, time) for time in survival})
     if not np.isfinite(frame.select_dtypes("number")).all(axis=None):
@@ -160,6 +158,8 @@ def summary(path: Path, mass: float, trial: str | None, of: str | None = None, c
         say("--of spread gives the variation between groups, and --of groups each group's own coefficients.")
     for name, value in saved.parameters.items():
         say(f"{name.capitalize()}: {value:.4g}")
+    if "mass" in frame:
+        say(f"{_on_mass(mass)} --mass sets another.")
     if not sys.stdout.isatty():
         write(frame)
         return

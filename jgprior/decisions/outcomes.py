@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 from scipy import special, stats
 
+from jgprior._core.checks import as_numbers
 from jgprior.errors import InputError
 
 
@@ -43,7 +44,7 @@ class Outcome:
         raise NotImplementedError
 
     def check_values(self, name: str, values: Any) -> None:
-        (low, high), array = self.values, np.asarray(values, float)
+        (low, high), array = self.values, as_numbers(name, values)
         if not (is_valid := np.isfinite(array) & (array >= low) & (array <= high)).all():
             raise InputError(
                 f"`{name}` is a true {'rate' if self.is_count else 'mean'}, so for a {self.name} outcome it must be "

@@ -11,7 +11,7 @@ import pandas as pd
 from scipy import optimize
 
 from jgprior import _defaults
-from jgprior._core.checks import check_range
+from jgprior._core.checks import as_numbers, check_numbers, check_range
 from jgprior.decisions.arms import Arm, Posteriors, chance_above
 from jgprior.decisions.beliefs import beliefs_of
 from jgprior.decisions.outcomes import Outcome
@@ -37,13 +37,13 @@ class Analysis(NamedTuple):
     """That the treated arm is better by the margin."""
     success: bool
     summary: pd.DataFrame
-    """The mean, sd, lower and upper of the control's value, the treated arm's, and their difference."""
+    """The mean, sd and interval of the control's value, the treated arm's, and their difference."""
 
 
 def _checked_sizes(sizes: Any, outcome: Outcome) -> Sizes:
-    if np.shape(sizes) != (2,):
+    if as_numbers("sizes", sizes).shape != (2,):
         raise InputError(f"`sizes` must be two numbers, the control's and the treated arm's, but got {sizes!r:.60}.")
-    check_range("sizes", np.asarray(sizes, float))
+    check_range("sizes", sizes)
     if outcome.name != "poisson" and any(size % 1 for size in sizes):
         raise InputError(f"`sizes` count subjects, so they must be whole numbers, but got {tuple(sizes)}.")
     return Sizes(*sizes)
@@ -59,9 +59,8 @@ def _summary(outcome: Outcome, control: Posteriors, treated: Posteriors, mass: f
     reach = 2 * sd / np.sqrt(levels[0])  # twice what Chebyshev's inequality allows
     excess = lambda margin, level: 1 - chance_above(outcome, control, treated, margin)[0] - level
     ends = [optimize.brentq(excess, mean - reach, mean + reach, (level,), xtol=1e-8 * sd) for level in levels]
-    return pd.DataFrame.from_dict(
-        rows | {"difference": [mean, sd, *ends]}, "index", columns=["mean", "sd", "lower", "upper"]
-    )
+    rows["difference"] = [mean, sd, *ends]
+    return pd.DataFrame.from_dict(rows, "index", columns=["mean", "sd", "lower", "upper"]).assign(mass=mass)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -99,6 +98,7 @@ class TwoArmTrial:
     at: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
+        check_numbers(threshold=self.threshold, margin=self.margin, sigma=1 if self.sigma is None else self.sigma)
         check_range("threshold", self.threshold, 0, 1, open_ends=True)
         if self.better not in ("higher", "lower"):
             raise InputError(f"`better` must be 'higher' or 'lower', but got {self.better!r:.60}.")
@@ -158,7 +158,7 @@ class TwoArmTrial:
 
     def assurance(self, effect: Any) -> Any:
         """`success(c, c + effect)`, averaged over the control's prior. A rate that is out of range is clipped."""
-        if not np.isfinite(effect).all():
+        if not np.isfinite(as_numbers("effect", effect)).all():
             raise InputError(f"`effect` must be finite, but got {effect!r:.60}.")
         control = self.control_values(_PRIOR_LEVELS)
         treated = control + np.expand_dims(effect, -1)
@@ -176,19 +176,21 @@ class TwoArmTrial:
         The smaller arm's is rounded up. With counts, power rises in a sawtooth, so a slightly larger trial can fall
         short again. Every size up to 25 is tried; past those, it steps down from a crossing until 25 in a row fail.
         """
+        check_numbers(power=power)
         check_range("power", power, 0, 1, open_ends=True)
         if np.ndim(control) or np.ndim(treated):
             raise InputError("`sample_size` takes one true value for each arm.")
         values = [value[None] for value in self._values(control, treated)]
         sizes_at = lambda size: Sizes(*(math.ceil(size * own / max(self.sizes) - 1e-9) for own in self.sizes))
         power_at = functools.cache(lambda size: self._rule(sizes_at(size)).success(*values)[0])
-        if small := next((size for size in range(1, _SMALL_SIZES + 1) if power_at(size) >= power), None):
-            return sizes_at(small)
-        if self.sign * (treated - control) <= self.margin:
+        advantage = self.sign * (treated - control)
+        if advantage <= self.margin or math.isclose(advantage, self.margin):
             raise InputError(
                 f"No size reaches a power of {power:g}: a treated value of {treated:g} is not {self.better} than "
-                f"{control:g} by more than the margin, {self.margin:g}."
+                f"{control:g} by more than the margin, {self.margin:g}, so any success would be a type I error."
             )
+        if small := next((size for size in range(1, _SMALL_SIZES + 1) if power_at(size) >= power), None):
+            return sizes_at(small)
         short, enough = _SMALL_SIZES, 2 * _SMALL_SIZES
         while power_at(enough) < power:
             if enough == MAX_SIZE:
@@ -212,6 +214,7 @@ class TwoArmTrial:
         Args:
             sizes: Those that were enrolled, if not as planned. An empty control arm's result is 0.
         """
+        check_numbers(mass=mass)
         check_range("mass", mass, 0, 1, open_ends=True)
         rule = self._rule(self.sizes if sizes is None else sizes)
         self.outcome.check_result("control_result", control_result, rule.control.size)

@@ -118,6 +118,8 @@ class About(Naming):
     notes: tuple[str, ...] = ()
     """On how the table was read."""
     advice: tuple[str, ...] = ()
+    private: tuple[str, ...] | None = None
+    """The warnings and advice that quote the table's labels or cells."""
     doubts: Mapping[str, float] = dataclasses.field(default_factory=dict)
     """For each column, the variance that not knowing its value adds to a row's output."""
     floor: float | None = None
@@ -233,7 +235,7 @@ class Provenance(Naming):
     held_out_error: float | None = None
     notes: tuple[str, ...] | None = None
     data: tuple[str, ...] | None = None
-    """The names of the tables."""
+    """The name of the table, if there was one."""
     model: Mapping[str, Any] | None = None
     noise_scale: float | None = None
     """These two are for a prior of any family, whose model may not be the estimators'."""

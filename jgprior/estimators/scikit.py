@@ -179,9 +179,12 @@ class _Estimator(BaseEstimator):
         return self.fitted_.parameters
 
     def save(self, path: PathLike) -> None:
-        """As one file of plain arrays, with any carried prior. `load` and `jgprior predict` open it."""
+        """As one file of plain arrays, with any carried prior. `load` and `jgprior predict` open it.
+
+        It holds no labels of groups. It holds rows only over time, or under a curve that reads a group's history.
+        """
         check_is_fitted(self)
-        write_model(path, self.fitted_.stored(self._carried.packed() if self._carried else None))
+        write_model(path, self.fitted_.shareable().stored(self._carried.packed() if self._carried else None))
 
     def to_arviz(
         self, X: Any = None, y: Any = None, num_draws: int = _defaults.NUM_AVERAGED, random_state: Any = None

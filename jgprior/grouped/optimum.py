@@ -6,6 +6,7 @@ second test matters because a column of zeros in the covariance's root is always
 quadrature must leave the minimum where it is; if it does not, the rounds go on under that rule.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
@@ -66,27 +67,40 @@ class State(NamedTuple):
         return Curvature(self.dense, self.diagonal, float(self.least_curvature))
 
 
+class Walled:
+    """A function for L-BFGS-B, which keeps the best point. Where it is undefined, a line search meets a gentle wall.
+
+    A huge value there would make the search shrink its step to nothing, and report success.
+    """
+
+    def __init__(self, function: Callable[[np.ndarray], tuple[float, np.ndarray]], size: int) -> None:
+        self._function, self.has_met_wall = function, False
+        self.best, self._energy, self._gradient = np.zeros(size), np.inf, np.zeros(size)
+
+    def __call__(self, z: np.ndarray) -> tuple[float, np.ndarray]:
+        energy, gradient = self._function(z)
+        if not np.isfinite(energy + gradient.sum()):
+            self.has_met_wall = True
+            return self._energy + 1 + abs(self._gradient @ (z - self.best)), -self._gradient
+        if energy < self._energy:
+            self.best, self._energy, self._gradient = z.copy(), energy, gradient
+        return energy, gradient
+
+
 def search(
     objective: Objective, vector: np.ndarray, curvature: Curvature, max_steps: int, tolerance: float
 ) -> tuple[np.ndarray, int]:
     """The best point that L-BFGS-B saw, and its steps."""
     from scipy.optimize import minimize
 
-    best_z, best_energy, best_slope = np.zeros(len(vector)), np.inf, np.zeros(len(vector))
-
-    def energy_and_slope(z: np.ndarray) -> tuple[float, np.ndarray]:
-        nonlocal best_z, best_energy, best_slope
+    def whitened(z: np.ndarray) -> tuple[float, np.ndarray]:
         (energy,), (gradient,) = objective((vector + curvature.colour(z))[None])
-        if np.isinf(energy):  # a wall, from which the line search backs away
-            return best_energy + 1 + abs(best_slope @ (z - best_z)), -best_slope
-        slope = curvature.whiten(gradient)
-        if energy < best_energy:
-            best_z, best_energy, best_slope = z.copy(), energy, slope
-        return energy, slope
+        return energy, curvature.whiten(gradient) if np.isfinite(energy) else gradient
 
+    walled = Walled(whitened, len(vector))
     options = {"maxiter": max_steps, "maxcor": 30, "ftol": 1e-15, "gtol": np.sqrt(2 * tolerance / len(vector))}
-    result = minimize(energy_and_slope, best_z, jac=True, method="L-BFGS-B", options=options)
-    return vector + curvature.colour(best_z), max(result.nit, 1)
+    result = minimize(walled, np.zeros(len(vector)), jac=True, method="L-BFGS-B", options=options)
+    return vector + curvature.colour(walled.best), max(result.nit, 1)
 
 
 def finer(objective: Same) -> Same | None:

@@ -77,7 +77,11 @@ class Shocks(NamedTuple):
         process, groups = population.process, np.unique(rows.groups, return_inverse=True)[1]
         if process is None or likelihood.output_shape or groups.max(initial=0) + 1 < _LEAST_GROUPS:
             return None
-        smoothed, design, times = series.smoothed(likelihood, population, rows), rows.design, rows.rows.x[:, process.feature]
+        smoothed, design, times = (
+            series.smoothed(likelihood, population, rows),
+            rows.design,
+            rows.rows.x[:, process.feature],
+        )
         noise = 1 / smoothed.precisions
         fitted = design @ population.mean + np.sum(design @ population.root * effects, axis=1)
         residuals = (smoothed.observations - fitted) / scales
@@ -102,7 +106,9 @@ class Shocks(NamedTuple):
         contrasts = contrasts[:, sizes > 0.5]
         if contrasts.shape[1] < _LEAST_CONTRASTS:
             return None
-        shares = _best_shares(mean_of(residuals) @ contrasts, *(contrasts.T @ each @ contrasts for each in (common, own)))
+        shares = _best_shares(
+            mean_of(residuals) @ contrasts, *(contrasts.T @ each @ contrasts for each in (common, own))
+        )
         shares[2] *= likelihood.is_normal
         return cls(shares, variances, process, distinct, inverse @ totals(places)) if shares.any() else None
 

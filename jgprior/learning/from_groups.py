@@ -122,7 +122,15 @@ def _descent(
     ]
     num_steps = options.num_steps or int(np.clip(num_rows // 25_000 * 500, 500, 4000))
     return flexible.Descent.of(
-        coordinates, vectors, one_level, networks, held, num_steps, options.seed, options.amounts, learns_power=learns_power
+        coordinates,
+        vectors,
+        one_level,
+        networks,
+        held,
+        num_steps,
+        options.seed,
+        options.amounts,
+        learns_power=learns_power,
     )
 
 
@@ -199,4 +207,6 @@ def learn_from_groups(likelihood: Likelihood, table: Table, hyperprior: Hyperpri
         scores = scores._replace(no_pooling=score(forecast) + alone, complete_pooling=score(forecast) + pooled)
     meter.stage(100)
     meter.tick(1)
-    return GroupsPrior(members, tuple(learned), solution, doubt, (one_level, draws), tilt_weight, scores, held, forecast)
+    return GroupsPrior(
+        members, tuple(learned), solution, doubt, (one_level, draws), tilt_weight, scores, held, forecast
+    )

@@ -1,6 +1,7 @@
 """A family's parameters at the optimum of related tasks' evidence, by the engine of `grouped`."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -54,16 +55,17 @@ def _minimum(function: Callable[[np.ndarray], tuple[float, np.ndarray]], start: 
     """Of a pooled loss. It is sought in a series of boxes, so that no step leaps to a flat region."""
     from scipy.optimize import minimize
 
-    def scaled(z: np.ndarray, point: np.ndarray, scales: np.ndarray) -> tuple[float, np.ndarray]:
+    def scaled(point: np.ndarray, scales: np.ndarray, z: np.ndarray) -> tuple[float, np.ndarray]:
         value, gradient = function(point + scales * z)
-        return (value, scales * gradient) if np.isfinite(value + gradient.sum()) else (1e300, 0 * z)
+        return value, scales * gradient
 
     point, box = start, {"bounds": [(-_BOX, _BOX)] * len(start), "options": {"maxiter": _STEPS_A_BOX}}
     for _ in range(_MAX_BOXES):
         scales = np.abs(point) + 0.5
-        step = minimize(scaled, 0 * start, (point, scales), jac=True, method="L-BFGS-B", **box).x
-        point = point + scales * step
-        if np.abs(step).max() < _BOX:
+        walled = optimum.Walled(functools.partial(scaled, point, scales), len(start))
+        minimize(walled, 0 * start, jac=True, method="L-BFGS-B", **box)
+        point = point + scales * walled.best
+        if np.abs(walled.best).max() < _BOX and not (walled.has_met_wall and walled.best.any()):
             break
     return point
 

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jgprior._core.batches import count_rows
+from jgprior._core.checks import checked_mask
 from jgprior._core.types import Batch, Key, Theta
 from jgprior.errors import InputError
 from jgprior.models.likelihoods import Likelihood
@@ -38,7 +39,7 @@ def labelled(model: Any, batch: Batch) -> tuple[Any, Any, Any] | None:
     """x, y and which of y's entries are real; or None if the batch has no such form."""
     if not isinstance(batch, tuple | list) or len(batch) not in (2, 2 + trait(model, "takes_sequences")):
         return None
-    return batch[0], batch[1], jnp.asarray(batch[2], bool) if len(batch) == 3 else True
+    return batch[0], batch[1], checked_mask("mask", batch[2]) if len(batch) == 3 else True
 
 
 def check_model(model: Any, *methods: str) -> None:

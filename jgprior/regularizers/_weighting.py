@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jgprior._core.checks import check_range
+from jgprior._core.checks import check_range, checked_mask
 from jgprior.errors import InputError
 
 Axis = int | tuple[int, ...] | None
@@ -49,7 +49,7 @@ def prepare(losses: Any, axis: Axis, weights: Any, where: Any) -> tuple[Losses, 
     losses = examples_last(losses)
     if weights is None and where is None:
         return losses, None
-    mask = True if where is None else aligned("where", where).astype(bool)
+    mask = True if where is None else aligned("where", checked_mask("where", where))
     weights = jnp.where(mask, 1 if weights is None else aligned("weights", weights), 0).astype(losses.dtype)
     check_range("weights", weights)
     weights = jnp.where(weights < 0, jnp.nan, weights)

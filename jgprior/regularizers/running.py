@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float
 
-from jgprior._core.checks import as_float, check_range, checked_scalar, is_concrete
+from jgprior._core.checks import as_float, check_range, checked_mask, checked_scalar, is_concrete
 from jgprior._core.trees import choose
 from jgprior._core.types import Number, Scalar
 from jgprior.errors import InputError
@@ -162,7 +162,8 @@ def _masked(losses: ArrayLike, weights: Any, where: Any) -> tuple[Float[Array, "
             raise InputError(f"`{name}` must have the shape of `losses`, {losses.shape}, but has {np.shape(given)}.")
     if weights is None and where is None:
         return losses, None
-    weights = jnp.where(True if where is None else where, 1 if weights is None else weights, 0).astype(losses.dtype)
+    mask = True if where is None else checked_mask("where", where)
+    weights = jnp.where(mask, 1 if weights is None else weights, 0).astype(losses.dtype)
     check_range("weights", weights)
     return jnp.where(weights != 0, losses, 0), jax.lax.stop_gradient(weights)
 

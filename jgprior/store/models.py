@@ -1,11 +1,13 @@
 """A fitted model on disk: one .npz archive with a JSON header, or a trial of a run folder."""
 
+import contextlib
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import filelock
 import numpy as np
 
 from jgprior._files import read_arrays, write_arrays
@@ -33,6 +35,18 @@ def write_model(path: str | os.PathLike[str], stored: StoredModel) -> None:
         raise InputError(f"{path} is a folder, but a model is saved as one file. Give a file's name.")
     header = to_json({"format": FORMAT, "format_version": FORMAT_VERSION, **stored.header})
     write_arrays(Path(path), {"header": np.frombuffer(header.encode(), np.uint8), **stored.arrays})
+
+
+@contextlib.contextmanager
+def claimed(path: Path) -> Iterator[None]:
+    """A model's file, for as long as it is read and replaced. The lock is a file beside it, and dies with its process."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        held = filelock.FileLock(path.with_name(f".{path.name}.lock")).acquire(timeout=0)
+    except filelock.Timeout:
+        raise InputError(f"Another jgprior is writing {path}. Wait for it, and run this again.") from None
+    with held:
+        yield
 
 
 def finished_record(folder: Folder, trial: str | None) -> Record:

@@ -45,7 +45,7 @@ def _check_by_fit(blank: Fitted, curve: Curve, table: Table, columns: dict[str, 
 
 
 def with_order(blank: Fitted, data: Dataset, table: Table, label: Callable[[int], str], rank: int) -> Curve:
-    """The curve with what the rows show of its history and its clock. 
+    """The curve with what the rows show of its history and its clock.
 
     `label` names the group of a row, and `rank` counts the parameters that vary.
     """

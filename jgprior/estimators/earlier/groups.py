@@ -261,8 +261,21 @@ def _may_warp(data: Dataset, blank: Fitted, request: Request) -> bool:
     )
 
 
+def _without_labels(data: Dataset) -> Dataset:
+    """An input that repeats the groups' labels says nothing of a new group, and would put them in the prior's file."""
+    categories = {name: values for name, values in data.arrays.items() if isinstance(values, pd.Categorical)}
+    if data.groups is None or not categories:
+        return data
+    first = set(np.asarray(data.groups[:1], str))
+    candidates = [name for name, values in categories.items() if first <= set(values.categories)]
+    names = [name for name in candidates if (np.asarray(categories[name], str) == np.asarray(data.groups, str)).all()]
+    notes = [f"Column {name!r} is ignored, because it holds the groups' labels." for name in names]
+    return dataclasses.replace(data, features=data.features.drop(columns=names), notes=(*data.notes, *notes))
+
+
 def planned(data: Dataset, request: Request, *, has_checked_groups: bool = False) -> Plan:
     """With `has_checked_groups`, the data's groups are codes already."""
+    data = data if has_checked_groups else _without_labels(data)
     data, blank, _ = prepared(data, request.likelihood, None, request.levels)
     kind = _kind_of(data, request.has_scales)
     if request.curve:

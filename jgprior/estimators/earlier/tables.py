@@ -12,10 +12,10 @@ from jgprior.data.dataset import Dataset
 from jgprior.errors import FitError
 from jgprior.estimators.earlier import curves
 from jgprior.estimators.earlier.accounts import accounted
-from jgprior.estimators.earlier.groups import Kind, Plan, Request, planned
-from jgprior.estimators.earlier.serial import on_serial_residuals
 from jgprior.estimators.earlier.curve_order import with_order
 from jgprior.estimators.earlier.encoded import encoded
+from jgprior.estimators.earlier.groups import Kind, Plan, Request, planned
+from jgprior.estimators.earlier.serial import on_serial_residuals
 from jgprior.estimators.fits import advice
 from jgprior.estimators.inputs.checksums import checksums
 from jgprior.estimators.inputs.curves import check_covariates

@@ -114,6 +114,7 @@ def described(
         about = about.but(doubts=doubts(found.encoding, found.likelihood, found.coefficients()))
     is_numeric = data.target.dtype.kind == "f"
     odd = list(oddities.in_training(data, found.encoding, is_numeric, known)) if len(data) else []
+    about = about.but(private=(*(about.private or ()), *oddities.in_groups(data)))
     return found.with_results(about=about, warnings=(*found.warnings, *odd))
 
 
@@ -189,14 +190,19 @@ def _warnings(task: Task, solved: Solved, original: CarriedPrior | None) -> list
     return warnings
 
 
+def _on_far_values(task: Task, fitted: Fitted, original: CarriedPrior | None) -> tuple[str, ...]:
+    if not (fitted.is_flexible and original):
+        return ()
+    return tuple(oddities.far_values(task.data, original.template.encoding, is_flexible=True))
+
+
 def _notes(task: Task, fitted: Fitted, original: CarriedPrior | None) -> Iterator[str]:
     by_name = fitted.encoding.by_name
     if unexpected := {name: rows for name, rows in task.missing.items() if not by_name[name].missing_share}:
         yield f"{incomplete.described(unexpected)} Those rows count for less."
     if not (task.carried or task.is_wide):  # the default prior gives them an estimate of its own
         yield from _without_estimates(task)
-    if fitted.is_flexible and original:
-        yield from oddities.far_values(task.data, original.template.encoding, is_flexible=True)
+    yield from _on_far_values(task, fitted, original)
 
 
 def fit_table(
@@ -234,6 +240,7 @@ def fit_table(
         curve=solved.fitted.about.curve,
         time=blank.about.time,
         origins=origins,
+        private=_on_far_values(task, solved.fitted, original),
     )
     fitted = solved.fitted.with_results(about=about, warnings=tuple(warnings))
     words = original.description if original else PRIOR_WORDS[kind]

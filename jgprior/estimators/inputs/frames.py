@@ -124,7 +124,9 @@ def weights_in(X: Any, name: str) -> pd.Series:
     """The column that a model's weights came from."""
     frame = as_frame(X)
     if (match := match_names([name], _names_of(frame))[name]) is None:
-        raise InputError(f"The model was fitted with the weights {name!r}. Add that column to X, or give sample_weight.")
+        raise InputError(
+            f"The model was fitted with the weights {name!r}. Add that column to X, or give sample_weight."
+        )
     return as_numbers(frame.iloc[:, _names_of(frame).index(match)])
 
 

@@ -60,7 +60,9 @@ def _of_learned(design: Design, grouping: Grouping, progress: Progress | None) -
         grouping=grouping.but(blocks=solution.objective.coordinates.blocks),
     )
     log_unit = float(np.log(blank.encoding.target.scale))
-    log_evidence = prior.log_evidence if is_linear else fit.posterior.log_evidence - learned.table.weights.sum() * log_unit
+    log_evidence = (
+        prior.log_evidence if is_linear else fit.posterior.log_evidence - learned.table.weights.sum() * log_unit
+    )
     kind = "curve's" if blank.curve else "linear" if is_linear else "flexible"
     about = prior.without_rows().about.but(
         rows=len(plan.data),

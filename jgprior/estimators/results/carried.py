@@ -336,7 +336,7 @@ class CarriedPrior:
         if of not in (None, *SUMMARIES):
             raise InputError(f"`of` must be 'new group' or 'population', but got {of!r:.60}.")
         if of == "population":
-            table = self.template.terms.with_ratios(as_frame(self.overview.effects, mass))
+            table = self.template.terms.with_ratios(as_frame(self.overview.effects, mass)).assign(mass=mass)
             announce([], [NO_OVERVIEW] * (self.record.overview is None))
         else:
             table = self.without_rows().summary(mass)
@@ -350,7 +350,7 @@ class CarriedPrior:
         """A new group's curve along each numeric input, which describes a flexible prior as slopes cannot.
 
         The other numbers are at their means, and the categories at their commonest. The columns are input, value, mean,
-        lower and upper; the interval is that of a new row. For classes, the mean is the chance of the last.
+        lower, upper and mass; the interval is that of a new row. For classes, the mean is the chance of the last.
         """
         return pictures.profile(self.without_rows(), mass)
 

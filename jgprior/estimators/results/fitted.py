@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -49,6 +50,10 @@ from jgprior.store.models import FORMAT_VERSION, RAW_VERSION, SETTINGS_VERSION, 
 LINEAR: dict[str, Any] = {"name": "auto", "args": {}}
 WITHOUT_WARP = "If such values can occur, learn with warp=False (learn.warp=false)."
 _ATOMS = 512
+_WITHHELD = (
+    "Some groups were kept apart though their labels differ only by case, spaces or a full stop. A saved model holds no "
+    "labels; the fit's own warnings name them."
+)
 
 
 @quick_jit
@@ -63,6 +68,12 @@ def not_positive(data: Dataset) -> str:
         f"In {data.place(row)}, {data.target.name!r} is {data.target.iloc[row]:g}, but the old groups had only amounts "
         "above 0, for which the warp was learned."
     )
+
+
+def _quoting(header: Mapping[str, Any]) -> list[str]:
+    """Before format 5 nothing marked the lines that quote a table, so their openings are part of the stored format."""
+    lines = [*header["warnings"], *header.get("about", {}).get("advice", ())]
+    return [line for line in lines if re.match(r"These groups are kept apart|Column .* outside the training", line)]
 
 
 def flat_draws(named: dict[str, np.ndarray]) -> np.ndarray:
@@ -410,7 +421,9 @@ class Fitted:
         surprises = self.encoding.surprises(data.features)
         far = list(oddities.far_values(self.counted(data), self.encoding, is_flexible=self.is_flexible))
         if self.is_warped and data.target is not None and (data.target <= 0).any():
-            line = f"{not_positive(data)} It counts as a very small amount, and predictions stay above 0. {WITHOUT_WARP}"
+            line = (
+                f"{not_positive(data)} It counts as a very small amount, and predictions stay above 0. {WITHOUT_WARP}"
+            )
             (far if (data.target < 0).any() else surprises).append(line)
         return surprises, far
 
@@ -490,6 +503,15 @@ class Fitted:
             return TIME_VERSION
         return RAW_VERSION if self.encoding.is_raw or self.curve is not None else FORMAT_VERSION
 
+    def shareable(self) -> "Fitted":
+        """Without what was noted about its table's labels and cells. A model that holds its rows stays as it is."""
+        if self.series is not None:
+            return self
+        about, private = self.about, {*self.about.notes, *(self.about.private or ())}
+        warnings = dict.fromkeys(_WITHHELD if line in private else line for line in self.warnings)
+        advice = tuple(line for line in about.advice if line not in private)
+        return self.with_results(about=about.but(notes=(), advice=advice, private=()), warnings=tuple(warnings))
+
     def stored(self, prior_file: Mapping[str, Any] | None = None) -> StoredModel:
         """`prior_file` has the arrays of the carried prior that it was fitted under."""
         described, arrays = packing.pack(self.members)
@@ -531,7 +553,7 @@ class Fitted:
                 header["model"],
                 Site(**under("site/")) if under("site/") else None,
                 Gaussian(**under("randomised/")) if under("randomised/") else None,
-                About.from_json(header.get("about", {})),
+                About.from_json({"private": _quoting(header)} | header.get("about", {})),
                 tuple(header["warnings"]),
                 series=LinearRows(**under("series/")) if under("series/") else None,
                 reach=under("rows/").get("reach"),

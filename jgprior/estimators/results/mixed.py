@@ -197,7 +197,9 @@ class MixedFit(Fitted):
             for factor, spread in zip(self.factors, self.overview.spreads, strict=False)
         ]
         table = pd.concat(frames, ignore_index=True).rename(columns={"mean": "sd"})
-        return self.terms.with_units(table[["factor", "term", "sd", "lower", "upper"]].copy(), table.term)
+        return self.terms.with_units(table[["factor", "term", "sd", "lower", "upper"]].copy(), table.term).assign(
+            mass=mass
+        )
 
     def correlations(self) -> pd.DataFrame:
         names = pd.Index(self.overview.spreads[0].names, name="term")
@@ -241,11 +243,14 @@ class MixedFit(Fitted):
     def group_summary(self, mass: float) -> pd.DataFrame:
         check_range("mass", mass, 0, 1, open_ends=True)
         if not len(self.factors[0].labels):
-            return pd.DataFrame(columns=["factor", "group", "term", "mean", "sd", "lower", "upper"])
+            return pd.DataFrame(columns=["factor", "group", "term", "mean", "sd", "lower", "upper", "mass"])
         table = pd.concat(
             [self._own_coefficients(index, mass) for index in range(len(self.factors))], ignore_index=True
         )
-        return self.terms.with_units(table, table.term)
+        return self.terms.with_units(table, table.term).assign(mass=mass)
+
+    def shareable(self) -> "MixedFit":
+        return self
 
     def stored(self, prior_file: Mapping[str, Any] | None = None) -> StoredModel:
         header, arrays = super().stored(self.prior.packed())

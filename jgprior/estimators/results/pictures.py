@@ -60,7 +60,7 @@ def profile(fitted: Fitted, mass: float = MASS) -> pd.DataFrame:
         tables.append(
             pd.DataFrame({"input": column.name, "value": shown, "mean": mean, "lower": ends[:, 0], "upper": ends[:, 1]})
         )
-    return pd.concat(tables, ignore_index=True)
+    return pd.concat(tables, ignore_index=True).assign(mass=mass)
 
 
 def _axis(fitted: Fitted, column: Column) -> dict[str, Any]:

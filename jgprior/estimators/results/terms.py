@@ -61,7 +61,9 @@ def _contrasts(encoding: Encoding, column: Column) -> tuple[np.ndarray, dict[str
 
 def contrasts_of(encoding: Encoding) -> tuple[list[str], np.ndarray]:
     """The terms but the intercept, and the change in the features that each stands for."""
-    terms = {name: each for column in encoding.by_name.values() for name, each in _contrasts(encoding, column)[1].items()}
+    terms = {
+        name: each for column in encoding.by_name.values() for name, each in _contrasts(encoding, column)[1].items()
+    }
     return list(terms), np.reshape(list(terms.values()), (len(terms), encoding.num_features))
 
 
@@ -159,7 +161,7 @@ class Terms(NamedTuple):
         mean, sd, ends = self.marginals(found, levels)
         lower, upper = ends if draws is None else np.quantile(self.values(draws), levels, axis=0)
         columns = {"mean": mean, "sd": sd, "lower": lower, "upper": upper}
-        return self.with_ratios(pd.DataFrame(columns, pd.Index(self.names, name="term")))
+        return self.with_ratios(pd.DataFrame(columns, pd.Index(self.names, name="term"))).assign(mass=mass)
 
     def with_ratios(self, table: pd.DataFrame) -> pd.DataFrame:
         if ratio := self.likelihood.ratio:

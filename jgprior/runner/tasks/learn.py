@@ -1,7 +1,5 @@
 """The task `learn`: a prior file for any model and family, from a pool, a simulator or related tasks."""
 
-from pathlib import Path
-
 import numpy as np
 
 import jgprior
@@ -29,6 +27,7 @@ from jgprior.runner.recipes.keys import trial_key
 from jgprior.runner.recipes.problem import as_batch, classes_of, fit_encoding, make_batches, make_model
 from jgprior.runner.recipes.sources import load_source
 from jgprior.runner.tasks import Outcome
+from jgprior.runner.tasks.table import table_names
 
 _TEST_TASKS = 32
 
@@ -96,7 +95,7 @@ def run(settings: Settings, job: Job) -> Outcome:
     noise = noise_of(learned.model)
     record = Provenance(
         jgprior=jgprior.__version__,
-        data=tuple(Path(name).name for name in settings.data.files or [settings.data.name]),
+        data=table_names(settings),
         model=settings.model.model_dump(mode="json") if settings.model.name in ("auto", *catalog.MODELS) else None,
         noise_scale=None if noise is None else float(noise),
         likelihood=settings.likelihood,

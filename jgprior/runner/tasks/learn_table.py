@@ -1,7 +1,5 @@
 """The task `learn` through the estimators: a linear or flexible prior from a table's groups."""
 
-from pathlib import Path
-
 import pandas as pd
 
 from jgprior.estimators.earlier.groups import planned
@@ -13,7 +11,7 @@ from jgprior.runner.config.schema import Settings
 from jgprior.runner.execution.job import Job
 from jgprior.runner.recipes.methods import make_request
 from jgprior.runner.tasks import Outcome
-from jgprior.runner.tasks.table import input_names, split_table
+from jgprior.runner.tasks.table import input_names, split_table, table_names
 
 _METRICS = {"chosen": "validation_loss", "no pooling": "no_pooling_loss", "complete pooling": "complete_pooling_loss"}
 
@@ -35,8 +33,7 @@ def run(settings: Settings, job: Job) -> Outcome:
     metrics |= {metric: score for name, score in (prior.record.scores or {}).items() if (metric := _METRICS.get(name))}
     tried = losses_of_new_groups(prior, training, testing, request) if len(testing) else pd.DataFrame()
     metrics |= tried.mean().to_dict()
-    files = tuple(Path(name).name for name in (settings.data.name, *settings.data.files))
-    prior = prior.with_record(data=files, held_out=metrics, input_names=input_names(plan.data))
+    prior = prior.with_record(data=table_names(settings), held_out=metrics, input_names=input_names(plan.data))
     details = {
         "prior_report": portrait(prior, old_groups(plan))
         | {"reading": plan.data.notes, "forecasts": forecasts(prior, plan, request.n)}

@@ -1,6 +1,7 @@
 """The task `fit` under the estimators' priors, and what any fit to a table records for `predict` and its report."""
 
 import dataclasses
+from pathlib import Path
 from typing import Any
 
 from jgprior._defaults import MASS
@@ -27,7 +28,9 @@ def split_table(settings: Settings) -> tuple[Dataset, Dataset]:
     if not (data.n or data.test):
         return source, source.take(slice(0))
     train, _, test = split_rows(len(source), settings.seed, n=data.n, test=data.test, groups=source.groups)
-    return (source.part if source.groups is None else source.take)(np.sort(train) if data.by else train), source.take(test)
+    return (source.part if source.groups is None else source.take)(np.sort(train) if data.by else train), source.take(
+        test
+    )
 
 
 def check(settings: Settings) -> None:
@@ -41,6 +44,11 @@ def coefficient_rows(fitted: Fitted) -> dict[str, Any]:
 
 def input_names(data: Dataset) -> tuple[str, ...]:
     return *map(str, data.features.columns), *([] if data.column is None else [str(data.column.name)])
+
+
+def table_names(settings: Settings) -> tuple[str, ...] | None:
+    """For a prior's record. Several tables are a group each, so their names would be labels."""
+    return None if settings.data.files else (Path(settings.data.name).name,)
 
 
 def record_fit(outcome: Outcome, settings: Settings, fit: TableFit) -> Outcome:
