@@ -1,6 +1,7 @@
 """Tables drawn from each likelihood by NumPy, with SciPy's densities as the reference."""
 
 import io
+import re
 from typing import NamedTuple
 
 import numpy as np
@@ -114,7 +115,9 @@ def visits(seed, count, size, amplitudes=(0.0, 1.0), lengths=(1.0, 3.0), span=20
 
 
 def printed_table(printed, **options):
-    return pd.read_csv(io.StringIO(printed.out), **options)
+    """A summary's mass is said beside it, where Python has it in the header."""
+    table, said = pd.read_csv(io.StringIO(printed.out), **options), re.search(r"(\S+%) interval. --mass", printed.err)
+    return table.rename_axis(columns=f"{said[1]} intervals") if said else table
 
 
 def within_chance(count, total, chance, level=0.001):

@@ -61,14 +61,12 @@ def check_range(name: str, value: Any, low: float = 0.0, high: float = np.inf, *
 
 def checked_mask(name: str, mask: Any) -> Any:
     """As booleans. An additive mask, with 0 for what is real, would otherwise be read as its opposite."""
-    if jnp.result_type(mask := jnp.asarray(mask) if isinstance(mask, list | tuple) else mask) != bool and is_concrete(
-        mask
-    ):
+    if getattr(mask, "dtype", None) != np.bool_ and is_concrete(mask):
         values = np.asarray(mask)
         if (is_other := (values != 0) & (values != 1)).any():
             raise InputError(
-                f"`{name}` must hold booleans, or 0 and 1 with 1 for what counts, but has {values[is_other].flat[0]:g}. "
-                f"For an additive mask, pass `{name} == 0`."
+                f"`{name}` must hold booleans, or 0 and 1 with 1 for what counts, but has "
+                f"{values[is_other].flat[0]:g}. For an additive mask, pass `{name} == 0`."
             )
     return jnp.asarray(mask, bool)
 

@@ -224,7 +224,7 @@ def update(
     overrides: Layout = None,
     trial: Trial = None,
     weight: Weight = None,
-    again: Annotated[bool, typer.Option("--again", help="Add a table that the model has had already.")] = False,
+    again: Annotated[bool, typer.Option("--again", help="Add rows that the model has had already.")] = False,
     allow_code: AllowCode = False,
     curve: Curve = None,
 ) -> None:

@@ -158,7 +158,7 @@ def summary(path: Path, mass: float, trial: str | None, of: str | None = None, c
         say("--of spread gives the variation between groups, and --of groups each group's own coefficients.")
     for name, value in saved.parameters.items():
         say(f"{name.capitalize()}: {value:.4g}")
-    if "mass" in frame:
+    if frame.columns.name:
         say(f"{_on_mass(mass)} --mass sets another.")
     if not sys.stdout.isatty():
         write(frame)

@@ -94,7 +94,7 @@ class ColumnReader:
         days = dates.of_arrow(self.cells.column(name))
         if days is None or days.format.days != known.days:
             days = dates.of_text(self._filled(name), known, self.layout.dates, naming)
-        dates.check_zone(days, known, f"Column {name!r} of {self.cells.path}")
+        days = dates.in_known_zone(days, known, f"Column {name!r} of {self.cells.path}")
         self.formats[name] = days.format
         return pd.Series(days.values, name=name)
 

@@ -25,8 +25,8 @@ class Format:
     """Its numbers are days: for a date, since 1970."""
     order: str | None = None
     """Of a date's day, month and year, such as `dmy`, if its spelling leaves a choice."""
-    zone: Literal["given", "absent"] | None = None
-    """Whether its dates had a time zone. Those that had one count in UTC, and the others by their own clock."""
+    zone: str | None = None
+    """Of its dates: a time zone's name, `offsets` if they had only those, or `local` if they had neither."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -14,6 +14,7 @@ from jgprior.data.dataset import Format
 from jgprior.errors import InputError
 
 ORDERS = "ymd", "dmy", "mdy"
+LOCAL, _OFFSETS = "local", "offsets"
 _CLASSES = {"date": (datetime.date, np.datetime64, pd.Period), "duration": (datetime.timedelta, np.timedelta64)}
 _SECONDS_A_DAY = 86_400
 _MONTHS = "january february march april may june july august september october november december".split()  # noqa: SIM905
@@ -60,11 +61,18 @@ def of_arrow(column: Any) -> Days | None:
         column = column.cast(kind := pa.timestamp("ms"))
     if not (pa.types.is_timestamp(kind) or pa.types.is_duration(kind)):
         return None
+    return _of_times(column)
+
+
+def _of_times(column: Any) -> Days:
+    kind = column.type
     ticks = column.cast(pa.int64()).cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
     days = ticks / (np.timedelta64(1, "D") / np.timedelta64(1, kind.unit))
     if pa.types.is_duration(kind):
         return Days(days, Format(days="duration"))
-    return Days(days, Format(days="date", zone="given" if kind.tz else "absent"))
+    zone = kind.tz or LOCAL
+    # An offset does not say when its clocks change.
+    return Days(days, Format(days="date", zone={"+00:00": "UTC"}.get(zone, _OFFSETS if zone[0] in "+-" else zone)))
 
 
 def _of_objects(values: pd.Series) -> pd.Series:
@@ -81,26 +89,34 @@ def _of_objects(values: pd.Series) -> pd.Series:
         if kind == "duration":
             return pd.to_timedelta(values)
         values = values.map(lambda cell: cell.start_time if isinstance(cell, pd.Period) else cell).astype(object)
-        has_zone = values.dropna().map(lambda cell: getattr(cell, "tzinfo", None) is not None)
-        if has_zone.any() and not has_zone.all():
+        zones = {str(getattr(cell, "tzinfo", None) or "") for cell in values.dropna()}
+        if len(zones) > 1 and "" in zones:
             raise InputError(f"In column {values.name!r}, only some dates have a time zone. Give them all one.")
-        return pd.to_datetime(values, utc=bool(has_zone.any()))
+        if len(zones) > 1:  # any offset but zero marks the zone as unknown
+            return pd.to_datetime(values, utc=True).dt.tz_convert(datetime.timezone(datetime.timedelta(hours=1)))
+        return pd.to_datetime(values)
     return values
 
 
-def check_zone(days: Days, known: Format, column: str) -> None:
-    """A clock time is another moment in every zone, so dates must have a zone just if the model's own had one."""
-    if known.zone is None or known.zone == days.format.zone or np.isnan(days.values).all():
-        return
-    if known.zone == "given":
+def in_known_zone(days: Days, known: Format, column: str) -> Days:
+    """Times with no zone are on the clock that the model's own rows had. Where that is not known, they are refused."""
+    if known.zone is None or (known.zone == LOCAL) == (days.format.zone == LOCAL) or np.isnan(days.values).all():
+        return days
+    if known.zone == LOCAL:
         raise InputError(
-            f"{column} has no time zone, but the model's own rows had one. Write the offset, as in "
-            "2024-03-09 12:00-05:00, or use .dt.tz_localize(ZONE)."
+            f"{column} has a time zone, but the model's own rows had none. Give the times on their clock with no zone, "
+            "as .dt.tz_convert(ZONE).dt.tz_localize(None) does."
         )
-    raise InputError(
-        f"{column} has a time zone, but the model's own rows had none. Give the times on their clock with no zone, as "
-        ".dt.tz_convert(ZONE).dt.tz_localize(None) does."
-    )
+    way = "Write the offset, as in 2024-03-09 12:00-05:00, or use .dt.tz_localize(ZONE)."
+    if known.zone == _OFFSETS:
+        raise InputError(f"{column} has no time zone, but the model's own rows had one. {way}")
+    clock = pd.DatetimeIndex(np.round(days.values * _SECONDS_A_DAY * 1e6).astype("datetime64[us]"))
+    moments = clock.tz_localize(known.zone, ambiguous="NaT", nonexistent="NaT")
+    if (is_unclear := moments.isna() & clock.notna()).any():
+        raise InputError(
+            f"{column} has {clock[is_unclear][0]}, which the clocks of {known.zone} skip or show twice. {way}"
+        )
+    return _of_times(pa.array(moments))
 
 
 def of_series(values: pd.Series) -> Days | None:
@@ -202,7 +218,6 @@ def of_text(text: Any, known: Format, order: str | None, naming: Naming) -> Days
     ).dictionary_encode()
     distinct, codes = encoded.dictionary, pc.fill_null(encoded.indices, -1).to_numpy()
     cell = lambda is_marked: naming.cell(int(np.append(is_marked, False)[codes].argmax()))
-    zone: Literal["given", "absent"] | None
     if known.days == "duration":
         readings, zone = {"": _durations(distinct)}, None
     else:
@@ -211,7 +226,7 @@ def of_text(text: Any, known: Format, order: str | None, naming: Naming) -> Days
         if has_zone.any() and (is_bare := matches(fields["hour"], ".") & ~has_zone).any():
             raise InputError(f"{cell(is_bare)} has no time zone, but other cells do. Write them all one way.")
         readings = {each: _days_in_order(fields, each) + clock for each in ORDERS}
-        zone = "given" if has_zone.any() else "absent"
+        zone = _OFFSETS if matches(fields["zone"], "[1-9]").any() else "UTC" if has_zone.any() else LOCAL
         # A year of four digits, or a month's name, settles a cell by itself.
         is_settled = np.isfinite(list(readings.values())).sum(0) == 1
         is_settled &= matches(distinct, rf"^\d{{4}}|{_NAME}")

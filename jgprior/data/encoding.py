@@ -183,11 +183,13 @@ class Encoding:
                 f"The table encodes to {encoding.num_features} features; the limit is {MAX_FEATURES}. Drop "
                 f"columns with many categories, such as {widest.name!r}."
             )
-        if is_raw or not data.imputes or not any(each.missing_share for each in columns):
-            return encoding
-        return encoding._with_imputation(data.features if inputs is None else inputs, weights)
+        return encoding
 
-    def _with_imputation(self, features: pd.DataFrame, weights: np.ndarray | None) -> "Encoding":
+    def with_imputation(self, data: Dataset, inputs: pd.DataFrame | None = None) -> "Encoding":
+        """One that fills a missing input from the row's others, if the rows that it was fitted to lack any."""
+        if self.is_raw or not data.imputes or not any(each.missing_share for each in self.columns):
+            return self
+        features, weights = (data.features, data.weights) if inputs is None else (inputs, None)
         # Chosen by their values, so that the order of the rows changes nothing.
         some = np.argsort(Dataset(features, None).row_hashes, kind="stable")[: imputation.MAX_ROWS]
         features, columns = features.iloc[some], np.full(self.num_features, -1)

@@ -82,8 +82,7 @@ def _as_known_days(values: pd.Series, known: Format) -> np.ndarray:
             f"Column {values.name!r} held {known.days}s when the model was fitted, but has "
             f"{values.dropna().iloc[0]!r:.60}. Give it {known.days}s."
         )
-    dates.check_zone(days, known, f"Column {values.name!r}")
-    return days.values
+    return dates.in_known_zone(days, known, f"Column {values.name!r}").values
 
 
 def typed(frame: pd.DataFrame) -> pd.DataFrame:

@@ -101,7 +101,7 @@ class Imputation:
             mean = mean + shift
             if np.abs((covariance - previous) / np.sqrt(np.outer(variances, variances))).max() < _TOLERANCE:
                 break
-        return cls(*(tuple(each.ravel().tolist()) for each in (features, mean, np.linalg.inv(covariance))))
+        return cls(tuple(features.tolist()), tuple(mean.tolist()), tuple(np.linalg.inv(covariance).ravel().tolist()))
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Imputation":

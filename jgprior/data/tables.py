@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jgprior.data import meanings
+from jgprior.data import dates, meanings
 from jgprior.data.cells import Cells, Layout, match_names
 from jgprior.data.columns import ColumnReader
 from jgprior.data.dataset import Dataset, Format, Reading, as_array
@@ -246,7 +246,8 @@ def _joined(parts: Sequence[Dataset], paths: Sequence[Path]) -> Dataset:
         faults += [
             f"{name!r} has a time zone in one and none in the other"
             for name, each in part.formats.items()
-            if {each.zone, parts[0].formats.get(name, each).zone} == {"given", "absent"}
+            if each.days == "date"
+            and (each.zone == dates.LOCAL) != (parts[0].formats.get(name, each).zone == dates.LOCAL)
         ]
         if faults:
             raise InputError(

@@ -18,6 +18,7 @@ from jgprior.decisions.outcomes import Outcome
 from jgprior.decisions.rule import Rule
 from jgprior.errors import InputError
 from jgprior.estimators.inputs.frames import announce
+from jgprior.estimators.results.terms import with_mass
 
 MAX_SIZE = 100_000
 """Of the larger arm, in a search for the sample size."""
@@ -37,7 +38,7 @@ class Analysis(NamedTuple):
     """That the treated arm is better by the margin."""
     success: bool
     summary: pd.DataFrame
-    """The mean, sd and interval of the control's value, the treated arm's, and their difference."""
+    """The mean, sd, lower and upper of the control's value, the treated arm's, and their difference."""
 
 
 def _checked_sizes(sizes: Any, outcome: Outcome) -> Sizes:
@@ -60,7 +61,7 @@ def _summary(outcome: Outcome, control: Posteriors, treated: Posteriors, mass: f
     excess = lambda margin, level: 1 - chance_above(outcome, control, treated, margin)[0] - level
     ends = [optimize.brentq(excess, mean - reach, mean + reach, (level,), xtol=1e-8 * sd) for level in levels]
     rows["difference"] = [mean, sd, *ends]
-    return pd.DataFrame.from_dict(rows, "index", columns=["mean", "sd", "lower", "upper"]).assign(mass=mass)
+    return with_mass(pd.DataFrame.from_dict(rows, "index", columns=["mean", "sd", "lower", "upper"]), mass)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -140,7 +140,7 @@ class _Grouped(_Estimator):
         return super().sample(num, random_state)
 
     def spread(self, mass: float = _defaults.MASS) -> pd.DataFrame:
-        """The sd between groups of each varying term, with the columns factor, term, sd, lower, upper and mass."""
+        """The sd between groups of each varying term, with the columns factor, term, sd, lower and upper."""
         frames.announce([], [NO_OVERVIEW] * (self.prior_.record.overview is None))
         return self._mixed().spread(mass)
 
@@ -149,7 +149,7 @@ class _Grouped(_Estimator):
         return self._mixed().correlations()
 
     def group_summary(self, mass: float = _defaults.MASS) -> pd.DataFrame:
-        """Each group's shrunken coefficients: the columns factor, group, term, mean, sd, lower, upper and mass.
+        """Each group's shrunken coefficients, with the columns factor, group, term, mean, sd, lower and upper.
 
         A coefficient is the population's plus the group's own effect, as in lme4's `coef`. For ordered classes, the
         intercept is the group's effect alone. A flexible model's are average slopes.

@@ -19,6 +19,7 @@ from jgprior.grouped.coordinates import Coordinates
 from jgprior.grouped.doubt import Doubt, doubt_about
 from jgprior.grouped.forecast import Forecast, NewRows, linear_forecast, without_each_fold
 from jgprior.grouped.hyperprior import Hyperprior
+from jgprior.grouped.model import has_noise
 from jgprior.grouped.new_group import prior_for_a_new_group
 from jgprior.grouped.rows import Table
 from jgprior.grouped.solution import Model, Solution, given_the_process, solve
@@ -177,8 +178,8 @@ def learn_from_groups(likelihood: Likelihood, table: Table, hyperprior: Hyperpri
     scores, learned, shares = Scores(score(forecast), score(forecast)), list[Candidate](), np.ones(1)
 
     if is_flexible:
-        # A descent with a power has one more parameter, so it must not meet the checkpoint of one without.
-        name = "flexible" if options.amounts is None else "warped"
+        # A power and noise levels each add parameters, so such a descent must not meet the checkpoint of one without.
+        name = ("flexible" if options.amounts is None else "warped") + "-levels" * has_noise(likelihood)
         iterate = options.iterate or (lambda *loop: resumable(name, (), *loop))
         kinds = ["flexible"] * (not options.must_warp) + ["warped"] * (options.amounts is not None)
         for count, kind in enumerate(kinds, start=1):

@@ -6,8 +6,8 @@ g is the old rows' geometric mean, where z has the value and the slope of y, so 
 Below `low`, z goes on as a logarithm, which maps the positive numbers onto all reals whatever the power. Above `high`
 it goes on as a line, so that a wide prediction has a tame mean. A power of 1 changes none of the old rows.
 
-A later target may be zero or less. It is read along the tangent at `low`, so that it has a finite loss and can be learned
-from. Predictions stay above zero.
+A later target may be zero or less. It is read along the tangent at `low`, so that it has a finite loss and can be
+learned from. Predictions stay above zero.
 """
 
 import math

@@ -39,7 +39,7 @@ def write_model(path: str | os.PathLike[str], stored: StoredModel) -> None:
 
 @contextlib.contextmanager
 def claimed(path: Path) -> Iterator[None]:
-    """A model's file, for as long as it is read and replaced. The lock is a file beside it, and dies with its process."""
+    """A model's file, while it is read and replaced. The lock is a file beside it, and dies with its process."""
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
         held = filelock.FileLock(path.with_name(f".{path.name}.lock")).acquire(timeout=0)

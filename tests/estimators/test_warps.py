@@ -1,5 +1,6 @@
 """A warp of positive amounts, and the doubt beyond a flexible model's range."""
 
+import copy
 import warnings
 from pathlib import Path
 
@@ -71,6 +72,19 @@ def test_one_group_agrees_with_all_groups_and_is_stored(warped, tmp_path):
     np.testing.assert_allclose(estimators.load(tmp_path / "one.npz").predict_interval(x[6:]), together, rtol=0.03)
 
 
+@pytest.mark.parametrize(("value", "kind"), [(0, jg.FitNote), (-0.5, jg.FitWarning)])
+def test_an_update_takes_a_target_that_is_not_positive(warped, value, kind):
+    x, y, _ = doses(2, 1)
+    x, y[3] = x.assign(g=1000), value
+    with pytest.warns(kind, match="row 3.*very small amount"):
+        before = warped.losses(x, y)
+    with pytest.warns(jg.FitNote, match="row 3"):
+        model = copy.deepcopy(warped).partial_fit(x, y)
+    with pytest.warns(kind, match="row 3"):
+        after = model.losses(x, y)
+    assert np.isfinite([*before, model.log_evidence_]).all() and after.mean() < before.mean()
+
+
 def test_a_zero_is_named(warped):
     x, y, _ = doses(2, 1)
     y[3] = 0
@@ -79,10 +93,6 @@ def test_a_zero_is_named(warped):
     assert any("row 3" in str(each.message) and "no warp is used" in str(each.message) for each in caught)
     with pytest.warns(jg.FitWarning):
         assert np.isfinite(model.losses(x, y)).all()
-    with pytest.warns(jg.FitWarning, match="row 3.*infinite"):
-        assert np.isinf(warped.losses(x, y)).tolist() == [row == 3 for row in range(12)]
-    with pytest.raises(jg.InputError, match="row 3"):
-        warped.partial_fit(x, y)
     with pytest.raises(jg.InputError, match="row 3"):
         learn_prior(x, y, np.arange(12) // 4, flexible=True, warp=True)
     with pytest.raises(jg.InputError, match="lognormal or gamma"):

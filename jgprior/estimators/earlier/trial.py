@@ -26,6 +26,8 @@ def losses_of_new_groups(prior: CarriedPrior, old: Dataset, new: Dataset, reques
     groups = np.zeros(len(new)) if new.groups is None else new.groups
     for group in np.unique(groups):
         if len(places := np.flatnonzero(groups == group)) > request.n:
+            if prior.curve is not None and prior.curve.reads_history and new.lines is not None:
+                places = places[np.argsort(new.lines[places])]
             parts = places[: request.n], places[request.n :][:_MAX_SCORED_ROWS]
             seen, scored = (dataclasses.replace(new.take(part), groups=None) for part in parts)
             fits = {"test_loss": fit_table(seen, prior=prior).fitted}

@@ -1,4 +1,4 @@
-"""Terms that the rows cannot estimate: those that other terms determine, and levels in which an outcome never varies."""
+"""Terms that the rows cannot estimate: those that others determine, and levels whose outcome never varies."""
 
 from collections.abc import Iterator
 

@@ -198,8 +198,8 @@ def check_history(curve: Curve, seen: Inputs, asked: Inputs, place: Callable[[in
     check_order(curve, asked, place)
     if curve.clock is None and len(seen.x) and not (is_placed := starts_as_seen(seen, asked)).all():
         raise InputError(
-            f"The curve depends on a group's earlier rows, and reads no time that places {place(int(is_placed.argmin()))} "
-            "among them. Give all of that group's rows from its first on, and then any new ones."
+            "The curve depends on a group's earlier rows, and reads no time by which to place "
+            f"{place(int(is_placed.argmin()))} among them. Give all of that group's rows from its first on."
         )
 
 

@@ -5,8 +5,8 @@ and the evidence would grow without bound. So a reading counts once, and its wei
 
     its noise variance = σ² · typical weight / its weight
 
-Where the noise is being learned, copies add no weight. Other continuous likelihoods have no such scale, so there a reading's weight is capped at the typical one. Classes and
-counts can repeat by chance, and are left as they are.
+Where the noise is being learned, copies add no weight. Continuous likelihoods other than the normal have no such
+scale, so there a weight is capped at the typical one. Classes and counts can repeat by chance, and are left alone.
 """
 
 from typing import NamedTuple

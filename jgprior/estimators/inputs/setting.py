@@ -89,7 +89,8 @@ def likelihood_of(name: str, encoding: Encoding) -> Likelihood:
 
 def fit_encoding(data: Dataset, name: str, inputs: pd.DataFrame | None = None, *, is_raw: bool = False) -> Encoding:
     name = likelihood_name(name, data.role, data.target.dtype.kind != "f")
-    return Encoding.fit(data, inputs=inputs, scale_target=likelihoods.family_named(name).is_location, is_raw=is_raw)
+    encoding = Encoding.fit(data, inputs=inputs, scale_target=likelihoods.family_named(name).is_location, is_raw=is_raw)
+    return encoding.with_imputation(data, inputs)
 
 
 def linear_rows(data: Dataset, encoding: Encoding, dtype: Any = np.float64) -> LinearRows:

@@ -26,7 +26,7 @@ from jgprior.estimators.results.fitted import LINEAR, Fitted
 from jgprior.estimators.results.marginal import marginal
 from jgprior.estimators.results.overview import as_frame, overview_without_doubt
 from jgprior.estimators.results.stored_curves import WITHOUT_CODE, curve_of
-from jgprior.estimators.results.terms import doubts
+from jgprior.estimators.results.terms import doubts, with_mass
 from jgprior.estimators.results.worth import effective_size, worth
 from jgprior.grouped.convergence import Convergence
 from jgprior.inference.linear import coefficient_places, linear_like
@@ -336,7 +336,7 @@ class CarriedPrior:
         if of not in (None, *SUMMARIES):
             raise InputError(f"`of` must be 'new group' or 'population', but got {of!r:.60}.")
         if of == "population":
-            table = self.template.terms.with_ratios(as_frame(self.overview.effects, mass)).assign(mass=mass)
+            table = with_mass(self.template.terms.with_ratios(as_frame(self.overview.effects, mass)), mass)
             announce([], [NO_OVERVIEW] * (self.record.overview is None))
         else:
             table = self.without_rows().summary(mass)
@@ -350,7 +350,7 @@ class CarriedPrior:
         """A new group's curve along each numeric input, which describes a flexible prior as slopes cannot.
 
         The other numbers are at their means, and the categories at their commonest. The columns are input, value, mean,
-        lower, upper and mass; the interval is that of a new row. For classes, the mean is the chance of the last.
+        lower and upper; the interval is that of a new row. For classes, the mean is the chance of the last.
         """
         return pictures.profile(self.without_rows(), mass)
 

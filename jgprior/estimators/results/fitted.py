@@ -51,8 +51,8 @@ LINEAR: dict[str, Any] = {"name": "auto", "args": {}}
 WITHOUT_WARP = "If such values can occur, learn with warp=False (learn.warp=false)."
 _ATOMS = 512
 _WITHHELD = (
-    "Some groups were kept apart though their labels differ only by case, spaces or a full stop. A saved model holds no "
-    "labels; the fit's own warnings name them."
+    "Some groups were kept apart though their labels differ only by case, spaces or a full stop. A saved model holds "
+    "no labels; the fit's own warnings name them."
 )
 
 

@@ -20,7 +20,7 @@ from jgprior.estimators.results.beyond import doubt_beyond, reach_by_group
 from jgprior.estimators.results.carried import CarriedPrior
 from jgprior.estimators.results.fitted import Fitted
 from jgprior.estimators.results.overview import as_frame
-from jgprior.estimators.results.terms import LinearTerms
+from jgprior.estimators.results.terms import LinearTerms, with_mass
 from jgprior.grouped import joint, prediction
 from jgprior.grouped.curve_history import Inputs
 from jgprior.grouped.history import Batch, History
@@ -197,9 +197,8 @@ class MixedFit(Fitted):
             for factor, spread in zip(self.factors, self.overview.spreads, strict=False)
         ]
         table = pd.concat(frames, ignore_index=True).rename(columns={"mean": "sd"})
-        return self.terms.with_units(table[["factor", "term", "sd", "lower", "upper"]].copy(), table.term).assign(
-            mass=mass
-        )
+        table = table[["factor", "term", "sd", "lower", "upper"]].copy()
+        return with_mass(self.terms.with_units(table, table.term), mass)
 
     def correlations(self) -> pd.DataFrame:
         names = pd.Index(self.overview.spreads[0].names, name="term")
@@ -243,11 +242,11 @@ class MixedFit(Fitted):
     def group_summary(self, mass: float) -> pd.DataFrame:
         check_range("mass", mass, 0, 1, open_ends=True)
         if not len(self.factors[0].labels):
-            return pd.DataFrame(columns=["factor", "group", "term", "mean", "sd", "lower", "upper", "mass"])
+            return pd.DataFrame(columns=["factor", "group", "term", "mean", "sd", "lower", "upper"])
         table = pd.concat(
             [self._own_coefficients(index, mass) for index in range(len(self.factors))], ignore_index=True
         )
-        return self.terms.with_units(table, table.term).assign(mass=mass)
+        return with_mass(self.terms.with_units(table, table.term), mass)
 
     def shareable(self) -> "MixedFit":
         return self

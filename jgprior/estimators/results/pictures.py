@@ -14,6 +14,7 @@ from jgprior.data.dataset import Dataset
 from jgprior.data.encoding import Column
 from jgprior.errors import InputError
 from jgprior.estimators.results.fitted import Fitted
+from jgprior.estimators.results.terms import with_mass
 from jgprior.inference import predictive
 from jgprior.inference.linear import LinearRows
 
@@ -60,7 +61,7 @@ def profile(fitted: Fitted, mass: float = MASS) -> pd.DataFrame:
         tables.append(
             pd.DataFrame({"input": column.name, "value": shown, "mean": mean, "lower": ends[:, 0], "upper": ends[:, 1]})
         )
-    return pd.concat(tables, ignore_index=True).assign(mass=mass)
+    return with_mass(pd.concat(tables, ignore_index=True), mass)
 
 
 def _axis(fitted: Fitted, column: Column) -> dict[str, Any]:

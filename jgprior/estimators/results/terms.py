@@ -19,6 +19,11 @@ from jgprior.priors.features import Member
 from jgprior.priors.gaussians import Gaussians
 
 
+def with_mass(table: pd.DataFrame, mass: float) -> pd.DataFrame:
+    """So that it prints with its intervals' mass in its header. An unlabelled 90% is read as 95%."""
+    return table.rename_axis(columns=f"{100 * mass:g}% intervals")
+
+
 def encoded(encoding: Encoding, name: str, values: Any) -> np.ndarray:
     """The features that these values of one column give; those of other columns are zero."""
     found = np.zeros((len(values), encoding.num_features))
@@ -161,7 +166,7 @@ class Terms(NamedTuple):
         mean, sd, ends = self.marginals(found, levels)
         lower, upper = ends if draws is None else np.quantile(self.values(draws), levels, axis=0)
         columns = {"mean": mean, "sd": sd, "lower": lower, "upper": upper}
-        return self.with_ratios(pd.DataFrame(columns, pd.Index(self.names, name="term"))).assign(mass=mass)
+        return with_mass(self.with_ratios(pd.DataFrame(columns, pd.Index(self.names, name="term"))), mass)
 
     def with_ratios(self, table: pd.DataFrame) -> pd.DataFrame:
         if ratio := self.likelihood.ratio:

@@ -73,8 +73,10 @@ def fit_encoding(settings: Settings, data: Dataset, inputs: Any = None) -> Encod
         return stored
     # A user's own model, a Poisson one for example, gets the target as it is.
     is_raw = prior_files.is_raw(settings)
-    if not data.is_table or catalog.is_import_path(settings.model.name):
-        return Encoding.fit(data, inputs=inputs, scale_target=False, is_raw=is_raw) if data.is_table else None
+    if not data.is_table:
+        return None
+    if catalog.is_import_path(settings.model.name):
+        return Encoding.fit(data, inputs=inputs, scale_target=False, is_raw=is_raw).with_imputation(data, inputs)
     name = setting.likelihood_name(settings.likelihood, data.role, data.target.dtype.kind != "f")
     is_ordered = settings.data.levels or likelihoods.family_named(name).is_ordered
     return setting.fit_encoding(

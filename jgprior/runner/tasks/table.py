@@ -28,9 +28,9 @@ def split_table(settings: Settings) -> tuple[Dataset, Dataset]:
     if not (data.n or data.test):
         return source, source.take(slice(0))
     train, _, test = split_rows(len(source), settings.seed, n=data.n, test=data.test, groups=source.groups)
-    return (source.part if source.groups is None else source.take)(np.sort(train) if data.by else train), source.take(
-        test
-    )
+    if settings.learn.curve:  # it may read the rows in their order
+        train.sort()
+    return source.part(train) if source.groups is None else source.take(train), source.take(test)
 
 
 def check(settings: Settings) -> None:
