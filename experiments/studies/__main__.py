@@ -23,6 +23,7 @@ NAMES = (
     "narrowing",
     "few_groups",
     "all_groups",
+    "average_effects",
     "counts_and_ratings",
     "next_try",
     "design",

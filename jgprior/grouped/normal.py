@@ -27,6 +27,7 @@ from jgprior.inference.quadrature import normal_rule
 from jgprior.models.likelihoods.base import log_rising
 
 NUM_LEVELS = 7
+_LARGE_RIDGE = 10.0
 
 
 def _level_nodes(squares: Any, freedom: Any) -> tuple[Any, Any]:
@@ -94,17 +95,24 @@ class _Solution(NamedTuple):
         # Expanding Q about the first mode needs no second pass over the rows, and does not cancel.
         log_ridge = 2 * (1 - tie[:, None]) * level
         ridge = jnp.exp(log_ridge)
-        pull = (1 - ridge)[..., None] * self.mode[:, None]
+        # That shift would cancel the mode under a large ridge, so there the new mode is solved for instead.
+        first, is_large = self.mode[:, None], ridge > _LARGE_RIDGE
+        pull = jnp.where(
+            is_large[..., None], times(self.gram, self.mode)[:, None] + first, (1 - ridge)[..., None] * first
+        )
         ridges = ridge[..., None, None] * np.eye(num_effects, dtype=ridge.dtype)
-        shift, factor = solved(self.gram[:, None] + ridges, pull)
-        squares = self.misfit[:, None] + ridge * self.size[:, None] - jnp.sum(pull * shift, axis=-1)
+        solution, factor = solved(self.gram[:, None] + ridges, pull)
+        mode = jnp.where(is_large[..., None], solution, first + solution)
+        squares = (self.misfit + self.size)[:, None] + (ridge - 1) * jnp.sum(first * mode, axis=-1)
+        expanded = self.misfit[:, None] + ridge * self.size[:, None] - jnp.sum(pull * solution, axis=-1)
+        squares = jnp.where(is_large, squares, expanded)
         log_determinant = factor.log_determinant - num_effects * log_ridge
 
         log_likelihood = -(squares * jnp.exp(-2 * level) + log_determinant) / 2 - self.counts[:, None] * level
         log_joint = log_likelihood + _log_level_prior(level, freedom[:, None]) + log_widths
         log_evidence = jax.nn.logsumexp(log_joint, axis=1)
         root = factor.root * jnp.exp(level)[..., None, None]
-        log_weights, mode = log_joint - log_evidence[:, None], self.mode[:, None] + shift
+        log_weights = log_joint - log_evidence[:, None]
         return Posteriors(log_evidence, log_weights, level, mode, root, jnp.isfinite(log_evidence))
 
 

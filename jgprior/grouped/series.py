@@ -151,12 +151,12 @@ def _drawn_errors(
     return errors
 
 
-def paths(times: np.ndarray, process: Process, draws: Draws) -> Float[Any, "times draws"]:
-    """Draws of one process, at times that are in order. They are the errors of a smoother that has seen nothing."""
+def paths(times: np.ndarray, term: int, log_length: float, draws: Draws) -> Float[Any, "times draws"]:
+    """Of the rough term (0) or the smooth one (1) at an sd of 1: the errors of a smoother that has seen nothing."""
     zeros = _laid_out(np.zeros(len(times)))
     rows = Rows(np.zeros((len(zeros), 1, 0)), zeros, zeros, zeros, np.zeros(len(zeros), np.int32), *np.zeros((2, 1)))
-    log_amplitudes = _laid_out(np.tile(process.log_amplitudes, (len(times), 1)))
-    wander = Wander(_laid_out(times), log_amplitudes, np.tile(process.log_lengths, (len(zeros), 1)))
+    log_amplitudes = _laid_out(np.tile(np.where(np.arange(2) == term, 0, -np.inf), (len(times), 1)))
+    wander = Wander(_laid_out(times), log_amplitudes, np.full((len(zeros), 2), log_length))
     return _drawn_errors(wander, np.zeros((len(times), 1, 1)), rows, draws)[:, 0]
 
 

@@ -6,7 +6,9 @@ rough process, the smooth one, and the noise. The groups' mean residuals at time
 
     Σₖ aₖ²·Kₖ(s, t)·(ρₖ + (1 − ρₖ)·overlap(s, t)),        overlap = Σ over groups of their weights at s and at t
 
-The shares maximise the restricted likelihood of those means, and are all zero unless that gains clearly.
+The shares maximise the restricted likelihood of those means. Unless that gains clearly, nothing is shared. Otherwise
+each group keeps 1 − ρₖ of each term. The shared sds rest on one short series, so they are drawn from their posterior,
+with that of a slow drift which the mean's trend may have hidden.
 """
 
 from typing import Any, NamedTuple
@@ -23,11 +25,17 @@ from jgprior.models.process import Process
 
 MAX_ROWS = 50_000
 """Of the whole groups that the shares are estimated from."""
-_MAX_PERIODS = 120
+_MAX_PERIODS = 60
 _LEAST_GROUPS, _LEAST_CONTRASTS = 3, 3
 _CLEAR = 3.0
 """Nats."""
 _MOST = 0.99
+_DRIFT_SPANS = 2.0
+"""The drift is a rough process this many times as long as the rows' span."""
+_PERSISTENT = 0.3
+_CANDIDATES = 1024
+_PRIOR_SCALES = np.array([1.0, 1.0, 1.0, 2.0])
+"""Of half-normal priors on the sds of the three terms and the drift, as multiples of the whole shared sd."""
 
 
 def _periods(times: np.ndarray, num_groups: int) -> np.ndarray:
@@ -40,29 +48,37 @@ def _periods(times: np.ndarray, num_groups: int) -> np.ndarray:
     return np.unique(by_time, return_inverse=True)[1][places]
 
 
-def _kernels(times: np.ndarray, process: Process) -> Float[Any, "2 times times"]:
-    rough, smooth = np.abs(times[:, None] - times) / np.exp(process.log_lengths)[:, None, None]
-    return np.array([np.exp(-rough), (1 + 3**0.5 * smooth) * np.exp(-(3**0.5) * smooth)])
+class _Means(NamedTuple):
+    """Contrasts of the periods' mean residuals which the mean's inputs cannot follow, with their covariances."""
 
+    values: Float[Any, "contrasts"]
+    common: Float[Any, "4 contrasts contrasts"]
+    """Under each shared term and the drift, at a variance of 1."""
+    own: Float[Any, "3 contrasts contrasts"]
+    """Under each of the groups' own terms, at its whole variance."""
 
-def _best_shares(means: np.ndarray, common: np.ndarray, own: np.ndarray) -> np.ndarray:
-    """`common` and `own` have each term's covariance of the means, were all of it shared or none."""
-    from scipy.optimize import minimize
+    def energy(self, shared_variances: Float[Any, "... 4"], shares: Float[Any, "3"]) -> Any:
+        covariance = np.tensordot(shared_variances, self.common, 1) + np.tensordot(1 - shares, self.own, 1)
+        squares = np.linalg.solve(covariance, self.values) @ self.values
+        return (squares + np.linalg.slogdet(covariance)[1]) / 2
 
-    def energy(roots: np.ndarray) -> float:
-        covariance = own.sum(0) + np.tensordot(roots**2, common - own, 1)
-        # The last term sends a share that the means cannot show to zero.
-        return (means @ np.linalg.solve(covariance, means) + np.linalg.slogdet(covariance)[1] + roots @ roots) / 2
+    def best_shares(self, variances: np.ndarray, is_free: np.ndarray) -> Float[Any, "3"]:
+        from scipy.optimize import minimize
 
-    best = minimize(energy, np.full(len(own), 0.3), method="L-BFGS-B", bounds=[(0, _MOST**0.5)] * len(own))
-    return best.x**2 * (energy(0 * best.x) - best.fun > _CLEAR)
+        def energy(roots: np.ndarray) -> float:
+            # The last term sends a share that the means cannot show to zero.
+            return self.energy(np.append(roots**2 * variances, 0), roots**2) + roots @ roots / 2
+
+        best = minimize(energy, 0.3 * is_free, method="L-BFGS-B", bounds=[(0, _MOST**0.5 * free) for free in is_free])
+        return best.x**2 * (energy(0 * best.x) - best.fun > _CLEAR)
 
 
 class Shocks(NamedTuple):
-    """Under normal noise, amplitudes are multiples of a group's σ."""
+    """Under normal noise, sds are multiples of a group's σ."""
 
     shares: Float[Any, "3"]
-    variances: Float[Any, "3"]
+    sds: Float[Any, "candidates 4"]
+    log_weights: Float[Any, "candidates"]
     process: Process
     times: Float[Any, "times"]
     """Of the rows that the mean was learned from."""
@@ -77,46 +93,56 @@ class Shocks(NamedTuple):
         process, groups = population.process, np.unique(rows.groups, return_inverse=True)[1]
         if process is None or likelihood.output_shape or groups.max(initial=0) + 1 < _LEAST_GROUPS:
             return None
-        smoothed, design, times = (
-            series.smoothed(likelihood, population, rows),
-            rows.design,
-            rows.rows.x[:, process.feature],
-        )
-        noise = 1 / smoothed.precisions
+        design, times = rows.design, rows.rows.x[:, process.feature]
+        smoothed = series.smoothed(likelihood, population, rows)
         fitted = design @ population.mean + np.sum(design @ population.root * effects, axis=1)
-        residuals = (smoothed.observations - fitted) / scales
+        residuals, noise = (smoothed.observations - fitted) / scales, 1 / smoothed.precisions
         variances = np.r_[np.exp(2 * (process.log_amplitudes + rows.log_amplitudes)).mean(0), np.median(noise)]
 
         periods, weights = _periods(times, groups.max() + 1), 1 / (variances[:2].sum() + noise)
         weights /= np.bincount(periods, weights)[periods]
         mean_of = lambda values: np.bincount(periods, weights * values)
-        by_group = np.zeros((groups.max() + 1, periods.max() + 1))
-        np.add.at(by_group, (groups, periods), weights)
-        distinct, places = np.unique(times, return_inverse=True)
-        same_time = np.bincount(places, weights)[places]
-        kernels = variances[:2, None, None] * _kernels(mean_of(times), process)
-        own = np.array([*kernels * (by_group.T @ by_group), np.diag(mean_of(weights * noise))])
-        common = np.array([*kernels, np.diag(variances[2] * mean_of(same_time)) if likelihood.is_normal else own[2]])
-
-        # The mean has taken up whatever part of the shocks its inputs can follow, such as a trend.
-        inverse = np.linalg.pinv(design.T @ design, rtol=1e-10, hermitian=True)
         totals = lambda codes: np.array([np.bincount(codes, column) for column in design.T])
+        inverse = np.linalg.pinv(design.T @ design, rtol=1e-10, hermitian=True)
         followed = np.column_stack([*map(mean_of, design.T)]) @ inverse @ totals(periods)
         contrasts, sizes, _ = np.linalg.svd(np.eye(len(followed)) - followed)
         contrasts = contrasts[:, sizes > 0.5]
         if contrasts.shape[1] < _LEAST_CONTRASTS:
             return None
-        shares = _best_shares(
-            mean_of(residuals) @ contrasts, *(contrasts.T @ each @ contrasts for each in (common, own))
+
+        distinct, places = np.unique(times, return_inverse=True)
+        gaps = np.abs(mean_of(times)[:, None] - mean_of(times))
+        rough = np.exp(-gaps / np.exp(process.log_lengths[0]))
+        reach = 3**0.5 * gaps / np.exp(process.log_lengths[1])
+        smooth = (1 + reach) * np.exp(-reach)
+        white = np.diag(mean_of(np.bincount(places, weights)[places]))
+        common = np.array([rough, smooth, white, np.exp(-gaps / (_DRIFT_SPANS * np.ptp(times)))])
+        by_group = np.zeros((groups.max() + 1, len(gaps)))
+        np.add.at(by_group, (groups, periods), weights)
+        overlap = by_group.T @ by_group
+        own = np.array(
+            [variances[0] * rough * overlap, variances[1] * smooth * overlap, np.diag(mean_of(weights * noise))]
         )
-        shares[2] *= likelihood.is_normal
-        return cls(shares, variances, process, distinct, inverse @ totals(places)) if shares.any() else None
+        means = _Means(mean_of(residuals) @ contrasts, contrasts.T @ common @ contrasts, contrasts.T @ own @ contrasts)
+
+        # Only normal noise is added to the outputs, and so only that can be shared.
+        shares = means.best_shares(variances, np.array([True, True, likelihood.is_normal]))
+        if not shares.any():
+            return None
+        sds = np.abs(np.random.default_rng(0).normal(0, _PRIOR_SCALES * (shares @ variances) ** 0.5, (_CANDIDATES, 4)))
+        # Half have only the terms that were found, and a drift only if those last from one period to the next.
+        persistence = shares * variances @ np.diagonal(common[:3], 1, 1, 2).mean(1) / (shares @ variances)
+        sds[::2] *= np.append(shares > 1e-3, persistence > _PERSISTENT)
+        return cls(shares, sds, -means.energy(sds**2, shares), process, distinct, inverse @ totals(places))
 
     def drawn(self, rows: Series, draws: Draws) -> Common:
         """At these rows, less the error that the shocks have left in the mean."""
         times, places = np.unique(np.r_[self.times, rows.rows.x[:, self.process.feature]], return_inverse=True)
-        sds = np.sqrt(self.shares * self.variances)
-        path = series.paths(times, self.process._replace(log_amplitudes=np.log(sds[:2] + 1e-300)), draws)
-        path += sds[2] * draws.rng.standard_normal(path.shape)
+        rough, smooth = self.process.log_lengths
+        white = draws.rng.standard_normal((len(times), draws.size))
+        drift = np.log(_DRIFT_SPANS * np.ptp(self.times))
+        terms = series.paths(times, 0, rough, draws), series.paths(times, 1, smooth, draws), white
+        sds = self.sds[draws.choices(self.log_weights[None])[0]]
+        path = np.einsum("ktd,dk->td", [*terms, series.paths(times, 0, drift, draws)], sds)
         in_mean = self.to_mean @ path[places[: len(self.times)]]
         return Common(np.sqrt(1 - self.shares), path[places[len(self.times) :]] - rows.design @ in_mean)
