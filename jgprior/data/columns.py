@@ -44,7 +44,7 @@ class ColumnReader:
         return list(defaults) if self.layout.missing is None else ["", *(text.lower() for text in self.layout.missing)]
 
     def _text(self, name: str) -> Any:
-        if pa.types.is_temporal((column := self.cells.column(name)).type):  # as a frame's own labels are spelled
+        if dates.is_temporal(column := self.cells.column(name)):  # as a frame's own labels are spelled
             texts = column.to_pandas().map(str, na_action="ignore").astype(object)
             return pa.chunked_array([pa.array(texts, pa.string(), from_pandas=True)])
         try:
@@ -57,7 +57,7 @@ class ColumnReader:
 
     def _read_plainly(self, name: str) -> np.ndarray | None:
         column = self.cells.column(name)
-        if pa.types.is_temporal(column.type):
+        if dates.is_temporal(column):
             return None
         if is_numbers(column):
             return column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)

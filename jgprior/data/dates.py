@@ -54,9 +54,19 @@ def as_text(days: float) -> str:
     return str(np.datetime64(round(days * _SECONDS_A_DAY), "s")).replace("T", " ").removesuffix(" 00:00:00")
 
 
+def _is_period(kind: Any) -> bool:
+    return getattr(kind, "extension_name", None) == "pandas.period"
+
+
+def is_temporal(column: Any) -> bool:
+    return pa.types.is_temporal(column.type) or _is_period(column.type)
+
+
 def of_arrow(column: Any) -> Days | None:
-    """None unless its type is a date's or a duration's."""
+    """None unless its type is a date's, a period's or a duration's."""
     kind = column.type
+    if _is_period(kind):
+        return of_series(column.to_pandas())
     if pa.types.is_date(kind):
         column = column.cast(kind := pa.timestamp("ms"))
     if not (pa.types.is_timestamp(kind) or pa.types.is_duration(kind)):

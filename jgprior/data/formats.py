@@ -89,10 +89,10 @@ def _from_typed(path: Path, names: Sequence[str], columns: Sequence[Any]) -> Cel
     return Cells(path, list(map(tidy, names)), list(columns), np.arange(max(lengths)) + 1, [], is_typed=True)
 
 
-def _period_starts(column: Any, dtype: str) -> Any:
+def _as_periods(column: Any, dtype: str) -> Any:
     """Parquet keeps a pandas period as its ordinal."""
     ordinals = pc.fill_null(column.cast(pa.int64()), pd.NaT.value).to_numpy()
-    return pa.array(pd.arrays.PeriodArray(ordinals, dtype=pd.api.types.pandas_dtype(dtype)).start_time)
+    return pa.array(pd.arrays.PeriodArray(ordinals, dtype=pd.api.types.pandas_dtype(dtype)))
 
 
 def _from_parquet(path: Path) -> Cells:
@@ -108,7 +108,7 @@ def _from_parquet(path: Path) -> Cells:
     periods = {each["name"]: each["numpy_type"] for each in described if each["numpy_type"].startswith("period[")}
     for name, dtype in periods.items():
         if name in table.column_names:
-            table = table.set_column(table.column_names.index(name), name, _period_starts(table[name], dtype))
+            table = table.set_column(table.column_names.index(name), name, _as_periods(table[name], dtype))
     columns = zip(table.column_names, table.columns, strict=True)
     return _from_typed(path, table.column_names, [c.dictionary_encode() if n in declared else c for n, c in columns])
 

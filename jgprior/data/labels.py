@@ -1,7 +1,8 @@
 """When two labels are one group: when they are the same whole number, truth value or moment, however it is spelled.
 
 Every reader turns a label into text in its own way, so 7, 007 and 7.0 are one label, as are True and true, and a date
-with or without its midnight. Any other text must be equal. 1.1 and 1.10 differ, because such codes often do.
+or a duration with or without its 00:00:00. Any other text must be equal. 1.1 and 1.10 differ, because such codes often
+do.
 """
 
 import contextlib
@@ -24,7 +25,7 @@ def identity(label: str) -> str:
         with contextlib.suppress(ValueError):
             moment = pd.Timestamp(label)
             return str(moment if moment.tz is None else moment.tz_convert("UTC")).removesuffix(" 00:00:00")
-    return label
+    return label.removesuffix(" 00:00:00") if label.endswith(" days 00:00:00") else label
 
 
 def spelled_alike(labels: Iterable[str]) -> np.ndarray:

@@ -66,7 +66,8 @@ def finished_record(folder: Folder, trial: str | None) -> Record:
 def _reading_of(data: Mapping[str, Any]) -> dict[str, Any]:
     """Before version 4, only a folder's config held these."""
     read = data.get("read", {})
-    return {"missing": read.get("missing"), "has_header": read.get("header_row") != 0, "weight": data.get("weight")}
+    missing = None if read.get("missing") is None else list(map(str, read["missing"]))
+    return {"missing": missing, "has_header": read.get("header_row") != 0, "weight": data.get("weight")}
 
 
 def _from_folder(folder: Folder, trial: str | None) -> StoredModel:

@@ -213,3 +213,28 @@ def test_the_command_draws_what_borrowing_costs(placebo, cli):
 def test_bad_input_is_named(call, message):
     with pytest.raises(jg.InputError, match=message):
         call(stats.beta(11, 32))
+
+
+@pytest.mark.parametrize("treated", [0.6, 0.7])
+def test_no_size_has_power_where_the_treated_arm_is_no_better(treated):
+    with pytest.raises(jg.InputError, match="type I error"):
+        TwoArmTrial(stats.beta(11, 32), (6, 24)).sample_size(0.7, treated)
+
+
+@pytest.mark.parametrize(
+    "keywords",
+    [
+        {"threshold": [0.9, 0.95]},
+        {"threshold": "0.9"},
+        {"margin": [0.1]},
+        {"margin": None},
+        {"margin": "wide"},
+        {"sizes": ("6", "24")},
+        {"sizes": "6,24"},
+        {"sizes": ([6, 7], 24)},
+    ],
+    ids=str,
+)
+def test_lists_and_text_are_named(keywords):
+    with pytest.raises(jg.InputError, match=f"`{next(iter(keywords))}` must be"):
+        TwoArmTrial(stats.beta(11, 32), **{"sizes": (6, 24)} | keywords)

@@ -14,7 +14,7 @@ from simulated import printed_table
 import jgprior as jg
 from experiments.benchmarks.curve_models import CASES, logistic
 from jgprior.interop import NumPyroModel
-from jgprior.learning import Tasks
+from jgprior.learning import Tasks, solver
 from jgprior.models.likelihoods import Normal
 
 PLAIN = {"tilt_weight": 0, "validation": 0}
@@ -183,3 +183,11 @@ def test_a_run_does_not_drop_a_programs_learned_parameters(cli):
     CASES["Theoph"].table()[["Time", "Dose", "conc"]].to_csv("t.csv", index=False)
     refused = cli("fit", "t.csv", "--target=conc", "--prior=prior.npz", "--out=no", "model=m.py:model", status=2)
     assert "jg.learning.load" in refused.err
+
+
+@np.errstate(invalid="ignore", divide="ignore")
+def test_a_pooled_minimum_is_found_beside_where_the_loss_is_undefined():
+    def loss(point):
+        return np.sum(20 * point - np.log(point)), 20 - 1 / point
+
+    assert solver._minimum(loss, np.array([0.25])) == pytest.approx([0.05], rel=1e-3)

@@ -68,7 +68,8 @@ def test_fine_tuning_and_pac_bayes_take_sequences(key):
     tuned = jg.fine_tune(key, MODEL, few, sequences(100), learning_rate=0.03)
     loss = lambda thetas: jg.evaluate(MODEL, jnp.asarray(thetas), test).loss
     assert tuned.source_helps and loss(tuned.thetas) < (loss(TABLE[None]) + loss(moved[None])) / 2
-    certificate = jg.certify(key, MODEL, sequences(600, moved), num_draws=2000)
+    padded = tuple(np.pad(leaf, ((0, 400), (0, 0))) for leaf in sequences(600, moved))
+    certificate = jg.certify(key, MODEL, padded, num_draws=2000)
     assert np.mean((moved[test[0]].argmax(-1) != test[1]).mean(1, where=test[2])) < certificate.risk_bound < 0.6
 
 
@@ -82,3 +83,29 @@ def test_what_sets_a_cut_off_multiplies_at_full_precision():
     ):
         products = [line for line in jax.jit(function).lower(x).as_text().splitlines() if "dot_general" in line]
         assert products and all("HIGHEST" in line for line in products)
+
+
+def test_sequences_that_are_all_padding_are_not_certified():
+    rows = sequences(300)
+    padded = tuple(np.pad(leaf, ((0, 212), (0, 0))) for leaf in rows)
+    for groups in (None, np.arange(512) // 4):
+        wanted = jg.certify_hold_out(MODEL, jnp.asarray(TABLE), rows, groups=None if groups is None else groups[:300])
+        certificate = jg.certify_hold_out(MODEL, jnp.asarray(TABLE), padded, groups=groups)
+        assert (certificate.m, certificate.risk_bound) == (wanted.m, wanted.risk_bound)
+    with pytest.raises(jg.InputError, match="no token as real"):
+        jg.certify_hold_out(MODEL, jnp.asarray(TABLE), tuple(leaf[300:] for leaf in padded))
+
+
+@pytest.mark.parametrize("padding", [-1e9, -np.inf, 0.5])
+def test_a_mask_is_of_booleans_or_of_zeros_and_ones(key, padding):
+    x, y, real = sequences(40)
+    np.testing.assert_equal(*(np.asarray(MODEL.loss(TABLE, (x, y, mask))) for mask in (real, 1.0 * real)))
+    rows = x, y * real, np.where(real, 0, padding)
+    calls = [
+        lambda: jg.certify_hold_out(MODEL, jnp.asarray(TABLE), rows),
+        lambda: jg.certify(key, MODEL, rows),
+        lambda: jg.jensen_gap(jnp.ones(x.shape), where=rows[2]),
+    ]
+    for call in calls:
+        with pytest.raises(jg.InputError, match="must hold booleans, or 0 and 1"):
+            call()
