@@ -106,7 +106,7 @@ def config_keys() -> Iterator[str]:
 
 def readme() -> Iterator[str]:
     text = (Path(__file__).parents[1] / "README.md").read_text("utf-8").replace("](docs/", "](")
-    yield re.sub(r"\[([^]]+)\]\((LICENSE|CITATION\.cff)\)", r"\1", text)
+    yield re.sub(r"\[([^]]+)\]\((LICENSE|CITATION\.cff|CHANGELOG\.md)\)", r"\1", text)
 
 
 def on_page_markdown(markdown: str, **_: Any) -> str:
