@@ -59,7 +59,9 @@ def fold_weights(data: Dataset, labels: np.ndarray, num_folds: int, seed: int) -
     if is_stratified:
         keys = (labels.astype(np.uint64) << np.uint64(56)) | (keys >> np.uint64(8))
     kinds = np.unique(keys, return_inverse=True)[1]
-    whole = (data.groups is not None) | (weights % 1 != 0) | _are_copies(parts, kinds, weights)
+    whole = np.ones(len(data), bool)
+    if data.groups is None:
+        whole = (weights % 1 != 0) | _are_copies(parts, kinds, weights)
     order = np.argsort(kinds, kind="stable")
     whole, kinds = whole[order], kinds[order]
     # Units are dealt in turn. Rows that stay together are one unit, which the last of them uses up.
