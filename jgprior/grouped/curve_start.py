@@ -163,8 +163,8 @@ def models_of(
         raise FitError(
             "The rows' loss is NaN or infinite at the curve's start. Start nearer, and check the likelihood."
         )
-    if (scaled := _from_its_own_size(chunks, curve, some, rank)) and scaled.loss < best.loss - _BETTER * best.noise**2:
-        best = scaled
+    if (scaled := _from_its_own_size(chunks, curve, some, rank)) and scaled.loss < best.loss + _BETTER * best.noise**2:
+        best = scaled  # it wins a tie, since it keeps to the shape of the start
     # Each restart moves every parameter by up to a factor of two. They run only if the fit explains little or is flat.
     spreads = np.sqrt(np.diag(best.information)) + 1e-300
     is_flat = (

@@ -50,7 +50,7 @@ def test_a_sweep_matches_scikit_learn_resumes_grows_and_is_never_overwritten(cli
         np.testing.assert_allclose(run.thetas(trial.id)["weight"][0], peer.coef_[0, :-1], atol=1e-4)
     stored = json.loads(Path("runs/c/results.json").read_text())
     assert (stored["format_version"], len(stored["trials"]), list(stored["data_checksums"])) == (
-        3,
+        4,
         4,
         ["breast_cancer"],
     )
