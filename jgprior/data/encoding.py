@@ -15,7 +15,7 @@ from jgprior.errors import InputError, suggest
 
 MAX_FEATURES = 5000
 MAX_ENTRIES = 250_000_000
-_OPTIONAL = "is_raw", "is_relative", "days", "order", "zone", "imputation", "typical_weight"
+_OPTIONAL = "is_raw", "is_relative", "days", "order", "zone", "imputation", "noisy_gaps", "typical_weight"
 """Fields that are stored only when set, so that a file keeps the lowest version that can hold it."""
 MAX_LEVELS = 200
 """Per column. Rarer categories than these are treated as unseen."""
@@ -142,6 +142,8 @@ class Encoding:
     reading: Reading = dataclasses.field(default_factory=Reading)
     imputation: Imputation | None = None
     """If the fitted rows had missing inputs."""
+    noisy_gaps: tuple[str, ...] = ()
+    """The columns whose gaps the fit gave noise of their own. Its noise includes that of any others which it met."""
     typical_weight: float | None = None
     """Of the fitted rows, if they had weights and follow a process in time."""
 
@@ -219,7 +221,7 @@ class Encoding:
     def has_settings(self) -> bool:
         """It holds something that only files from version 5 on can."""
         has_zone = any(column.format.zone for column in self.columns)
-        return bool(has_zone or self.imputation or self.typical_weight or self.reading != Reading())
+        return bool(has_zone or self.imputation or self.noisy_gaps or self.typical_weight or self.reading != Reading())
 
     @property
     def relative(self) -> str | None:
@@ -277,9 +279,25 @@ class Encoding:
         features = set(self.imputation.features if self.imputation else ())
         return frozenset(each.name for each, span in self.spans() if features & set(range(span.start, span.stop)))
 
+    @property
+    def has_noisy_fills(self) -> bool:
+        return not self.imputed.isdisjoint(self.noisy_gaps)
+
     def adds_noise(self, column: Column) -> bool:
-        """Whether a missing value of it does. Before imputation, the noise of a fit included that of its own."""
-        return self.imputation is not None or not column.missing_share
+        """Whether a missing value of it does."""
+        return column.name in self.noisy_gaps or not column.missing_share
+
+    def with_noisy_gaps(self) -> "Encoding":
+        names = [column.name for column in self.columns if column.missing_share and self.imputation]
+        return dataclasses.replace(self, noisy_gaps=tuple(dict.fromkeys(names)))
+
+    def with_structural_gaps(self, names: Collection[str]) -> "Encoding":
+        """In which a gap in these columns hides no value, so that it is neither filled nor noisy."""
+        assert self.imputation is not None
+        noisy_gaps = tuple(name for name in self.noisy_gaps if name not in names)
+        return dataclasses.replace(
+            self, imputation=self.imputation.without(self.features_of(names)), noisy_gaps=noisy_gaps
+        )
 
     def within_groups(self, data: Dataset, groups: np.ndarray) -> "Encoding":
         """For a model with an effect for each group, which takes up whatever error a group's fills have in common."""
@@ -377,5 +395,6 @@ class Encoding:
             units=tuple(stored.get("units", ())),
             reading=dataclasses.replace(reading, missing=None if reading.missing is None else tuple(reading.missing)),
             imputation=Imputation.from_json(stored["imputation"]) if "imputation" in stored else None,
+            noisy_gaps=tuple(stored.get("noisy_gaps", ())),
             typical_weight=stored.get("typical_weight"),
         )

@@ -11,6 +11,7 @@ and does not bias their coefficients (regression calibration). The target plays 
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -64,6 +65,10 @@ def _most_related(x: np.ndarray, is_missing: np.ndarray, columns: np.ndarray) ->
     return np.sort(np.argsort(-relevance, kind="stable")[:MAX_FEATURES])
 
 
+def _stored(values: np.ndarray) -> tuple[Any, ...]:
+    return tuple(values.ravel().tolist())
+
+
 @dataclasses.dataclass(frozen=True)
 class Imputation:
     """With no features, every missing value takes its column's average."""
@@ -101,7 +106,7 @@ class Imputation:
             mean = mean + shift
             if np.abs((covariance - previous) / np.sqrt(np.outer(variances, variances))).max() < _TOLERANCE:
                 break
-        return cls(tuple(features.tolist()), tuple(mean.tolist()), tuple(np.linalg.inv(covariance).ravel().tolist()))
+        return cls(_stored(features), _stored(mean), _stored(np.linalg.inv(covariance)))
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Imputation":
@@ -111,6 +116,14 @@ class Imputation:
     def _arrays(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         count = len(self.features)
         return np.array(self.features, int), np.array(self.mean), np.reshape(self.precision, (count, count))
+
+    def without(self, is_dropped: np.ndarray) -> "Imputation":
+        """The marginal of the other features. `is_dropped` runs over all of an encoding's."""
+        features, mean, precision = self._arrays
+        kept = ~is_dropped[features]
+        precision = np.linalg.inv(np.linalg.inv(precision)[np.ix_(kept, kept)])
+        shares = tuple(itertools.compress(self.row_shares, kept))
+        return Imputation(_stored(features[kept]), _stored(mean[kept]), _stored(precision), shares)
 
     def fill(self, x: np.ndarray, is_missing: np.ndarray) -> None:
         features, mean, precision = self._arrays

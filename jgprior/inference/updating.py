@@ -109,6 +109,7 @@ class Update(NamedTuple):
     """Of that member's θ."""
     draws: np.ndarray | None
     """Where Laplace's approximation failed its check under a linear prior. They predict better than the members do."""
+    log_evidence: float
 
 
 def _is_conjugate(likelihood: Likelihood, tilt: float) -> bool:
@@ -177,4 +178,4 @@ def update(
             "narrower prior, or inference=nuts."
         )
     is_linear = len(prior) == 1 and prior[0].is_plain
-    return Update(tuple(members), problems, best, sites[best](), parts[0].draws if is_linear else None)
+    return Update(tuple(members), problems, best, sites[best](), parts[0].draws if is_linear else None, total)

@@ -60,6 +60,29 @@ def test_a_confounder_stays_at_zero_and_each_row_has_its_own_noise(model, tmp_pa
     np.testing.assert_allclose([by_kind.stated, by_kind.real**0.5], [[0.5, 1.3]] * 2, rtol=0.15)
 
 
+@pytest.mark.parametrize("way", [(), ("--by=g", "--varying=")], ids=["pooled", "groups"])
+def test_a_gap_that_means_does_not_apply_is_not_filled(cli, way):
+    def table(seed):
+        (x, y), rng = confounded(seed, spread=0.0), np.random.default_rng([1, seed])
+        w = 0.8 * x.z + 0.6 * rng.normal(size=len(y))  # its gaps do hide values
+        y = np.where(x.x.isna(), rng.normal(1, 0.5, len(y)), y) + w
+        return x.assign(w=w.mask(rng.random(len(y)) < 0.3), y=y).drop(columns=[] if way else "g")
+
+    table(0).to_csv("t.csv", index=False)
+    assert "The rows that lack 'x' behave as if" in cli("fit", "t.csv", "--target=y", "--out=out", *way).err
+    model, later = estimators.load("out"), table(1)
+    assert model.summary()["mean"][["x", "w", "z"]].tolist() == pytest.approx([2, 1, 0], abs=0.12)
+    mean, sd = model.predict(later.drop(columns="y"), return_std=True)
+    by_kind = pd.DataFrame({"stated": sd, "real": (later.y - mean) ** 2})[later.x.isna()].groupby(later.w.isna()).mean()
+    np.testing.assert_allclose([by_kind.stated, by_kind.real**0.5], [[0.5, 0.78]] * 2, rtol=0.2)
+
+
+def test_rows_that_are_merely_quiet_keep_their_fills():
+    x, y = confounded(0, count=200, spread=0.0)
+    y = y + np.random.default_rng(1).normal(0, np.where(x.z > 0, 0, 4))
+    assert Regressor().fit(x[["x", "z"]], y).summary()["mean"]["z"] == pytest.approx(0, abs=0.3)
+
+
 def test_a_missing_category_is_filled_too():
     x, _ = confounded(0)
     rng = np.random.default_rng(1)
@@ -73,6 +96,15 @@ def test_classes_are_not_misled():
     x, y = confounded(0, count=400, spread=0.0)
     summary = Classifier().fit(x[["x", "z"]], y > np.random.default_rng(1).logistic(size=len(y))).summary()
     assert summary["mean"][["x", "z"]].tolist() == pytest.approx([1.85, 0], abs=0.2)
+
+
+def test_an_idle_columns_gaps_leave_separable_classes_sure():
+    rng = np.random.default_rng(0)
+    is_high, idle = rng.random(200) < 0.5, rng.choice(["a", "b", "c", None], 200)
+    x = pd.DataFrame({"clue": np.where(is_high, "p", "q"), "idle": idle})
+    losses = Classifier().fit(x[:60], is_high[:60]).losses(x[60:], is_high[60:])
+    by_kind = pd.Series(losses).groupby(pd.isna(idle[60:])).mean()
+    assert by_kind[True] == pytest.approx(by_kind[False], rel=0.25)
 
 
 def test_a_new_group_and_an_update_are_not_misled():
@@ -99,3 +131,5 @@ def test_the_command_fills_them_too(cli, way):
     x[["x", "z"]].assign(y=y).to_csv("t.csv", index=False)
     cli("fit", "t.csv", "--target=y", "--out=out", *way)
     assert printed_table(cli("summary", "out"), index_col=0)["mean"]["z"] == pytest.approx(0, abs=0.15)
+    sds = printed_table(cli("predict", "out", "t.csv")).sd
+    assert np.mean(sds**2) == pytest.approx(0.5**2 + x.x.isna().mean() * 1.2**2, rel=0.2)  # the noise is counted once

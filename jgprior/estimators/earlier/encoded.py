@@ -8,10 +8,10 @@ import numpy as np
 
 from jgprior.estimators.earlier.groups import Kind, Plan, Request
 from jgprior.estimators.fits import estimability, incomplete
+from jgprior.estimators.fits.pilots import Pilot, allowed_for_gaps
 from jgprior.estimators.inputs import readings
 from jgprior.estimators.inputs.readings import Readings
 from jgprior.estimators.inputs.setting import linear_rows
-from jgprior.estimators.results.fitted import Fitted
 from jgprior.grouped.doubt import about_the_mean
 from jgprior.grouped.hyperprior import Hyperprior
 from jgprior.grouped.new_group import prior_for_a_new_group
@@ -21,6 +21,9 @@ from jgprior.grouped.solution import Model, OtherFactor, given_the_process, solv
 from jgprior.inference.linear import LinearRows
 from jgprior.priors.features import Member
 
+_PILOT_ROWS, _PILOT_GROUPS = 10_000, 100
+"""Enough of each."""
+
 
 class Encoded(NamedTuple):
     plan: Plan
@@ -29,6 +32,7 @@ class Encoded(NamedTuple):
     hyperprior: Hyperprior
     on_levels: list[str]
     """Those that have no finite estimate."""
+    notes: tuple[str, ...] = ()
 
 
 def _as_table(plan: Plan, rows: LinearRows) -> Table:
@@ -45,14 +49,18 @@ def _counted_once(plan: Plan, rows: LinearRows, time: int) -> tuple[Plan, Linear
     return plan, own.counted_once(blank.likelihood, rows, typical)
 
 
-def _pilot(plan: Plan, rows: LinearRows, hyperprior: Hyperprior, others: Sequence[OtherFactor]) -> Fitted:
+def _pilot(plan: Plan, rows: LinearRows, hyperprior: Hyperprior, others: Sequence[OtherFactor]) -> Pilot:
     """A new group's coefficients and a row's own noise, from a fit with one level of that."""
     blank, table = plan.blank, _as_table(plan, rows)
+    stride = min(len(table.y) // _PILOT_ROWS, len(table.sizes) // _PILOT_GROUPS)
+    if stride > 1 and not others:
+        table = table.take(table.groups % stride == 0)
     varying, is_pool = blank.encoding.features_of(plan.varying), plan.kind is Kind.POOL
     model = Model.of(blank.likelihood, table, varying, hyperprior, False, is_pool, others, blank.time_feature)
     solution = given_the_process(model, solve(model, table, 1, MAX_STEPS, lambda: None))
     doubt = about_the_mean(solution, np.random.default_rng(0))
-    return blank.with_results(members=(Member(prior_for_a_new_group(solution, doubt, with_other_factors=False)),))
+    member = Member(prior_for_a_new_group(solution, doubt, with_other_factors=False))
+    return Pilot(blank.with_results(members=(member,)), solution.log_evidence)
 
 
 def encoded(plan: Plan, request: Request, others: Sequence[OtherFactor] = ()) -> Encoded:
@@ -66,7 +74,7 @@ def encoded(plan: Plan, request: Request, others: Sequence[OtherFactor] = ()) ->
     on_levels = estimability.on_separation(blank, plan.data, rows)
     if time is not None and readings.applies(blank.likelihood):
         plan, rows = _counted_once(plan, rows, time)
-    pilot = lambda rows: _pilot(plan, rows, hyperprior, others)
-    if discount := incomplete.settled_discount(pilot, blank, plan.data, rows):
-        rows = discount.applied(rows)
-    return Encoded(plan, _as_table(plan, rows), hyperprior, on_levels)
+    pilot = lambda blank, rows: _pilot(plan._replace(blank=blank), rows, hyperprior, others)
+    blank, rows, discount, notes = allowed_for_gaps(pilot, plan.blank, plan.data, rows)
+    table = _as_table(plan, discount.applied(rows) if discount else rows)
+    return Encoded(plan._replace(blank=blank), table, hyperprior, on_levels, notes)

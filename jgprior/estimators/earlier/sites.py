@@ -12,7 +12,6 @@ import pandas as pd
 
 from jgprior._core.precision import in_float64
 from jgprior.data.encoding import Column, Encoding
-from jgprior.data.imputation import Imputation
 from jgprior.errors import InputError
 from jgprior.estimators.earlier.accounts import accounted
 from jgprior.estimators.earlier.groups import Request
@@ -117,9 +116,9 @@ def common_model(sites: Sequence[Fitted]) -> Fitted:
     )
     target = _pooled([site.encoding.target for site in sites], sizes / sizes.sum())
     # A site's own imputation is in its own features. The noise that the sites learned leaves a missing input's out.
-    imputation = Imputation() if any(site.encoding.imputation for site in sites) else None
+    noisy_gaps = tuple(dict.fromkeys(name for site in sites for name in site.encoding.noisy_gaps))
     target = target if target.scale else first.target
-    encoding = dataclasses.replace(first, columns=columns, target=target, imputation=imputation)
+    encoding = dataclasses.replace(first, columns=columns, target=target, imputation=None, noisy_gaps=noisy_gaps)
     return Fitted(encoding, sites[0].likelihood.name)
 
 

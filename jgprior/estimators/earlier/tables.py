@@ -108,7 +108,7 @@ def learn_by_plan(plan: Plan, request: Request, *, compare: bool = False, progre
         solved = solve_by_plan(plan, request, (), is_ml=False, progress=progress)
         unused = advice.on_unused({"n": request.n != Request.n}, "no groups are held out under a curve")
         return solved._replace(warnings=solved.warnings + unused)
-    plan, table, hyperprior, on_levels = encoded(plan, request)
+    plan, table, hyperprior, on_levels, on_gaps = encoded(plan, request)
     blank, encoding, likelihood = plan.blank, plan.blank.encoding, plan.blank.likelihood
     target = encoding.target
     options = Options(
@@ -144,7 +144,7 @@ def learn_by_plan(plan: Plan, request: Request, *, compare: bool = False, progre
     is_worse = learned.scores.chosen > (learned.scores.no_pooling or 0) + 0.01
     if compare and plan.codes.max() + 1 >= _MANY_GROUPS and is_worse:
         warnings.append("On held-out groups the prior does worse than no pooling. The groups may be unrelated.")
-    notes = [*([] if prior.is_warped else _on_target(plan, request)), *bends, *on_levels]
+    notes = [*([] if prior.is_warped else _on_target(plan, request)), *bends, *on_levels, *on_gaps]
     return Learned(prior, plan.warnings + warnings, notes, plan, table, solution, doubt)
 
 
@@ -161,7 +161,7 @@ def solve_by_plan(
     plan: Plan, request: Request, others: Sequence[OtherFactor], *, is_ml: bool, progress: Progress | None = None
 ) -> Learned:
     """A prior with no groups held out: by maximum likelihood, with other factors beside the plan's, or of a curve."""
-    plan, table, hyperprior, on_levels = encoded(plan, request, others)
+    plan, table, hyperprior, on_levels, on_gaps = encoded(plan, request, others)
     blank, meter = plan.blank, Meter(progress)
     rng, max_steps = np.random.default_rng(request.seed), request.num_steps or MAX_STEPS
     meter.stage(70)
@@ -200,6 +200,6 @@ def solve_by_plan(
     prior = _with_facts(prior, plan, table, solution, request).with_record(
         notes=tuple(_on_doubt(plan, solution, doubt))
     )
-    notes = [*_on_target(plan, request), *_on_time(plan, solution, table)]
+    notes = [*_on_target(plan, request), *_on_time(plan, solution, table), *on_gaps]
     (warnings if is_ml else notes).extend(on_levels)
     return Learned(prior, plan.warnings + warnings, notes, plan, table, solution, doubt)

@@ -202,6 +202,7 @@ def _notes(task: Task, fitted: Fitted, original: CarriedPrior | None) -> Iterato
         yield f"{incomplete.described(unexpected)} Those rows count for less."
     if not (task.carried or task.is_wide):  # the default prior gives them an estimate of its own
         yield from _without_estimates(task)
+    yield from task.on_gaps
     yield from _on_far_values(task, fitted, original)
 
 
@@ -226,8 +227,8 @@ def fit_table(
     if lam is None:
         lam = carried.lam if carried else 1.0
     check_range("lam", lam)
-    task = Task(blank, data, rows, folds, carried, prior == "wide", lam, method, seed)
     with in_float64():
+        task = Task(blank, data, rows, folds, carried, prior == "wide", lam, method, seed).with_gaps_allowed_for()
         solved = solve(task)
         warnings = _warnings(task, solved, original)
 
@@ -247,5 +248,5 @@ def fit_table(
     fitted = described(fitted, data, words, solved.method, known=original.encoding if original else None)
     metrics = {} if solved.chosen_strength is None else {"chosen_strength": solved.chosen_strength}
     notes = tuple(_notes(task, fitted, original))
-    rows = task.discount.widened(rows) if task.discount else rows
+    rows = task.discount.widened(task.rows) if task.discount else task.rows
     return TableFit(fitted, data, rows, folds, solved.without_fold, original, metrics, notes=notes)

@@ -9,7 +9,6 @@ not centre on that average. Each of m such rows then keeps this share of its inf
 Where the noise is added to the output, the row's noise is also taken to be √(1 + r) times as large.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -28,9 +27,6 @@ _SHARED = 0.25
 """The least s. It also covers what a curved link does to the mean of a row with an unknown input."""
 _MOST_INFORMATION = 0.25
 """That a class holds about its log-odds."""
-_FIRST_SHARE = 0.02
-"""Of an incomplete row's weight, in the first pilot fit. The complete rows then set the noise."""
-_MAX_PILOTS, _SETTLED = 4, 0.1
 
 
 class Discount(NamedTuple):
@@ -79,8 +75,10 @@ def _added_variance(fitted: Fitted, theta: np.ndarray, rows: LinearRows, varianc
     if fitted.likelihood.has_classes:
         return _MOST_INFORMATION * variance
     at_theta = [(None, predictive.Atoms.of_draws(fitted.likelihood, theta[None]))]
-    known, unknown = (fitted.predictive(rows, v, at_theta).ask(predictive.mean_and_sd)[:, 1] for v in (0, variance))
-    return np.clip(np.nan_to_num((unknown / known) ** 2 - 1, nan=np.inf), 0, 1e12)
+    sds = lambda some, doubt: fitted.predictive(rows.take(some), doubt, at_theta).ask(predictive.mean_and_sd)[:, 1]
+    blocks = (slice(start, start + predictive.MANY_ROWS) for start in range(0, len(variance), predictive.MANY_ROWS))
+    ratios = np.concatenate([sds(some, variance[some]) / sds(some, 0) for some in blocks])
+    return np.clip(np.nan_to_num(ratios**2 - 1, nan=np.inf), 0, 1e12)
 
 
 def discount(fitted: Fitted, data: Dataset, rows: LinearRows, *, is_one_group: bool = False) -> Discount:
@@ -98,18 +96,3 @@ def discount(fitted: Fitted, data: Dataset, rows: LinearRows, *, is_one_group: b
         added[is_incomplete] = _added_variance(fitted, coefficients.mean, own, variance[is_incomplete])
     kept = 1 / (1 + added * (1 + shared / np.where(is_incomplete, variance, 1)))
     return Discount(kept, added * (likelihood.is_location and has_noise(likelihood)))
-
-
-def settled_discount(
-    pilot: Callable[[LinearRows], Fitted], blank: Fitted, data: Dataset, rows: LinearRows
-) -> Discount | None:
-    """Where the slopes and the noise are to be learned from these same rows. None if they lack nothing."""
-    if not (missing := gaps(data, blank)):
-        return None
-    kept = np.where(np.any(list(missing.values()), axis=0), _FIRST_SHARE, 1)
-    current = Discount(kept / kept.max(), np.zeros(len(kept)))
-    for _ in range(_MAX_PILOTS):
-        previous, current = current, discount(pilot(current.applied(rows)), data, rows)
-        if np.abs(np.log(current.kept / previous.kept)).max() < _SETTLED:
-            break
-    return current

@@ -21,6 +21,7 @@ from jgprior.data.dataset import Dataset
 from jgprior.errors import InputError
 from jgprior.estimators.fits import defaults, incomplete
 from jgprior.estimators.fits.curves import fit_under_curve
+from jgprior.estimators.fits.pilots import Pilot, allowed_for_gaps, some_rows
 from jgprior.estimators.inputs import readings
 from jgprior.estimators.inputs.readings import Readings
 from jgprior.estimators.results.beyond import reach_by_group
@@ -37,9 +38,14 @@ from jgprior.priors.gaussians import Gaussians
 MAX_FOR_PATH = 1200
 MAX_FOR_GRID = 500
 """Parameters. Past these, dense matrices cost more than the general methods do."""
-_MAX_PILOT_ROWS = 5000
 _ROWS_A_PARAMETER = 4
 """With fewer, a joint mode takes the noise for far less than it is."""
+
+
+def _pilot(blank: Fitted, rows: LinearRows) -> Pilot:
+    prior = centred_prior(blank.likelihood, rows, 1.0, defaults.INTERCEPT_SCALE)
+    posterior = update(blank.likelihood, [prior], rows, check=False)
+    return Pilot(blank.with_results(members=posterior.members), posterior.log_evidence)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,6 +60,16 @@ class Task:
     lam: float
     method: Any
     seed: int
+    own_discount: incomplete.Discount | None = None
+    on_gaps: tuple[str, ...] = ()
+
+    def with_gaps_allowed_for(self) -> "Task":
+        if self.carried or self.size > MAX_FOR_PATH or self.blank.encoding.imputation is None:
+            return self
+        some = some_rows(self.data)
+        pilot = lambda blank, rows: _pilot(blank, rows.take(some))
+        blank, rows, discount, notes = allowed_for_gaps(pilot, self.blank, self.data, self.rows)
+        return dataclasses.replace(self, blank=blank, rows=rows, own_discount=discount, on_gaps=notes)
 
     @property
     def tilt(self) -> float:
@@ -65,22 +81,11 @@ class Task:
         is_allowed_for = self.carried and self.carried.members and not self.carried.curve
         return incomplete.gaps(self.data, self.blank) if is_allowed_for else {}
 
-    def _pilot(self, rows: LinearRows) -> Fitted:
-        rows, likelihood = rows.take(self._pilot_rows), self.blank.likelihood
-        prior = centred_prior(likelihood, rows, 1.0, defaults.INTERCEPT_SCALE)
-        return self.blank.with_results(members=update(likelihood, [prior], rows, check=False).members)
-
-    @functools.cached_property
-    def _pilot_rows(self) -> np.ndarray:
-        """By their values, so that the order of the rows changes nothing."""
-        return np.argsort(self.data.row_hashes, kind="stable")[:_MAX_PILOT_ROWS]
-
     @functools.cached_property
     def discount(self) -> incomplete.Discount | None:
         """Of the incomplete rows. Under a carried prior, by its slopes and noise and then by the group's own."""
         if self.carried is None:
-            is_small = self.size <= MAX_FOR_PATH
-            return incomplete.settled_discount(self._pilot, self.blank, self.data, self.rows) if is_small else None
+            return self.own_discount
         if not self.missing:
             return None
         by_prior = incomplete.discount(self.carried.without_rows(), self.data, self.rows, is_one_group=True)

@@ -239,7 +239,8 @@ class Fitted:
         An unknown value could be any of the known ones; an unseen category, something beyond them too.
         """
         encoding = self.encoding
-        if self.about.doubts and any(pd.isna(data.arrays[name]).any() for name in encoding.imputed):
+        lacks_any = encoding.has_noisy_fills and any(pd.isna(data.arrays[name]).any() for name in encoding.imputed)
+        if self.about.doubts and lacks_any:
             yield imputation_variances(encoding, self.likelihood, self.of_one_group.coefficients(), data.arrays), None
         for name, variance in self.about.doubts.items():
             column, values = encoding.by_name[name], data.arrays[name]

@@ -233,6 +233,9 @@ def imputation_variances(
 ) -> np.ndarray:
     """What the errors of each row's fills from its other inputs add to the variance of its output."""
     assert encoding.imputation is not None
+    if not likelihood.is_location:
+        # Where rows only bound a slope, as separable ones do, its Gaussian is far too wide on the side they rule out.
+        found = Gaussians(np.zeros(1), found.mean[None], 0 * found.roots[:1], found.like)
     slopes = _slopes(likelihood, found)
     for column, span in encoding.spans():
         if column.levels is not None and any(column.shares):  # a shift of all its levels alike has no effect
@@ -246,7 +249,7 @@ def missing_variances(
     encoding: Encoding, likelihood: Likelihood, found: Gaussians, arrays: Mapping[str, Any]
 ) -> np.ndarray:
     """The same for all of a row's missing inputs, whether filled from the others or with their average."""
-    total = imputation_variances(encoding, likelihood, found, arrays) if encoding.imputed else 0.0
+    total = imputation_variances(encoding, likelihood, found, arrays) if encoding.has_noisy_fills else 0.0
     for name, variance in doubts(encoding, likelihood, found).items():
         if encoding.adds_noise(encoding.by_name[name]) and name not in encoding.imputed:
             total = total + variance * pd.isna(arrays[name])
