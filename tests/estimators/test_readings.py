@@ -83,6 +83,7 @@ def share_held(cases):
     return np.mean([true.between(*np.quantile(draws, [0.05, 0.95], axis=1)) for draws, true, _ in cases])
 
 
+@pytest.mark.long
 @pytest.mark.optimised
 def test_totals_allow_for_a_shock_that_all_groups_feel():
     cases = [totals(seed, 1.0) for seed in range(6)]
