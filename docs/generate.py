@@ -15,7 +15,7 @@ import jgprior
 from jgprior.certificates.certificate import Certificate
 from jgprior.certificates.hold_out import HoldOutCertificate
 from jgprior.certificates.statements import Statement
-from jgprior.grouped.fitting import Fit
+from jgprior.grouped.fitting.arrays import Fit
 from jgprior.inference import annealing, chains, ensemble, laplace, marginal, nuts, prediction, selection, vi
 from jgprior.inference.map import MAPFit
 from jgprior.learning.learned import LearnedPrior

@@ -1,13 +1,8 @@
 """Priors that make Bayesian models generalize. Names load on first use, so importing this is cheap."""
 
-import sys
-
 import lazy_loader
-
-from jgprior._moved import Redirect
 
 __version__ = "0.1.0"
 
 # The public names stand once, in __init__.pyi, where type checkers read them too.
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
-sys.meta_path.append(Redirect())

@@ -54,3 +54,11 @@ def read_arrays(path: Path) -> dict[str, np.ndarray]:
             f"{path} is not a readable .npz archive of plain arrays ({error}). "
             "It may be damaged, or hold Python objects, which are never loaded."
         ) from None
+
+
+def under(arrays: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+    return {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}
+
+
+def prefixed(prefix: str, arrays: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    return {prefix + name: np.asarray(array) for name, array in arrays.items()}

@@ -1,7 +1,8 @@
 """Long loops inside the library, which a batch job can take over to save checkpoints."""
 
+import contextlib
 import contextvars
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax.numpy as jnp
@@ -20,3 +21,13 @@ def resumable(name: str, inputs: Any, start: Start, advance: Advance, total: int
     if (drive := driver.get()) is None or not is_concrete(inputs):
         return advance(start(), jnp.asarray(0), jnp.asarray(total))
     return drive(name, start, advance, total)
+
+
+@contextlib.contextmanager
+def uninterrupted() -> Iterator[None]:
+    """For preliminary fits, whose loops would otherwise meet the checkpoints of the main one."""
+    token = driver.set(None)
+    try:
+        yield
+    finally:
+        driver.reset(token)

@@ -10,7 +10,7 @@ from jgprior.cli import models
 from jgprior.decisions.borrowing import compare
 from jgprior.decisions.trial import TwoArmTrial
 from jgprior.errors import InputError
-from jgprior.estimators.results.carried import CarriedPrior
+from jgprior.estimators.results.prior import CarriedPrior
 from jgprior.runner.report.console import say, show_table
 from jgprior.runner.report.design import design_page, overview, rule_in_words
 

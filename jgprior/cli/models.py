@@ -15,11 +15,12 @@ from jgprior.cli.request import Request
 from jgprior.data.cells import Layout
 from jgprior.data.tables import read_new_rows
 from jgprior.errors import FitNote, InputError
-from jgprior.estimators.results.carried import CarriedPrior
+from jgprior.estimators.results import groups
+from jgprior.estimators.results.cautions import cautions
 from jgprior.estimators.results.fitted import Fitted
-from jgprior.estimators.results.mixed import MixedFit
-from jgprior.estimators.results.opening import opened
-from jgprior.estimators.results.pictures import profile
+from jgprior.estimators.results.io import opened
+from jgprior.estimators.results.prior import CarriedPrior
+from jgprior.estimators.results.profiles import profile
 from jgprior.estimators.results.stored_curves import WITHOUT_CODE
 from jgprior.runner.config.schema import Run
 from jgprior.runner.execution import devices
@@ -48,7 +49,7 @@ def open_saved(
         raise InputError(f"{path} was not learned with a curve. Leave out --curve.")
     if isinstance(saved, CarriedPrior):
         worth = f" It is worth about {saved.worth:.3g} rows, trials or units of exposure."
-        say(f"This is {saved.description}.{worth * bool(np.isfinite(saved.worth))}")
+        say(f"This is {saved.description}.{worth if np.isfinite(saved.worth) else ''}")
         for problem in saved.convergence.problems() if saved.convergence else ():
             say(f"Warning: {problem}", "yellow")
         return saved
@@ -84,7 +85,7 @@ def predict(
     table: Path,
     overrides: list[str],
     trial: str | None,
-    code: Code | bool,
+    code: Code,
     *,
     interval: float | None,
     survival: list[float],
@@ -92,10 +93,10 @@ def predict(
     seed: int | None,
 ) -> None:
     """One row for each row of the table, in the target's own labels and units."""
-    fitted = open_fitted(path, trial, Code(code) if isinstance(code, bool) else code)
+    fitted = open_fitted(path, trial, code)
     data = read_new_rows(table, fitted.encoding, layout_of(overrides, "predict"), fitted.label_columns)
     classes = fitted.encoding.classes
-    surprises, far = fitted.cautions(data)
+    surprises, far = cautions(fitted, data)
     if classes or randomised:
         chances = fitted.randomised_probabilities(data, seed) if randomised else fitted.probabilities(data)
         columns = {"prediction": np.array(classes, object)[chances.argmax(1)]}
@@ -111,9 +112,10 @@ def predict(
         far.append("Some predictions are NaN or infinite: their inputs lie far outside the training rows.")
     for note in (*data.notes, *surprises, *far):
         say(f"Warning: {note.removeprefix('Warning: ')}", "yellow")
-    if certificate := fitted.about.certificate:
+    certificate = fitted.about.certificate
+    if certificate:
         is_other = certificate.predictor == "randomised" and not randomised
-        pointer = ["The certificate itself covers `predict --randomised`."] * is_other
+        pointer = ["The certificate itself covers `predict --randomised`."] if is_other else []
         say("\n".join([*certificate.claims(is_randomised=randomised), *pointer]))
     elif fitted.randomised is not None and not randomised:
         say("This model's certificate covers `predict --randomised`, not these averaged predictions.")
@@ -123,7 +125,7 @@ def predict(
 def _of_prior(prior: CarriedPrior, mass: float, of: str) -> pd.DataFrame:
     with warnings.catch_warnings(record=True, action="always", category=FitNote) as notes:
         frame = prior.summary(mass, of=of.replace("-", " "))
-    pointer = " For the population's effects, add --of population." * (of == "new-group")
+    pointer = " For the population's effects, add --of population." if of == "new-group" else ""
     say(" ".join([frame.attrs["shows"] + pointer, *(str(note.message) for note in notes or ())]))
     return frame.reset_index()
 
@@ -132,14 +134,15 @@ def _summaries(saved: Fitted | CarriedPrior, mass: float) -> dict[str, Callable[
     """By what they are of. The first is the default."""
     if isinstance(saved, CarriedPrior):
         return {of: functools.partial(_of_prior, saved, mass, of) for of in ("new-group", "population")}
-    if not isinstance(saved, MixedFit):
+    if saved.prior is None:
         return {"coefficients": lambda: saved.summary(mass).reset_index()}
+    prior = saved.prior
     return {
-        "population": lambda: _of_prior(saved.prior, mass, "population"),
-        "spread": lambda: saved.spread(mass),
-        "correlations": lambda: saved.correlations().reset_index(allow_duplicates=True),
-        "groups": lambda: saved.group_summary(mass),
-        "new-group": lambda: _of_prior(saved.prior, mass, "new-group"),
+        "population": lambda: _of_prior(prior, mass, "population"),
+        "spread": lambda: groups.spread(saved, mass),
+        "correlations": lambda: groups.correlations(saved).reset_index(allow_duplicates=True),
+        "groups": lambda: groups.group_summary(saved, mass),
+        "new-group": lambda: _of_prior(prior, mass, "new-group"),
     }
 
 
@@ -153,7 +156,7 @@ def summary(path: Path, mass: float, trial: str | None, of: str | None = None, c
     if of != "profile" and "coefficients" in summaries and frame.sd.isna().any():
         say("This fit kept only its mode, so there are no intervals. Fit it again to get them.")
     if shown.is_flexible and of != "profile":
-        say("This model bends, so slopes do not describe it. --of profile gives its curve along each input.")
+        say("This model is not linear, so slopes do not describe it. --of profile gives its curve along each input.")
     if "groups" in summaries and of is None:
         say("--of spread gives the variation between groups, and --of groups each group's own coefficients.")
     for name, value in saved.parameters.items():

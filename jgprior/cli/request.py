@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from jgprior._migrations import folder_rules
 from jgprior.runner.config import building as configs
 
 
@@ -16,6 +17,11 @@ class Request:
     """The flags, as config keys."""
     overrides: list[str]
     version: int = configs.FORMAT_VERSION
+    """Of the run folder."""
+
+    @property
+    def has_estimators(self) -> bool:
+        return folder_rules(self.version).has_estimators
 
     @property
     def keys(self) -> set[str]:

@@ -39,9 +39,13 @@ def _spelled_out(request: Request, settings: schema.Settings, data: Any, cells: 
     )
     is_classification = family.has_classes and family.is_convex
     if settings.prior.file:
-        is_network = prior_files.stored_model(settings).name in ("mlp", "cnn") and request.version > 1
+        is_network = prior_files.stored_model(settings).name in ("mlp", "cnn") and request.has_estimators
         found: dict[str, Any] = {
-            "inference": "vi" if is_network else "map" if is_classification and request.version == 1 else "laplace"
+            "inference": "vi"
+            if is_network
+            else "map"
+            if is_classification and not request.has_estimators
+            else "laplace"
         }
     elif settings.model.name not in ("auto", "linear", "logistic", "softmax") or settings.model.args:
         found = {"prior": "l2", "inference": "map"}
@@ -81,7 +85,9 @@ def fit(table: Path, out: Path, options: Mapping[str, Any], overrides: list[str]
     is_study = settings.data.pool or any(key.partition(".")[0] in _STUDY_SECTIONS for key in request.keys - _FAST_KEYS)
     if settings.task == "fit" and not settings.uses_estimators:
         extra |= (
-            _spelled_out(request, settings, data, cells) if is_study or request.version == 1 else {"prior.name": "auto"}
+            _spelled_out(request, settings, data, cells)
+            if is_study or not request.has_estimators
+            else {"prior.name": "auto"}
         )
     return studies.run(request.config(extra), folder)
 
@@ -96,9 +102,9 @@ def _from_models(request: Request, out: Path) -> int:
     import json
 
     from jgprior.cli.models import open_fitted
-    from jgprior.estimators.earlier.portrait import portrait
-    from jgprior.estimators.earlier.sites import learn_from_sites
-    from jgprior.runner.recipes.methods import make_request
+    from jgprior.estimators.populations.sites import learn_from_sites
+    from jgprior.runner.recipes.methods import make_spec
+    from jgprior.runner.report.data.prior import prior_report
     from jgprior.runner.report.single import prior_page
     from jgprior.store.folder import to_json
 
@@ -116,10 +122,10 @@ def _from_models(request: Request, out: Path) -> int:
     sites = {path: open_fitted(Path(path)) for path in request.tables}
     if all(site.encoding.target.name == columns["target"] for site in sites.values()):
         del columns["target"]
-    prior, warnings = learn_from_sites(list(sites.values()), make_request(settings), columns)
+    prior, warnings = learn_from_sites(list(sites.values()), make_spec(settings), columns)
     prior.save(out)
     page = out.with_name(f"{out.name}.run") / "report.html"
-    write_whole(page, prior_page(json.loads(to_json(portrait(prior, sites))), warnings, (), name=request.name))
+    write_whole(page, prior_page(json.loads(to_json(prior_report(prior, sites))), warnings, (), name=request.name))
     for warning in warnings:
         say(f"Warning: {warning}", "yellow")
     say(f"This is {prior.description}. It is worth about {prior.worth:.3g} rows.\nReport: {page}")
@@ -137,7 +143,9 @@ def _from_tables(request: Request, out: Path, folder: RunFolder) -> int:
     )
     method = "descent" if "learn.num_steps" in request.keys else "auto"
     config = request.config(
-        {} if (is_family and not settings.learn.uses_estimators) or request.version == 1 else {"learn.method": method}
+        {}
+        if (is_family and not settings.learn.uses_estimators) or not request.has_estimators
+        else {"learn.method": method}
     )
     if len(config.trials) != 1:
         raise InputError("learn-prior writes one file, so it takes no grid. Use `jgprior run` with task: learn.")

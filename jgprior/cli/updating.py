@@ -11,8 +11,10 @@ from jgprior.cli.models import Code, layout_of, open_fitted
 from jgprior.data.dataset import Dataset
 from jgprior.data.tables import read_table
 from jgprior.errors import FitError, InputError
-from jgprior.estimators.mixed.updating import updated
-from jgprior.estimators.results.mixed import MixedFit
+from jgprior.estimators.groups.updating import updated
+from jgprior.estimators.results.fitted import Fitted
+from jgprior.estimators.results.groups import all_groups
+from jgprior.estimators.results.io import stored
 from jgprior.runner.execution.folder import RunFolder
 from jgprior.runner.report.console import say
 from jgprior.runner.tasks.mixed import outcome_of, with_table
@@ -21,16 +23,18 @@ from jgprior.store.models import claimed, finished_record, write_model
 _REPORT = "report.html"
 
 
-def _opened(path: Path, trial: str | None, code: Code) -> MixedFit:
-    if not isinstance(fit := open_fitted(path, trial, code), MixedFit):
+def _opened(path: Path, trial: str | None, code: Code) -> Fitted:
+    fit = open_fitted(path, trial, code)
+    if not fit.factors:
         raise InputError(f"{path} is not a model of all groups, so it takes no updates. Fit one with --by COL.")
     return fit
 
 
-def _rows_for(fit: MixedFit, table: Path, overrides: list[str], weight: str | None) -> Dataset:
+def _rows_for(fit: Fitted, table: Path, overrides: list[str], weight: str | None) -> Dataset:
     encoding = fit.encoding
     roles = {encoding.role: encoding.extra.name} if encoding.role and encoding.extra else {}
-    if weight := weight or encoding.reading.weight:
+    weight = weight or encoding.reading.weight
+    if weight:
         roles["weight"] = weight
     layout = layout_of(overrides, "update")
     data = read_table(table, encoding.target.name, layout=layout, encoding=encoding, roles=roles, by=fit.label_columns)
@@ -38,20 +42,20 @@ def _rows_for(fit: MixedFit, table: Path, overrides: list[str], weight: str | No
     return dataclasses.replace(data, factors=factors)
 
 
-def _updated(fit: MixedFit, data: Dataset, again: bool) -> MixedFit:
+def _updated(fit: Fitted, data: Dataset, again: bool) -> Fitted:
     new = with_table(updated(fit, data, again=again), data)
     for note in data.notes:
         say(note)
     return new
 
 
-def _revise(folder: RunFolder, trial: str | None, fit: MixedFit) -> None:
+def _revise(folder: RunFolder, trial: str | None, fit: Fitted) -> None:
     outcome = outcome_of(fit)
     changes = {"metrics": outcome.metrics, "warnings": outcome.warnings, "details": outcome.details}
     folder.revise(finished_record(folder, trial) | changes, outcome.arrays)
 
 
-def _into_a_copy(path: Path, out: Path, trial: str | None, fit: MixedFit) -> None:
+def _into_a_copy(path: Path, out: Path, trial: str | None, fit: Fitted) -> None:
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(".partial", ".", out.parent) as scratch:
         derived = shutil.ignore_patterns(".*", _REPORT, "results.*")
@@ -101,7 +105,8 @@ def update(
     again: bool,
 ) -> None:
     """`out` may be `path` itself."""
-    if is_in_place := out.resolve() == path.resolve():
+    is_in_place = out.resolve() == path.resolve()
+    if is_in_place:
         path = out = path.resolve() if path.is_symlink() else path
     with _lock(path, out):
         old = _opened(path, trial, code)
@@ -112,14 +117,14 @@ def update(
             return
         if not is_in_place and out.exists() and not (path.is_dir() and out.is_dir() and not any(out.iterdir())):
             raise InputError(f"{out} already exists, and is left as it is. Choose another --out.")
-        if data.checksum in old.grouping.checksums and not again:
+        if data.checksum in all_groups(old).grouping.checksums and not again:
             raise InputError(
                 f"{path} already has the rows of {table}, and is left as it is. If they are new rows that happen to be "
                 "the same, add --again."
             )
         fit = _updated(old, data, again)
         if not path.is_dir():
-            write_model(out, fit.stored())
+            write_model(out, stored(fit))
         elif is_in_place:
             _revise(RunFolder(path), trial, fit)
         else:

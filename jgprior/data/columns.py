@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 from jgprior.data import dates, spellings
 from jgprior.data.cells import Cells, Layout, is_numbers, matches, tidy
 from jgprior.data.dataset import Format
-from jgprior.data.numbers import MISSING, MISSING_NUMBERS, Survey, listed_numbers, plain_numbers
+from jgprior.data.numbers import MISSING, MISSING_NUMBERS, Information, listed_numbers, plain_numbers
 from jgprior.errors import InputError
 
 MAX_NUMBER = 1e150
@@ -37,7 +37,9 @@ class ColumnReader:
         self.cells, self.layout = cells, layout
         self.formats: dict[str, Format] = {}
         # One column at a time, because each holds a copy of its cells.
-        self.survey = functools.lru_cache(1)(lambda name: Survey.of(self._text(name), self._missing(MISSING_NUMBERS)))
+        self.survey = functools.lru_cache(1)(
+            lambda name: Information.of(self._text(name), self._missing(MISSING_NUMBERS))
+        )
         self._plain = functools.lru_cache(1)(self._read_plainly)
 
     def _missing(self, defaults: Sequence[str]) -> list[str]:
@@ -141,12 +143,12 @@ class ColumnReader:
         columns = [] if self.cells.is_typed else self.cells.arrays
         marks = {"." for column in columns if is_numbers(column)}
         for column in itertools.filterfalse(is_numbers, columns):
-            found = Survey.of(column[:10_000], self._missing(MISSING_NUMBERS))
+            found = Information.of(column[:10_000], self._missing(MISSING_NUMBERS))
             if (found.numeric | ~found.present).mean() >= 0.5 and not found.may_be_lists:
                 marks |= found.evidence
         return marks
 
-    def _decimal_mark(self, name: str, found: Survey, known: Format) -> str | None:
+    def _decimal_mark(self, name: str, found: Information, known: Format) -> str | None:
         """None if no cell depends on it."""
         if self.layout.decimal:
             return _MARKS.get(self.layout.decimal, self.layout.decimal)
@@ -164,7 +166,7 @@ class ColumnReader:
             "Say which is the decimal mark: data.read.decimal=point or data.read.decimal=comma."
         )
 
-    def _unit(self, name: str, found: Survey) -> str:
+    def _unit(self, name: str, found: Information) -> str:
         units = set(found.units[found.present])
         if "%" in units and len(units) > 1:
             where = self.cells.where(name, found.first_row(found.present & (found.units != "%")))

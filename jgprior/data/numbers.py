@@ -53,7 +53,7 @@ def plain_numbers(text: Any) -> np.ndarray | None:
         return None
 
 
-class Survey(NamedTuple):
+class Information(NamedTuple):
     """Of a column's distinct cells; `codes` says which of them each row has."""
 
     codes: np.ndarray
@@ -63,7 +63,7 @@ class Survey(NamedTuple):
     units: np.ndarray
 
     @classmethod
-    def of(cls, column: Any, missing: Sequence[str]) -> "Survey":
+    def of(cls, column: Any, missing: Sequence[str]) -> "Information":
         encoded = pc.fill_null(column, "").combine_chunks().dictionary_encode()
         text = pc.utf8_trim_whitespace(encoded.dictionary)
         present = ~pc.is_in(pc.utf8_lower(text), pa.array(missing, pa.string())).to_numpy(zero_copy_only=False)

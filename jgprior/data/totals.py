@@ -5,7 +5,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from jgprior.data.cells import Cells, is_numbers, matches
-from jgprior.data.numbers import MISSING_NUMBERS, Survey, plain_numbers
+from jgprior.data.numbers import MISSING_NUMBERS, Information, plain_numbers
 
 _SUMS = r"(sub-?)?(totals?|totale|totaal|totalt|sum|suma|somme|summe|gesamt|all|overall)"
 _MEANS = r"(average|avg|mean|mittelwert|moyenne)"
@@ -26,7 +26,7 @@ def _numbers(array: pa.ChunkedArray) -> np.ndarray:
         return array.to_numpy()
     if (plain := plain_numbers(array)) is not None:
         return plain
-    found = Survey.of(array, MISSING_NUMBERS)
+    found = Information.of(array, MISSING_NUMBERS)
     return found.values(max(found.fits, key=lambda mark: found.count(found.fits[mark])))
 
 

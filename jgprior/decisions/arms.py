@@ -47,12 +47,12 @@ def _respread(links: np.ndarray, densities: np.ndarray, count: int) -> np.ndarra
     return _interpolated(levels, shares, links)
 
 
-class Posteriors(NamedTuple):
+class GroupFits(NamedTuple):
     links: Float[np.ndarray, "results nodes"]
     below: Float[np.ndarray, "results nodes"]
 
-    def take(self, places: Any) -> "Posteriors":
-        return Posteriors(self.links[places], self.below[places])
+    def take(self, places: Any) -> "GroupFits":
+        return GroupFits(self.links[places], self.below[places])
 
     @property
     def middles(self) -> np.ndarray:
@@ -75,7 +75,7 @@ class Arm(NamedTuple):
         logs = self.belief.log_density(links) + self.outcome.log_likelihood(results, self.size, links)
         return np.exp(logs - logs.max(1, keepdims=True))
 
-    def posteriors(self, results: Float[np.ndarray, "results"]) -> Posteriors:
+    def posteriors(self, results: Float[np.ndarray, "results"]) -> GroupFits:
         distinct, places = np.unique(results, return_inverse=True)
         distinct, landmarks = distinct[:, None], self.belief.landmarks
         centre, error = self.outcome.estimate(distinct, self.size or 1)
@@ -89,11 +89,11 @@ class Arm(NamedTuple):
                 ["An arm's posterior could not be integrated well, so these chances are rough. Use a smoother prior."],
                 [],
             )
-        return Posteriors(links, _running(cells)).take(places)
+        return GroupFits(links, _running(cells)).take(places)
 
 
 @np.errstate(divide="ignore")
-def _chance_below(outcome: Outcome, first: Posteriors, second: Posteriors, margin: float) -> np.ndarray:
+def _chance_below(outcome: Outcome, first: GroupFits, second: GroupFits, margin: float) -> np.ndarray:
     """P(first < second + margin), as an integral over the second."""
     links = second.middles
     links = outcome.link(np.clip(outcome.value(links) + margin, *outcome.values)) if margin else links
@@ -101,7 +101,7 @@ def _chance_below(outcome: Outcome, first: Posteriors, second: Posteriors, margi
 
 
 def chance_above(
-    outcome: Outcome, control: Posteriors, treated: Posteriors, margin: float
+    outcome: Outcome, control: GroupFits, treated: GroupFits, margin: float
 ) -> Float[np.ndarray, "results"]:
     """P(treated − control > margin). It integrates over the narrower arm, across which the other's cdf is smooth."""
     control_width, treated_width = (np.median(np.diff(arm.quantiles([0.25, 0.75]))) for arm in (control, treated))

@@ -11,8 +11,8 @@ from scipy import special, stats
 from jgprior.decisions.outcomes import Outcome, outcome_named
 from jgprior.errors import InputError
 from jgprior.estimators.inputs.frames import announce
-from jgprior.estimators.results.carried import CarriedPrior
 from jgprior.estimators.results.marginal import FAMILIES, Marginal, marginal, subject_sd
+from jgprior.estimators.results.prior import CarriedPrior
 
 _LANDMARKS = special.ndtr(np.linspace(-7, 7, 43))
 

@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Float
 from scipy import special
 
-from jgprior.decisions.arms import Arm, Posteriors, chance_above
+from jgprior.decisions.arms import Arm, GroupFits, chance_above
 from jgprior.errors import InputError
 
 MAX_RESULTS = 100_000
@@ -60,7 +60,7 @@ class Rule(NamedTuple):
     margin: float
     sign: int
 
-    def probability(self, control: Posteriors, treated: Posteriors) -> np.ndarray:
+    def probability(self, control: GroupFits, treated: GroupFits) -> np.ndarray:
         above = chance_above(self.control.outcome, control, treated, self.sign * self.margin)
         return np.clip(above if self.sign > 0 else 1 - above, 0, 1)
 

@@ -12,7 +12,7 @@ from scipy import optimize
 
 from jgprior import _defaults
 from jgprior._core.checks import as_numbers, check_numbers, check_range
-from jgprior.decisions.arms import Arm, Posteriors, chance_above
+from jgprior.decisions.arms import Arm, GroupFits, chance_above
 from jgprior.decisions.beliefs import beliefs_of
 from jgprior.decisions.outcomes import Outcome
 from jgprior.decisions.rule import Rule
@@ -50,7 +50,7 @@ def _checked_sizes(sizes: Any, outcome: Outcome) -> Sizes:
     return Sizes(*sizes)
 
 
-def _summary(outcome: Outcome, control: Posteriors, treated: Posteriors, mass: float) -> pd.DataFrame:
+def _summary(outcome: Outcome, control: GroupFits, treated: GroupFits, mass: float) -> pd.DataFrame:
     levels, rows = [(1 - mass) / 2, (1 + mass) / 2], {}
     for name, arm in {"control": control, "treated": treated}.items():
         values, masses = outcome.value(arm.middles[0]), arm.masses[0]

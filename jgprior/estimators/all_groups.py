@@ -11,15 +11,17 @@ from sklearn.utils.validation import check_is_fitted
 from jgprior import _defaults
 from jgprior.data.frames import to_pandas
 from jgprior.errors import InputError
-from jgprior.estimators.earlier.groups import Request, network_of
 from jgprior.estimators.fits import blas
+from jgprior.estimators.groups.fitting import check_is_its_curve, fit_groups
+from jgprior.estimators.groups.updating import updated
 from jgprior.estimators.inputs import frames
-from jgprior.estimators.inputs.curves import CurveRequest
-from jgprior.estimators.mixed.fitting import check_is_its_curve, fit_groups
-from jgprior.estimators.mixed.updating import updated
-from jgprior.estimators.results.carried import NO_OVERVIEW, CarriedPrior
-from jgprior.estimators.results.mixed import MixedFit
+from jgprior.estimators.inputs.curves import CurveSpec
+from jgprior.estimators.results import groups
+from jgprior.estimators.results.fitted import Fitted
+from jgprior.estimators.results.groups import all_groups
+from jgprior.estimators.results.prior import NO_OVERVIEW, CarriedPrior
 from jgprior.estimators.scikit import Classifier, PathLike, Regressor, _Estimator, class_labels, levels_for
+from jgprior.estimators.spec import Spec, network_of
 
 
 def _plain(varying: Any) -> Any:
@@ -40,7 +42,6 @@ class _Grouped(_Estimator):
     covariates: Any
     center_scale: float | None
     spread_scale: float | None
-    fitted_: MixedFit
     _named_prior = "ml"
 
     def _array_names(self, X: Any, of_prior: Sequence[str] | None) -> Sequence[str] | None:
@@ -53,29 +54,31 @@ class _Grouped(_Estimator):
         if self.by is None or (isinstance(self.prior, str) and self.prior == "wide"):
             raise InputError("`by` must name the groups' column, and `prior` be None, 'ml', or a learned prior.")
         data, about, name, prior = self._table(X, y, has_classes, weights=weights, levels=levels, by=self.by)
-        if is_of_prior := isinstance(prior, CarriedPrior) and self.curve is not None:
-            check_is_its_curve(prior, self.curve)
-        request = Request(
+        held = prior if isinstance(prior, CarriedPrior) else None
+        if held and self.curve is not None:
+            check_is_its_curve(held, self.curve)
+        given = to_pandas(X)
+        spec = Spec(
+            by=tuple(frames.factor_names(pd.DataFrame(columns=about.input_names) if given is None else given, self.by)),
+            is_ml=isinstance(prior, str),
             likelihood="auto" if self.likelihood == "auto" and name == "normal" else name,
             network=network_of(self.flexible),
+            varying=_plain(self.varying),
             center_scale=self.center_scale,
             spread_scale=self.spread_scale,
             vague=self.vague,
             levels=tuple(frames.labelled(levels)),
             seed=frames.seed_of(self.random_state),
-            curve=None if is_of_prior and not self.start else CurveRequest.of(self.curve, self.start, self.covariates),
+            curve=None if held and not self.start else CurveSpec.of(self.curve, self.start, self.covariates),
             time=self.time,
             time_origin=self.time_origin,
-            warp=getattr(self, "warp", Request.warp),
+            warp=getattr(self, "warp", Spec.warp),
         )
-        given = to_pandas(X)
-        by = frames.factor_names(pd.DataFrame(columns=about.input_names) if given is None else given, self.by)
-        text_columns = () if given is None else frames.text_columns(given)
         with blas.for_table(data.features.size):
-            fit = fit_groups(data, by, _plain(self.varying), prior, request, text_columns=text_columns)
-        if not isinstance(prior, CarriedPrior):
+            fit = fit_groups(data, spec, held, text_columns=() if given is None else frames.text_columns(given))
+        if held is None:
             names = tuple(name for name in about.input_names or () if name not in fit.label_columns)
-            fit = fit.but(prior=fit.prior.with_record(input_names=names, classes=about.classes))
+            fit = fit.but(prior=all_groups(fit).prior.with_record(input_names=names, classes=about.classes))
         return self._adopt_fit(fit, about, [*fit.about.notes, *fit.about.advice])
 
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None, *, again: bool = False) -> Self:
@@ -104,7 +107,7 @@ class _Grouped(_Estimator):
         frames.announce([line for line in new.warnings if line not in old.warnings], new.about.advice)
         return self._adopt(new)
 
-    def _mixed(self) -> MixedFit:
+    def _fitted(self) -> Fitted:
         check_is_fitted(self)
         return self.fitted_
 
@@ -115,38 +118,40 @@ class _Grouped(_Estimator):
         With several factors, the others' variance is added to the noise if that is normal or Student's t, as if each
         row met new groups of theirs. Under any other likelihood they are taken to be average.
         """
-        return self._mixed().prior
+        return all_groups(self._fitted()).prior
 
     @property
     def converged_(self) -> bool:
-        return self._mixed().converged
+        return groups.converged(self._fitted())
 
     @property
     def log_evidence_(self) -> float:
         """Of all the rows so far at the fitted parameters, with all constants and without the hyperprior."""
-        return self._mixed().grouping.log_evidence
+        return all_groups(self._fitted()).grouping.log_evidence
 
     def summary(self, mass: float = _defaults.MASS) -> pd.DataFrame:
-        """The population's effects, with the doubt about them: a mixed model's fixed effects.
+        """The population's effects, with their uncertainty: a mixed model's fixed effects.
 
         A flexible model's are those of the linear fit that it starts from.
         """
-        return self._mixed().summary(mass)
+        return self._fitted().summary(mass)
 
     def sample(self, num: int, random_state: Any = None) -> pd.DataFrame:
         """Draws of the population's effects. For the groups' own values, give `sample_y` a row of each."""
         note = "A prior that is held fixed has no joint draws of its population, so these are of a new group."
-        frames.announce([], [note] * (self._mixed().grouping.prior == "held"))
+        if all_groups(self._fitted()).grouping.prior == "held":
+            frames.announce([], [note])
         return super().sample(num, random_state)
 
     def spread(self, mass: float = _defaults.MASS) -> pd.DataFrame:
         """The sd between groups of each varying term, with the columns factor, term, sd, lower and upper."""
-        frames.announce([], [NO_OVERVIEW] * (self.prior_.record.overview is None))
-        return self._mixed().spread(mass)
+        if self.prior_.record.overview is None:
+            frames.announce([], [NO_OVERVIEW])
+        return groups.spread(self._fitted(), mass)
 
     def correlations(self) -> pd.DataFrame:
         """Between the first factor's varying terms."""
-        return self._mixed().correlations()
+        return groups.correlations(self._fitted())
 
     def group_summary(self, mass: float = _defaults.MASS) -> pd.DataFrame:
         """Each group's shrunken coefficients, with the columns factor, group, term, mean, sd, lower and upper.
@@ -154,7 +159,7 @@ class _Grouped(_Estimator):
         A coefficient is the population's plus the group's own effect, as in lme4's `coef`. For ordered classes, the
         intercept is the group's effect alone. A flexible model's are average slopes.
         """
-        return self._mixed().group_summary(mass)
+        return groups.group_summary(self._fitted(), mass)
 
     def save(self, path: PathLike) -> None:
         """As one file of plain arrays. It holds the rows, so that updates are exact; `prior_.save` holds none."""
@@ -164,7 +169,7 @@ class _Grouped(_Estimator):
         self, X: Any = None, y: Any = None, num_draws: int = _defaults.NUM_AVERAGED, random_state: Any = None
     ) -> Any:
         """Draws of the terms of `summary`, as two chains."""
-        if y is not None or self._mixed().grouping.prior == "held":
+        if y is not None or all_groups(self._fitted()).grouping.prior == "held":
             raise InputError(
                 "A grouped model has draws only of a population that it learned, and no log-likelihood for them. Leave "
                 "out X and y; to compare models, score held-out rows with `losses`."
@@ -183,9 +188,9 @@ class GroupedRegressor(_Grouped, Regressor):
             casks whose labels repeat between batches.
         varying: The inputs whose slopes differ between the first factor's groups, or a dict of them by factor.
             Intercepts always do. `"auto"` is every input that varies within a group, or none with several factors.
-        prior: None learns the population, with the doubt about it. `"ml"` learns it by maximum likelihood with one
+        prior: None learns the population, with its uncertainty. `"ml"` learns it by maximum likelihood with one
             level of noise, as lme4 does with `REML=FALSE`. A learned prior, or its file, is held fixed.
-        flexible, time, time_origin, warp: As in `learn_prior`, for one factor.
+        flexible, time, time_origin, warp: As in `learn_prior`. The first three take one factor.
         curve, start, covariates: As in `learn_prior`, for one factor. With a prior's file, give just its `curve`.
         center_scale, spread_scale: As in `learn_prior`.
 
@@ -204,8 +209,8 @@ class GroupedRegressor(_Grouped, Regressor):
         flexible: Any = False,
         time: Any = None,
         *,
-        time_origin: str = Request.time_origin,
-        warp: Any = Request.warp,
+        time_origin: str = Spec.time_origin,
+        warp: Any = Spec.warp,
         curve: Any = None,
         start: Any = None,
         covariates: Any = None,
@@ -242,7 +247,7 @@ class GroupedClassifier(_Grouped, Classifier):
         flexible: Any = False,
         time: Any = None,
         *,
-        time_origin: str = Request.time_origin,
+        time_origin: str = Spec.time_origin,
         curve: Any = None,
         start: Any = None,
         covariates: Any = None,

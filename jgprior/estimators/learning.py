@@ -3,13 +3,13 @@
 from typing import Any
 
 from jgprior import _defaults
-from jgprior.estimators.earlier.groups import Request, network_of
-from jgprior.estimators.earlier.sites import learn_from_sites
-from jgprior.estimators.earlier.tables import learn_from_table
-from jgprior.estimators.inputs.curves import CurveRequest
+from jgprior.estimators.inputs.curves import CurveSpec
 from jgprior.estimators.inputs.frames import announce, labelled, seed_of, training_data
-from jgprior.estimators.results.carried import CarriedPrior
-from jgprior.estimators.results.opening import fitted_of
+from jgprior.estimators.populations.sites import learn_from_sites
+from jgprior.estimators.populations.tables import learn_from_table
+from jgprior.estimators.results.io import fitted_of
+from jgprior.estimators.results.prior import CarriedPrior
+from jgprior.estimators.spec import Spec, network_of
 
 
 def learn_prior(
@@ -32,8 +32,8 @@ def learn_prior(
     vague: float = 0.0,
     varying: Any = "auto",
     time: Any = None,
-    time_origin: str = Request.time_origin,
-    warp: Any = Request.warp,
+    time_origin: str = Spec.time_origin,
+    warp: Any = Spec.warp,
     curve: Any = None,
     start: Any = None,
     covariates: Any = None,
@@ -42,7 +42,7 @@ def learn_prior(
     num_draws: int | None = None,
     progress: Any = None,
 ) -> CarriedPrior:
-    """A prior for the next group, from earlier ones: a mixed model, with the doubt about its mean and spread.
+    """A prior for the next group, from earlier ones: a mixed model, with the uncertainty about its mean and spread.
 
     `.converged` says whether it arrived, and a `FitWarning` says why not. The likelihood, `levels` and the column
     keywords are those of the estimators; `"auto"` reads the target as `jgprior fit` does.
@@ -59,12 +59,12 @@ def learn_prior(
         vague: The weight of a wide component, which lets a fit leave a prior that its rows conflict with.
         varying: The columns whose slopes differ between groups, or [] for none. The intercept always does.
             `"auto"` is every column that varies within a group.
-        time: The column of numbers, dates or durations along which a group's rows arrive. Each group then wanders
-            about the mean by a Gaussian process of its own. Held-out groups are also forecast from their first
+        time: The column of numbers, dates or durations along which a group's rows arrive. Each group then departs
+            from the mean by a Gaussian process of its own. Held-out groups are also forecast from their first
             rows.
         time_origin: `"calendar"` takes the times as they are. `"first"` counts them from each group's first row.
-        warp: Whether a flexible prior learns a Box–Cox warp of a positive target, which keeps predictions above zero.
-            With `"auto"`, held-out groups decide.
+        warp: Whether to learn a Box–Cox warp of a positive target, which keeps predictions above zero. With `"auto"`,
+            held-out groups decide for a flexible prior, and a linear one has none.
         curve: A mean of your own in JAX, `curve(p, x)`, on the link scale. `p` maps the names in `start` to numbers,
             and `x` maps columns to one group's values, in their own units. `varying` then names parameters, and the
             others are shared.
@@ -82,7 +82,7 @@ def learn_prior(
     >>> prior.converged, prior.method, prior.summary().index.tolist()
     (True, 'integration', ['intercept'])
     """
-    request = Request(
+    spec = Spec(
         likelihood=likelihood,
         n=n,
         network=network_of(flexible),
@@ -90,12 +90,12 @@ def learn_prior(
         center_scale=center_scale,
         spread_scale=spread_scale,
         vague=vague,
-        tilt_weight=tilt_weight,  # type: ignore[arg-type]
+        tilt_weight=tilt_weight,
         num_steps=num_steps,
         num_draws=num_draws,
         levels=tuple(labelled(levels)),
         seed=seed_of(random_state),
-        curve=CurveRequest.of(curve, start, covariates),
+        curve=CurveSpec.of(curve, start, covariates),
         time=time,
         time_origin=time_origin,
         warp=warp,
@@ -103,10 +103,10 @@ def learn_prior(
     roles = {"exposure": exposure, "trials": trials, "event": event, "stderr": stderr}
     if y is None and isinstance(X, list | tuple):
         others = {"groups": groups, "sample_weight": sample_weight, "progress": progress, "curve": curve}
-        prior, warnings = learn_from_sites(list(map(fitted_of, X)), request, roles | others)
+        prior, warnings = learn_from_sites(list(map(fitted_of, X)), spec, roles | others)
         announce(warnings, [])
         return prior
     data, naming = training_data(X, y, likelihood, roles, groups=groups, weights=sample_weight, levels=levels)
-    learned = learn_from_table(data, request, progress=progress)
+    learned = learn_from_table(data, spec, progress=progress)
     announce(learned.warnings, [*learned.plan.data.notes, *learned.advice])
     return learned.prior.with_record(input_names=naming.input_names, classes=naming.classes)

@@ -6,10 +6,10 @@ from typing import Any
 from jgprior.errors import InputError
 from jgprior.estimators.all_groups import GroupedClassifier, GroupedRegressor
 from jgprior.estimators.inputs.frames import labels_of
-from jgprior.estimators.results.carried import CarriedPrior
 from jgprior.estimators.results.fitted import Fitted
-from jgprior.estimators.results.mixed import MixedFit
-from jgprior.estimators.results.opening import opened_with_prior
+from jgprior.estimators.results.groups import all_groups
+from jgprior.estimators.results.io import opened_with_prior
+from jgprior.estimators.results.prior import CarriedPrior
 from jgprior.estimators.scikit import Classifier, PathLike, Regressor
 
 
@@ -26,7 +26,7 @@ def load(path: PathLike, *, like: Any = None, trial: str | None = None, allow_co
     fitted, prior_file = opened_with_prior(path, like=like, trial=trial, allow_code=allow_code)
     if isinstance(fitted, CarriedPrior):
         return fitted
-    if isinstance(fitted, MixedFit):
+    if fitted.factors:
         return _grouped_like(fitted)._adopt(fitted)
     carried = None
     with contextlib.suppress(InputError):  # the prior may need a network of the user's own that the model does not
@@ -51,20 +51,19 @@ def _keywords(fitted: Fitted) -> dict[str, Any]:
     return {"likelihood": name} | ({encoding.role: encoding.extra.name} if encoding.role and encoding.extra else {})
 
 
-def _grouped_like(fit: MixedFit) -> GroupedClassifier | GroupedRegressor:
-    asked, keywords = fit.grouping, _keywords(fit)
-    keywords |= {} if asked.warp is None else {"warp": asked.warp}
-    return (GroupedRegressor if fit.encoding.classes is None else GroupedClassifier)(
-        asked.by[0] if len(asked.by) == 1 else list(asked.by),
-        list(asked.varying) if isinstance(asked.varying, tuple) else asked.varying,
-        fit.prior if asked.prior == "held" else asked.prior,
-        asked.flexible,
-        None if asked.prior == "held" else fit.about.time,
-        time_origin="first" if fit.encoding.relative and asked.prior != "held" else "calendar",
-        curve=fit.curve.function if fit.curve and asked.start else None,
-        start=asked.start,
-        covariates=asked.covariates,
-        center_scale=asked.center_scale,
-        spread_scale=asked.spread_scale,
-        **keywords,
-    )
+def _grouped_like(fit: Fitted) -> GroupedClassifier | GroupedRegressor:
+    _, grouping, prior = all_groups(fit)
+    is_held = grouping.prior == "held"
+    keywords = {
+        "prior": prior if is_held else grouping.prior,
+        "time": None if is_held else fit.about.time,
+        "time_origin": "first" if fit.encoding.relative and not is_held else "calendar",
+        "curve": fit.curve.function if fit.curve and grouping.keywords.get("start") else None,
+        **grouping.keywords,
+        **_keywords(fit),
+    }
+    by = grouping.by[0] if len(grouping.by) == 1 else list(grouping.by)
+    if fit.encoding.classes is None:
+        return GroupedRegressor(by, **keywords)
+    keywords.pop("warp", None)
+    return GroupedClassifier(by, **keywords)

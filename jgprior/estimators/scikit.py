@@ -1,7 +1,6 @@
 """The scikit-learn estimators. They only turn X and y into a table, and hand it to the code that the commands use."""
 
 import dataclasses
-import importlib
 import os
 from collections.abc import Sequence
 from typing import Any, Self
@@ -14,20 +13,19 @@ from sklearn.utils.validation import check_is_fitted
 
 from jgprior import _defaults
 from jgprior._core.checks import check_counts
-from jgprior._core.precision import in_float64
 from jgprior.data.dataset import Dataset
 from jgprior.data.frames import to_pandas
 from jgprior.errors import InputError
-from jgprior.estimators.fits import advice, assessment, blas
+from jgprior.estimators.diagnostics import advice
+from jgprior.estimators.fits import assessment, blas
 from jgprior.estimators.fits.fitting import fit_table
 from jgprior.estimators.inputs.frames import announce, labelled, labels_of, new_data, seed_of, training_data
 from jgprior.estimators.inputs.setting import ROLES, check_rows, fit_encoding, likelihood_name
 from jgprior.estimators.records import About
-from jgprior.estimators.results import draws, pictures
-from jgprior.estimators.results.carried import FROM_ARRAYS, CarriedPrior, is_from_arrays
+from jgprior.estimators.results import draws, io, profiles
+from jgprior.estimators.results.cautions import cautions
 from jgprior.estimators.results.fitted import Fitted
-from jgprior.inference import predictive
-from jgprior.inference.linear import LinearRows
+from jgprior.estimators.results.prior import FROM_ARRAYS, CarriedPrior, is_from_arrays
 from jgprior.models import likelihoods
 from jgprior.store.models import write_model
 
@@ -70,10 +68,8 @@ class _Estimator(BaseEstimator):
                 f"{type(prior).__name__}."
             )
         carried = CarriedPrior.unloaded(prior) if is_file else prior if isinstance(prior, CarriedPrior) else None
-        known, role = (
-            carried.encoding if carried else None,
-            next((role for role, name in roles.items() if name is not None), None),
-        )
+        known = carried.encoding if carried else None
+        role = next((role for role, name in roles.items() if name is not None), None)
         name = self.likelihood if known else likelihood_name(self.likelihood, role, has_classes)
         if has_classes != (known.classes is not None if known else likelihoods.family_named(name).has_classes):
             raise InputError(
@@ -81,12 +77,12 @@ class _Estimator(BaseEstimator):
                 "Use one."
             )
         names = carried.record.input_names if carried and known else None
-        if known and names is None:  # only one column can be told by its place
+        if known and names is None:  # only one column can be told by its position
             names = tuple(known.by_name) if len(known.by_name) == 1 else ()
         data, naming = training_data(X, y, name, roles, known=known, names=self._array_names(X, names), **keywords)
         if is_file:
             is_raw = known is None and is_from_arrays(prior)
-            data = dataclasses.replace(data, notes=(*data.notes, *[FROM_ARRAYS] * is_raw))
+            data = dataclasses.replace(data, notes=(*data.notes, *([FROM_ARRAYS] if is_raw else [])))
             prior = CarriedPrior.load(
                 prior, getattr(self, "curve", None), known or fit_encoding(data, name, is_raw=is_raw)
             )
@@ -101,23 +97,24 @@ class _Estimator(BaseEstimator):
     def _fit(self, data: Dataset, about: About, name: str, prior: Any, levels: Sequence[str] = ()) -> Self:
         with blas.for_table(data.features.size):
             options: Any = {"lam": self.lam, "vague": self.vague, "method": self.method, "levels": levels}
-            found = fit_table(data, name, prior, seed=seed_of(self.random_state), **options)
-            notes = [*data.notes, *found.notes]
-            if found.prior is None and self.likelihood == "auto" and not data.role:
+            fit = fit_table(data, name, prior, seed=seed_of(self.random_state), **options)
+            notes = [*data.notes, *fit.notes]
+            if fit.prior is None and self.likelihood == "auto" and not data.role:
                 notes += advice.on_target(data)
-            if found.prior is None and len(data) >= advice.LEAST_ROWS:
-                notes += assessment.notes_on_residuals(assessment.cross_validated(found))
-        announce(advice.on_unused({"vague": self.vague and not found.prior}, advice.NO_PRIOR), [])
-        self._carried = found.prior
-        return self._adopt_fit(found.fitted, about, notes)
+            if fit.prior is None and len(data) >= advice.LEAST_ROWS:
+                notes += assessment.notes_on_residuals(assessment.cross_validated(fit))
+        announce(advice.on_unused({"vague": self.vague and not fit.prior}, advice.NO_PRIOR), [])
+        self._carried = fit.prior
+        return self._adopt_fit(fit.fitted, about, notes)
 
     def _adopt_fit(self, fitted: Fitted, of_table: About, notes: Sequence[str]) -> Self:
         about = fitted.about.named_as(of_table).but(from_frame=of_table.from_frame, advice=tuple(notes))
-        return self._adopt(fitted.with_results(about=about), speak=True)
+        return self._adopt(fitted.but(about=about), speak=True)
 
     def _adopt(self, fitted: Fitted, *, speak: bool = False) -> Self:
         self.fitted_, self.warnings_, self.notes_ = fitted, list(fitted.warnings), list(fitted.about.advice)
-        self.n_features_in_ = len(names := self._names or list(fitted.encoding.by_name))
+        names = self._names or list(fitted.encoding.by_name)
+        self.n_features_in_ = len(names)
         self.__dict__.pop("feature_names_in_", None)
         if fitted.about.from_frame:
             self.feature_names_in_ = np.array(names, object)
@@ -132,7 +129,7 @@ class _Estimator(BaseEstimator):
     def _rows(self, X: Any, y: Any = None) -> Dataset:
         check_is_fitted(self)
         data = new_data(X, self.fitted_.encoding, self._names, type(self).__name__, y, self.fitted_.label_columns)
-        surprises, far = self.fitted_.cautions(data)
+        surprises, far = cautions(self.fitted_, data)
         announce([*(f"The fit was flagged: {line}" for line in self.fitted_.warnings), *far], surprises)
         return data
 
@@ -170,7 +167,7 @@ class _Estimator(BaseEstimator):
     def profile(self, mass: float = _defaults.MASS) -> pd.DataFrame:
         """The curve along each numeric input, as in `CarriedPrior.profile`. A grouped model gives a new group's."""
         check_is_fitted(self)
-        return pictures.profile(self.fitted_.of_one_group, mass)
+        return profiles.profile(self.fitted_.of_one_group, mass)
 
     @property
     def likelihood_parameters_(self) -> dict[str, float]:
@@ -184,7 +181,7 @@ class _Estimator(BaseEstimator):
         It holds no labels of groups. It holds rows only over time, or under a curve that reads a group's history.
         """
         check_is_fitted(self)
-        write_model(path, self.fitted_.shareable().stored(self._carried.packed() if self._carried else None))
+        write_model(path, io.stored(io.shareable(self.fitted_), self._carried))
 
     def to_arviz(
         self, X: Any = None, y: Any = None, num_draws: int = _defaults.NUM_AVERAGED, random_state: Any = None
@@ -205,22 +202,20 @@ class _Estimator(BaseEstimator):
         terms = fitted.terms.values(thetas)
         groups = {"posterior": {str(name): by_chain(values) for name, values in terms.items()}}
         if y is not None:
-            if not all(member.is_plain for member in fitted.members):
+            if not all(submodel.is_plain or fitted.curve for submodel in fitted.submodels) or fitted.about.time:
                 raise InputError(
                     "Under a flexible prior or one over time, the coefficients' draws are not the whole model, so they "
                     "have no log-likelihood. Leave out X and y."
                 )
             data, encoding = self._rows(X, y), fitted.encoding
-            rows = LinearRows.of(encoding.inputs(data.features), encoding.labels(data.target), encoding.extras(data))
-            atoms = [(None, predictive.Atoms(np.zeros(len(thetas)), thetas, np.zeros((len(thetas), 1))))]
-            with in_float64():
-                losses = fitted.predictive(rows, atoms=atoms).ask(predictive.atom_losses, rows.y)[:, : len(thetas)]
+            losses = draws.losses_at(fitted, thetas, fitted.encoded(data), encoding.labels(data.target))
             groups["log_likelihood"] = {"y": by_chain(-losses.T - np.log(encoding.target.scale))}
         return from_groups(groups)
 
 
 def class_labels(y: Any) -> np.ndarray:
-    values = np.asarray(y if (series := to_pandas(y)) is None else series)
+    series = to_pandas(y)
+    values = np.asarray(y if series is None else series)
     is_numbers = values.dtype.kind in "fc" and values.size and np.isfinite(values).all()
     if is_numbers and type_of_target(values).startswith("continuous"):
         raise InputError(
@@ -230,11 +225,11 @@ def class_labels(y: Any) -> np.ndarray:
 
 
 def levels_for(y: np.ndarray, levels: Any) -> tuple[Any, list[str]]:
-    """As y spells them, and any note. Meta-estimators replace each label by its place among the sorted ones."""
+    """As y spells them, and any note. Meta-estimators replace each label by its position among the sorted ones."""
     labels = labelled(levels)
     if not labels or y.dtype.kind not in "iu" or not y.size or {str(label) for label in np.unique(y)} <= set(labels):
         return levels, []
-    if y.min() < 0 or y.max() != len(labels) - 1:  # a level may be absent, which moves the places
+    if y.min() < 0 or y.max() != len(labels) - 1:  # a level may be absent, which moves the positions
         return levels, []
     ordered = np.array(list(labels.values()))
     return np.argsort(np.argsort(ordered)), [
@@ -410,9 +405,3 @@ class Regressor(RegressorMixin, _Estimator):
         """For the Weibull: the probability of surviving beyond `time`, which is one number or one for each row."""
         data = self._rows(X)
         return self.fitted_.survival(data, time)
-
-
-def __getattr__(name: str) -> Any:
-    if name == "load":  # a release had it here
-        return importlib.import_module("jgprior.estimators").load
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,4 +1,4 @@
-"""Rows in groups: their evidence, its optimum, the doubt about that, and the prior for a new group."""
+"""Rows in groups: their evidence, its optimum, the uncertainty about that, and the prior for a new group."""
 
 import lazy_loader
 

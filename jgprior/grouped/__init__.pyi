@@ -1,7 +1,9 @@
-from .convergence import Convergence as Convergence
-from .evidence import log_evidence as log_evidence
-from .fitting import fit as fit
-from .hyperprior import Hyperprior as Hyperprior
+from .evidence.total import log_evidence as log_evidence
+from .fitting.arrays import fit as fit
+from .fitting.convergence import Convergence as Convergence
 from .model import NoiseLevels as NoiseLevels
 from .model import Population as Population
-from .rows import Rows as Rows
+from .model import Predictor as Predictor
+from .model import Process as Process
+from .model.hyperprior import Hyperprior as Hyperprior
+from .model.rows import Rows as Rows

@@ -1,6 +1,6 @@
 """The posterior of a linear model with normal noise of unknown size: exact but for a grid in ln σ.
 
-    y ~ N(X·β, σ²),        ln σ = centre + spread·t,        β = mean + slope·t + root·e,        t and e ~ N(0, I)
+    y ~ N(X·β, σ²),        ln σ = centre + noise_sd·t,        β = mean + slope·t + root·e,        t and e ~ N(0, I)
 
 Any Gaussian prior over (β, ln σ) has that form. Rotate e so that rootᵀXᵀX·root is diagonal, with the entries d. At each
 t, let r = y − X·(mean + slope·t) and p = rootᵀXᵀr. Then e is integrated out in closed form:
@@ -17,7 +17,8 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from jgprior.inference.linear import LinearRows, Site
+from jgprior.inference.linear import Site
+from jgprior.models.table import Table, or_zero
 from jgprior.priors.gaussians import Gaussians, lower_root
 
 _GRID = np.linspace(0, 1, 48)
@@ -37,24 +38,25 @@ class Sums(NamedTuple):
     log_noise: float
 
     @classmethod
-    def of(cls, rows: LinearRows) -> "Sums":
+    def of(cls, rows: Table) -> "Sums":
         gram = np.zeros((rows.x.shape[1] + 2,) * 2)
         for start in range(0, len(rows.x), _ROWS_AT_ONCE):
-            part = rows.take(slice(start, start + _ROWS_AT_ONCE))
-            table = np.column_stack([np.ones(len(part.x)), part.x, part.y - part.offset[:, 0]])
-            gram += table.T * (part.weights * np.exp(-2 * part.log_noise)) @ table
-        return cls(gram, float(rows.weights.sum()), float(rows.weights @ rows.log_noise))
+            block = rows.take(slice(start, start + _ROWS_AT_ONCE)).for_normal_noise()
+            columns = np.column_stack([np.ones(block.num_rows), block.x, block.y])
+            gram += columns.T * (block.weights / block.column**2) @ columns
+        log_noise = np.log(rows.column) + or_zero(rows.log_noise)
+        return cls(gram, float(rows.weights.sum()), float(rows.weights @ log_noise))
 
     def site_at(self, theta: np.ndarray) -> Site:
         """With Fisher's curvature, in which the coefficients and the noise do not interact."""
-        places = np.r_[0, 2 : len(theta)]
+        indices = np.r_[0, 2 : len(theta)]
         scaled = self.gram * math.exp(-2 * theta[1])
-        to_residuals = np.append(theta[places], -1)
+        to_residuals = np.append(theta[indices], -1)
         gradient = np.zeros(len(theta))
-        gradient[places] = (scaled @ to_residuals)[:-1]
+        gradient[indices] = (scaled @ to_residuals)[:-1]
         gradient[1] = self.weight - to_residuals @ scaled @ to_residuals
         hessian = np.zeros((len(theta), len(theta)))
-        hessian[np.ix_(places, places)] = scaled[:-1, :-1]
+        hessian[np.ix_(indices, indices)] = scaled[:-1, :-1]
         hessian[1, 1] = 2 * self.weight
         return Site.at(theta, gradient, hessian)
 
@@ -75,7 +77,7 @@ class _Rotated(NamedTuple):
     """The prior and the rows. An axis of 2 holds the constant and the slope of something that is linear in t."""
 
     centre: Float[np.ndarray, "components 1"]
-    spread: Float[np.ndarray, "components 1"]
+    noise_sd: Float[np.ndarray, "components 1"]
     prior_means: Float[np.ndarray, "components 2 coefficients"]
     root: Float[np.ndarray, "components coefficients coefficients"]
     diagonal: Float[np.ndarray, "components 1 coefficients"]
@@ -85,9 +87,9 @@ class _Rotated(NamedTuple):
 
     @classmethod
     def of(cls, prior: Gaussians, gram: np.ndarray, weight: float) -> "_Rotated":
-        places = np.r_[0, 2 : prior.means.shape[1]]
-        lower = lower_root(prior.roots[:, np.r_[1, places]])  # with ln σ first
-        prior_means = np.stack([prior.means[:, places], lower[:, 1:, 0]], axis=1)
+        indices = np.r_[0, 2 : prior.means.shape[1]]
+        lower = lower_root(prior.roots[:, np.r_[1, indices]])  # with ln σ first
+        prior_means = np.stack([prior.means[:, indices], lower[:, 1:, 0]], axis=1)
         root = lower[:, 1:, 1:]
         diagonal, rotation = np.linalg.eigh(root.mT @ gram[:-1, :-1] @ root)
         is_seen = (diagonal > 1e-13 * diagonal[:, -1:])[:, None]
@@ -98,7 +100,7 @@ class _Rotated(NamedTuple):
         products = to_residuals @ gram
         return cls(
             centre=prior.means[:, 1:2],
-            spread=lower[:, 0, :1],
+            noise_sd=lower[:, 0, :1],
             prior_means=prior_means,
             root=root,
             diagonal=diagonal[:, None] * is_seen,
@@ -109,7 +111,7 @@ class _Rotated(NamedTuple):
 
     def given(self, t: Float[np.ndarray, "components nodes"]) -> _Given:
         one_and_t = np.stack([np.ones_like(t), t], axis=-1)
-        log_scales = self.centre + self.spread * t
+        log_scales = self.centre + self.noise_sd * t
         noise = np.exp(2 * log_scales)[..., None]
         projections = one_and_t @ self.projections
         effects = projections / (self.diagonal + noise)
@@ -131,8 +133,8 @@ def _densities(energies: np.ndarray) -> np.ndarray:
 
 def _grid(rotated: _Rotated) -> Float[np.ndarray, "components nodes"]:
     """Of t. Each one spans what had any weight in the one before."""
-    low = np.maximum(-12, (_LEAST_LOG_SCALE - rotated.centre) / rotated.spread)
-    high = np.minimum(60, (12 - rotated.centre) / rotated.spread)
+    low = np.maximum(-12, (_LEAST_LOG_SCALE - rotated.centre) / rotated.noise_sd)
+    high = np.minimum(60, (12 - rotated.centre) / rotated.noise_sd)
     for _ in range(_REFINEMENTS - 1):
         t = low + (high - low) * _GRID
         step = (high - low) * _GRID[1]
@@ -156,5 +158,5 @@ def conjugate(sums: Sums, prior: Gaussians, lam: float = 1.0) -> Gaussians:
     means = np.sum(shares * thetas, axis=1)
     within = rotated.root * np.sqrt(np.sum(shares * given.variances, axis=1, keepdims=True))
     between = ((thetas - means[:, None]) * np.sqrt(shares)).mT
-    spreads = np.concatenate([np.insert(within, 1, 0, axis=1), between], axis=-1)
-    return Gaussians(prior.log_weights + log_evidence, means, lower_root(spreads), prior.like)
+    columns = np.concatenate([np.insert(within, 1, 0, axis=1), between], axis=-1)
+    return Gaussians(prior.log_weights + log_evidence, means, lower_root(columns), prior.like)

@@ -55,9 +55,9 @@ def hessian_diagonal(f: Function, z: Vector, key: Key) -> Vector:
     return jax.lax.fori_loop(0, _NUM_PROBES, add_probe, jnp.zeros_like(z))
 
 
-def resolution(value: Float[Array, "*lanes"]) -> Float[Array, "*lanes"]:
+def resolution(value: Float[Any, "*batch"]) -> Float[Any, "*batch"]:
     """The smallest change of an energy that rounding cannot explain."""
-    return 16 * jnp.finfo(value.dtype).eps * jnp.abs(value)
+    return 16 * jnp.finfo(value.dtype).eps * abs(value)
 
 
 class Spectrum(NamedTuple):
@@ -89,7 +89,7 @@ class Spectrum(NamedTuple):
 
 
 def host_loop(condition: Callable[[Any], Any], body: Callable[[Any], Any], state: Any) -> Any:
-    """`lax.while_loop` for a body that reads a stream."""
+    """`lax.while_loop` for a body that cannot be traced."""
     while condition(state):
         state = body(state)
     return state

@@ -26,7 +26,7 @@ def times(matrices: Any, vectors: Any) -> Any:
     return jnp.sum(matrices * vectors[..., None, :], axis=-1)
 
 
-def _product(left: Any, right: Any) -> Any:
+def product(left: Any, right: Any) -> Any:
     if left.shape[-1] > _MAX_FUSED:
         return left @ right
     return jnp.sum(left[..., None] * right[..., None, :, :], axis=-2)
@@ -68,9 +68,9 @@ class Elimination(NamedTuple):
         """Its derivative along a symmetric change of H."""
         size = change.shape[-1]
         upper = np.triu(np.ones((size, size), change.dtype)) - np.eye(size, dtype=change.dtype) / 2
-        whitened = _product(self.root.mT, _product(change, self.root))
-        log_determinant = jnp.sum(_product(self.root, self.root.mT) * change, axis=(-2, -1))
-        return Elimination(-_product(self.root, whitened * upper), log_determinant, jnp.zeros_like(self.least_pivot))
+        whitened = product(self.root.mT, product(change, self.root))
+        log_determinant = jnp.sum(product(self.root, self.root.mT) * change, axis=(-2, -1))
+        return Elimination(-product(self.root, whitened * upper), log_determinant, jnp.zeros_like(self.least_pivot))
 
 
 @jax.custom_jvp

@@ -1,7 +1,7 @@
 """The losses and derivatives of a model that is linear in θ, compiled once for any number of rows up to a capacity.
 
-θ is flat, as `models.Linear` flattens it: the biases, the likelihood's own parameters, and then the weights. A row's
-loss ℓ depends on θ only through its few *arguments* a = A·θ + offset: its outputs, and those own parameters. So
+θ is flat, as `models.Linear` flattens it: the biases, the dispersion parameters, and then the weights. A row's
+loss ℓ depends on θ only through its few *arguments* a = A·θ + offset: its outputs, and the dispersion. So
 
     ∇θ Σ w·ℓ = Σ w·Aᵀ·∇ₐℓ,        ∇²θ Σ w·ℓ = Σ w·Aᵀ·∇²ₐℓ·A
 
@@ -19,32 +19,14 @@ from jaxtyping import Float
 
 from jgprior._core.compiling import quick_jit
 from jgprior._core.types import Scalar, Vector
+from jgprior.models.layout import dispersion_by_name, layout_of
 from jgprior.models.likelihoods import Likelihood
+from jgprior.models.table import Table, or_zero
 
 _BLOCKS = ((256, 16), (1024, 64))
 """Rows in a block, and blocks. The loops stop after the last block that has rows."""
 _COLUMNS_AT_ONCE = 8
 _LARGE_BLOCK = 2048
-
-
-class LinearRows(NamedTuple):
-    """The outputs are x·weight + bias + offset, and `log_noise` is added to the likelihood's `log_scale`."""
-
-    x: Float[Any, "... inputs"]
-    y: Float[Any, "..."]
-    column: Float[Any, "..."]
-    weights: Float[Any, "..."]
-    offset: Float[Any, "... outputs"]
-    log_noise: Float[Any, "..."]
-
-    @classmethod
-    def of(cls, x: Any, y: Any, column: Any, weights: Any = None) -> "LinearRows":
-        count = len(x)
-        weights = np.ones(count) if weights is None else weights
-        return cls(x, np.asarray(y, float), column, weights, np.zeros((count, 1)), np.zeros(count))
-
-    def take(self, rows: Any) -> "LinearRows":
-        return LinearRows(*(leaf[rows] for leaf in self))
 
 
 class Site(NamedTuple):
@@ -58,36 +40,6 @@ class Site(NamedTuple):
         values, vectors = np.linalg.eigh(hessian)
         precision = vectors * np.where(values > 1e-11 * values.max(initial=0), values, 0) @ vectors.T
         return cls(precision, precision @ theta - gradient)
-
-
-def _own_at_zero(likelihood: Likelihood) -> dict[str, Any]:
-    return type(likelihood).parameters(likelihood)  # Equinox takes 0.1 ms to bind a method
-
-
-def count_own(likelihood: Likelihood) -> tuple[int, int]:
-    """The outputs of a row, and the likelihood's own parameters."""
-    return math.prod(likelihood.output_shape), sum(value.size for value in _own_at_zero(likelihood).values())
-
-
-def own_parameters(likelihood: Likelihood, flat: Any) -> dict[str, Any]:
-    """By name, from the last axis."""
-    by_name, start = {}, 0
-    for name, like in sorted(_own_at_zero(likelihood).items()):
-        by_name[name] = flat[..., start : start + like.size].reshape((*flat.shape[:-1], *like.shape))
-        start += like.size
-    return by_name
-
-
-def linear_like(likelihood: Likelihood, num_inputs: int) -> dict[str, np.ndarray]:
-    """`Linear.init`, without JAX."""
-    shape = likelihood.output_shape
-    return {"bias": np.zeros(shape), **_own_at_zero(likelihood), "weight": np.zeros((num_inputs, *shape))}
-
-
-def coefficient_places(likelihood: Likelihood, size: int) -> np.ndarray:
-    """Where θ has the coefficients of [1, x], as [coefficients, outputs]."""
-    outputs, own = count_own(likelihood)
-    return np.r_[:outputs, outputs + own : size].reshape(-1, outputs)
 
 
 def _blocks_for(count: int) -> tuple[int, int]:
@@ -119,75 +71,79 @@ class Curvature(NamedTuple):
     gradient: Vector
     """Σ weight·∇ℓ."""
     hessian: Float[Any, "d d"]
-    """Σ weight·∇²ℓ + Σ spread·∇ℓ∇ℓᵀ."""
-    spread_gradient: Vector
-    """Σ spread·∇ℓ."""
+    """Σ weight·∇²ℓ + Σ outer_weights·∇ℓ∇ℓᵀ."""
+    outer_gradient: Vector
+    """Σ outer_weights·∇ℓ."""
 
 
 class Design(NamedTuple):
-    """`LinearRows` in blocks, padded with rows of no weight and with columns of zeros."""
+    """A table in blocks, padded with rows of no weight and with columns of zeros."""
 
     likelihood: Likelihood
-    blocks: LinearRows
+    blocks: Table
     count: Any
     """Of the blocks that have rows."""
 
     @classmethod
-    def of(cls, likelihood: Likelihood, rows: LinearRows) -> "Design":
+    def of(cls, likelihood: Likelihood, rows: Table) -> "Design":
         count, num_inputs = rows.x.shape
         shape = _blocks_for(count)
         width = max(1, math.ceil(num_inputs / _COLUMNS_AT_ONCE)) * _COLUMNS_AT_ONCE
-        blocks = LinearRows(
+        blocks = Table(
             x=_blocked(rows.x, shape, width),
             y=_blocked(rows.y, shape, fill=1),  # 1 suits every likelihood
             column=_blocked(rows.column, shape, fill=1),
             weights=_blocked(rows.weights, shape),
-            offset=_blocked(rows.offset, shape),
-            log_noise=_blocked(rows.log_noise, shape),
+            codes=None,
+            offset=_blocked(np.zeros((count, 1)) + or_zero(rows.offset), shape),
+            log_noise=_blocked(np.zeros(count) + or_zero(rows.log_noise), shape),
         )
         return cls(likelihood, jax.device_put(blocks), np.asarray(math.ceil(count / shape[1])))
 
     @property
     def size(self) -> int:
-        outputs, own = count_own(self.likelihood)
-        return outputs * (1 + self.blocks.x.shape[-1]) + own
+        outputs, num_dispersions = layout_of(self.likelihood)
+        return outputs * (1 + self.blocks.x.shape[-1]) + num_dispersions
 
-    def _arguments(self, z: Vector, block: LinearRows) -> Any:
+    def _arguments(self, z: Vector, block: Table) -> Any:
         """Each row's outputs, and beside them the likelihood's parameters."""
-        outputs, own = count_own(self.likelihood)
-        linear = block.x @ z[outputs + own :].reshape(-1, outputs) + block.offset
-        return z[: outputs + own] + jnp.pad(linear, ((0, 0), (0, own)))
+        outputs, num_dispersions = layout_of(self.likelihood)
+        linear = block.x @ z[outputs + num_dispersions :].reshape(-1, outputs) + block.offset
+        return z[: outputs + num_dispersions] + jnp.pad(linear, ((0, 0), (0, num_dispersions)))
 
-    def _loss(self, arguments: Vector, row: LinearRows) -> Scalar:
-        outputs = count_own(self.likelihood)[0]
-        own = own_parameters(self.likelihood, arguments[outputs:])
-        own |= {"log_scale": own["log_scale"] + row.log_noise} if "log_scale" in own else {}
-        return self.likelihood.loss(own, arguments[:outputs].reshape(self.likelihood.output_shape), row.y, row.column)
+    def _loss(self, arguments: Vector, row: Table) -> Scalar:
+        outputs = layout_of(self.likelihood).outputs
+        dispersion = dispersion_by_name(self.likelihood, arguments[outputs:])
+        if "log_scale" in dispersion:
+            dispersion["log_scale"] += row.log_noise
+        return self.likelihood.loss(
+            dispersion, arguments[:outputs].reshape(self.likelihood.output_shape), row.y, row.column
+        )
 
-    def _losses_and_slopes(self, z: Vector, block: LinearRows) -> tuple[Any, Any]:
+    def _losses_and_gradients(self, z: Vector, block: Table) -> tuple[Any, Any]:
         return jax.vmap(jax.value_and_grad(self._loss))(self._arguments(z, block), block)
 
-    def _pull_back(self, slopes: Float[Any, "rows arguments"], x: Float[Any, "rows inputs"]) -> Vector:
-        """Σ Aᵀ·slope."""
-        outputs = count_own(self.likelihood)[0]
-        return jnp.concatenate([slopes.sum(0), (x.T @ slopes[:, :outputs]).ravel()])
+    def _sum_gradients(self, gradients: Float[Any, "rows arguments"], x: Float[Any, "rows inputs"]) -> Vector:
+        """Σ Aᵀ·gradient."""
+        outputs = layout_of(self.likelihood).outputs
+        return jnp.concatenate([gradients.sum(0), (x.T @ gradients[:, :outputs]).ravel()])
 
-    def _pull_back_twice(self, bends: Float[Any, "rows arguments arguments"], x: Float[Any, "rows inputs"]) -> Any:
-        """Σ Aᵀ·bend·A."""
-        outputs = count_own(self.likelihood)[0]
-        across = jnp.einsum("nak,ni->aik", bends[..., :outputs], x).reshape(bends.shape[1], -1)
-        by_row = bends[:, :outputs, None, :outputs] * x[:, None, :, None]
+    def _sum_hessians(self, hessians: Float[Any, "rows arguments arguments"], x: Float[Any, "rows inputs"]) -> Any:
+        """Σ Aᵀ·Hessian·A."""
+        outputs = layout_of(self.likelihood).outputs
+        across = jnp.einsum("nak,ni->aik", hessians[..., :outputs], x).reshape(hessians.shape[1], -1)
+        by_row = hessians[:, :outputs, None, :outputs] * x[:, None, :, None]
         of_weights = jnp.tensordot(x, by_row, (0, 0)).reshape(across.shape[1], -1)
-        return jnp.block([[bends.sum(0), across], [across.T, of_weights]])
+        return jnp.block([[hessians.sum(0), across], [across.T, of_weights]])
 
-    def _over_blocks(self, add: Callable[[Any, Any, LinearRows], Any], first: Any) -> Any:
+    def _over_blocks(self, add: Callable[[Any, Any, Table], Any], first: Any) -> Any:
         def step(index: Any, total: Any) -> Any:
-            return add(total, index, LinearRows(*(leaf[index].astype(self.blocks.y.dtype) for leaf in self.blocks)))
+            return add(total, index, jax.tree.map(lambda leaf: leaf[index].astype(self.blocks.y.dtype), self.blocks))
 
         return jax.lax.fori_loop(0, self.count, step, first)
 
     def losses(self, z: Vector) -> Float[Any, "blocks rows"]:
-        def fill(losses: Any, index: Any, block: LinearRows) -> Any:
+        def fill(losses: Any, index: Any, block: Table) -> Any:
             return losses.at[index].set(jax.vmap(self._loss)(self._arguments(z, block), block))
 
         return self._over_blocks(fill, jnp.zeros_like(self.blocks.y))
@@ -195,47 +151,47 @@ class Design(NamedTuple):
     def by_fold(self, z: Vector, kept: Float[Any, "folds"]) -> tuple[Float[Any, "folds"], Vector]:
         """With a column of weights for each fold: every fold's loss, and the gradient of those that are `kept`."""
 
-        def add(totals: Any, index: Any, block: LinearRows) -> Any:
+        def add(totals: Any, index: Any, block: Table) -> Any:
             fold_losses, gradient = totals
-            losses, slopes = self._losses_and_slopes(z, block)
-            gradient += self._pull_back((block.weights @ kept)[:, None] * slopes, block.x)
+            losses, gradients = self._losses_and_gradients(z, block)
+            gradient += self._sum_gradients((block.weights @ kept)[:, None] * gradients, block.x)
             return fold_losses + losses @ block.weights, gradient
 
         return self._over_blocks(add, (jnp.zeros(len(kept), z.dtype), jnp.zeros_like(z)))
 
     def totals(self, z: Vector, lam: Scalar | None) -> Totals:
-        def add(totals: Totals, index: Any, block: LinearRows) -> Totals:
-            losses, slopes = self._losses_and_slopes(z, block)
+        def add(totals: Totals, index: Any, block: Table) -> Totals:
+            losses, gradients = self._losses_and_gradients(z, block)
             is_real = block.weights > 0
             losses = jnp.where(is_real, losses, 0)
-            slopes = jnp.where(is_real[:, None], block.weights[:, None] * slopes, 0)
+            gradients = jnp.where(is_real[:, None], block.weights[:, None] * gradients, 0)
             log_likelihood = 0 if lam is None else jax.nn.logsumexp(jnp.log(block.weights) - lam * losses)
             return Totals(
                 loss=totals.loss + block.weights @ losses,
-                gradient=totals.gradient + self._pull_back(slopes, block.x),
+                gradient=totals.gradient + self._sum_gradients(gradients, block.x),
                 log_likelihood=jnp.logaddexp(totals.log_likelihood, log_likelihood),
             )
 
         zero = jnp.zeros((), z.dtype)
         return self._over_blocks(add, Totals(zero, jnp.zeros_like(z), zero - jnp.inf))
 
-    def curvature(self, z: Vector, weights: Float[Any, "blocks rows"], spread: Any = None) -> Curvature:
-        def slope_twice(arguments: Vector, row: LinearRows) -> tuple[Vector, Vector]:
-            slope = jax.grad(self._loss)(arguments, row)
-            return slope, slope
+    def curvature(self, z: Vector, weights: Float[Any, "blocks rows"], outer_weights: Any = None) -> Curvature:
+        def gradient_twice(arguments: Vector, row: Table) -> tuple[Vector, Vector]:
+            row_gradient = jax.grad(self._loss)(arguments, row)
+            return row_gradient, row_gradient
 
-        def add(totals: Curvature, index: Any, block: LinearRows) -> Curvature:
-            bends, slopes = jax.vmap(jax.jacfwd(slope_twice, has_aux=True))(self._arguments(z, block), block)
-            own_weights = weights[index][:, None]
-            slopes = jnp.where(own_weights != 0, slopes, 0)
-            bends = jnp.where(own_weights[..., None] != 0, own_weights[..., None] * bends, 0)
-            spread_gradient = totals.spread_gradient
-            if spread is not None:
-                spread_slopes = spread[index][:, None] * slopes
-                bends += spread_slopes[:, :, None] * slopes[:, None]
-                spread_gradient += self._pull_back(spread_slopes, block.x)
-            gradient = totals.gradient + self._pull_back(own_weights * slopes, block.x)
-            return Curvature(gradient, totals.hessian + self._pull_back_twice(bends, block.x), spread_gradient)
+        def add(totals: Curvature, index: Any, block: Table) -> Curvature:
+            hessians, gradients = jax.vmap(jax.jacfwd(gradient_twice, has_aux=True))(self._arguments(z, block), block)
+            block_weights = weights[index][:, None]
+            gradients = jnp.where(block_weights != 0, gradients, 0)
+            hessians = jnp.where(block_weights[..., None] != 0, block_weights[..., None] * hessians, 0)
+            outer_gradient = totals.outer_gradient
+            if outer_weights is not None:
+                weighted = outer_weights[index][:, None] * gradients
+                hessians += weighted[:, :, None] * gradients[:, None]
+                outer_gradient += self._sum_gradients(weighted, block.x)
+            gradient = totals.gradient + self._sum_gradients(block_weights * gradients, block.x)
+            return Curvature(gradient, totals.hessian + self._sum_hessians(hessians, block.x), outer_gradient)
 
         zeros = jnp.zeros_like(z)
         return self._over_blocks(add, Curvature(zeros, jnp.zeros((len(z), len(z)), z.dtype), zeros))

@@ -19,12 +19,12 @@ from jgprior._core.compiling import quick_jit
 from jgprior._core.types import Scalar, Vector
 from jgprior.inference.curvature import Spectrum
 from jgprior.inference.linear import Design, padded_to
-from jgprior.inference.newton import NewtonState, newton
+from jgprior.inference.newton import NewtonState, Step, newton
 from jgprior.inference.tempering import Particles, even_draws, temper
 from jgprior.priors.gaussians import Gaussians
 
 _MAX_STEPS = 500
-_LANES = ((4096, 128), (65_536, 32), (np.inf, 8))
+_BATCH_SIZES = ((4096, 128), (65_536, 32), (np.inf, 8))
 """By the capacity for rows: how many θ are evaluated at once. The check takes two such batches."""
 _NUM_DRAWS = 4096
 _PATIENCE = 64
@@ -45,7 +45,7 @@ def _at_mode(design: Design, mean: Vector, root: Any, lam: Scalar, tilt: Scalar 
         gap = weights.sum() * jax.nn.logsumexp(terms) + value
         return value + tilt * gap + noise @ noise / 2, weights.sum() * jax.nn.softmax(terms)
 
-    def quadratic(noise: Vector) -> Any:
+    def quadratic(noise: Vector) -> Step:
         value, shares = energy(noise)
         if tilt is None:
             gradient, hessian, _ = design.curvature(mean + root @ noise, lam * weights)
@@ -54,7 +54,7 @@ def _at_mode(design: Design, mean: Vector, root: Any, lam: Scalar, tilt: Scalar 
             gradient, hessian, centre = design.curvature(mean + root @ noise, tilted, tilt * lam**2 * shares)
             hessian -= jnp.outer(centre, centre) / (tilt * lam**2 * total)
         hessian = root.T @ hessian @ root + jnp.eye(len(noise), dtype=noise.dtype)
-        return value, gradient @ root + noise, Spectrum.of(hessian)
+        return Step.of(noise, value, gradient @ root + noise, Spectrum.of(hessian))
 
     last = newton(lambda noise: energy(noise)[0], NewtonState.at(0 * mean), _MAX_STEPS, quadratic)
     log_volume = jnp.log(last.factor.scale).sum() - jnp.log(jnp.abs(last.factor.values)).sum() / 2
@@ -118,7 +118,7 @@ class Modes(NamedTuple):
 
     def particles(self, rng: np.random.Generator) -> Particles:
         """Draws of the approximation, in opposite pairs."""
-        pairs, weights = _lanes(self.design), self.approximation().gaussians.weights
+        pairs, weights = _batch_size(self.design), self.approximation().gaussians.weights
         labels = np.searchsorted(np.cumsum(weights), (np.arange(pairs) + 0.5) / pairs).repeat(2)
         return Particles.at(self.energy, even_draws(2 * pairs, self.modes.shape[1], rng), labels)
 
@@ -130,7 +130,7 @@ class Modes(NamedTuple):
         """Above the mode's, in the coordinates of Laplace's approximation; and its gradient."""
         effects, thetas = self.effects_and_thetas(z, labels)
         padded = np.pad(thetas, ((0, 0), (0, self.design.size - z.shape[1])))
-        batches = np.split(padded, len(z) // _lanes(self.design))
+        batches = np.split(padded, len(z) // _batch_size(self.design))
         results = [_compiled_rows(self.design, batch, *self.settings) for batch in batches]
         values, gradients = (np.concatenate(parts) for parts in zip(*results, strict=True))
         in_effects = _by_label(self.prior.roots.mT, gradients[:, : z.shape[1]], labels) + effects
@@ -146,8 +146,8 @@ def _by_label(matrices: np.ndarray, vectors: np.ndarray, labels: np.ndarray) -> 
     return products
 
 
-def _lanes(design: Design) -> int:
-    return next(lanes for capacity, lanes in _LANES if design.blocks.y.size <= capacity)
+def _batch_size(design: Design) -> int:
+    return next(size for capacity, size in _BATCH_SIZES if design.blocks.y.size <= capacity)
 
 
 def laplace(design: Design, prior: Gaussians, lam: float = 1.0, tilt: float = 0.0) -> Modes:

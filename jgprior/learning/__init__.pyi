@@ -1,7 +1,5 @@
 from .conflict import check_conflict as check_conflict
 from .conflict import with_vague_component as with_vague_component
-from .episode import Episode as Episode
-from .episode import free_energy as free_energy
 from .feature_learner import learn_features as learn_features
 from .informative import informative_prior as informative_prior
 from .informative import iterate_prior as iterate_prior

@@ -1,25 +1,29 @@
 """`estimators.learn_prior` for plain arrays."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from jgprior import _defaults as defaults
 from jgprior._core.checks import check_counts, check_range
 from jgprior._core.types import Progress
 from jgprior.errors import InputError
-from jgprior.grouped.convergence import Convergence
-from jgprior.grouped.fitting import Fit
-from jgprior.grouped.forecast import Forecast
-from jgprior.grouped.hyperprior import Hyperprior
-from jgprior.grouped.new_group import with_doubt
-from jgprior.grouped.rows import Table
-from jgprior.grouped.trained import as_feature_prior
-from jgprior.learning.candidates import Iterate
-from jgprior.learning.from_groups import Options, learn_from_groups
+from jgprior.grouped.fitting.arrays import Fit
+from jgprior.grouped.fitting.features import Iterate
+from jgprior.grouped.fitting.populations import Model, fit_populations
+from jgprior.grouped.fitting.validation import Forecast
+from jgprior.grouped.model.hyperprior import Hyperprior
+from jgprior.models.features import FeaturePredictor
+from jgprior.models.layout import coefficient_indices
 from jgprior.models.likelihoods import Likelihood
+from jgprior.models.table import Table
 from jgprior.priors.features import FeaturePrior
+from jgprior.priors.gaussians import lower_root
+from jgprior.priors.population_gaussians import effect_factor, gaussians_of
+from jgprior.priors.populations import NoiseLevels, Submodel, stacked
 
 
 class LearnedFeatures(NamedTuple):
@@ -32,7 +36,26 @@ class LearnedFeatures(NamedTuple):
     forecast: Forecast
     """Of the held-out groups, under the chosen mixture."""
     linear: Fit
-    linear_state: Convergence
+
+
+def _as_function(likelihood: Likelihood, submodel: Submodel) -> FeaturePrior:
+    """With its components merged."""
+    gaussians, levels = gaussians_of(submodel), submodel.likeliest.levels
+    indices = coefficient_indices(likelihood, len(gaussians.mean))
+    root = lower_root(gaussians.covariance_root[indices.ravel()]).reshape(*indices.shape, -1)
+    tie = levels.tie if isinstance(levels, NoiseLevels) else None
+    if isinstance(levels, NoiseLevels):
+        root = root / np.sqrt(effect_factor(stacked([levels])))
+    return FeaturePrior(
+        likelihood=jax.tree.map(float, likelihood),
+        mean=gaussians.mean[indices],
+        log_spread=np.full(indices.shape, math.log(1e-6 * max(np.abs(root).max(), 1e-3))),
+        factor=root,
+        own=submodel.likeliest.own,
+        log_level=np.log(0.01 if levels is None else levels.sds.get("log_scale", 0.01)),
+        warp=submodel.predictor.feature_map if isinstance(submodel.predictor, FeaturePredictor) else None,
+        tie=tie,
+    )
 
 
 def learn_features(
@@ -43,7 +66,7 @@ def learn_features(
     *,
     network: Any = "default",
     weights: Any = None,
-    tilt_weights: Sequence[float] = Options.tilt_weights,
+    tilt_weights: Sequence[float] = (0.0,),
     num_steps: int | None = None,
     seed: int = 0,
     progress: Progress | None = None,
@@ -65,26 +88,31 @@ def learn_features(
     x, column = (x[:, :-1], x[:, -1]) if likelihood.has_column else (x, None)
     check_counts(n=n, num_steps=1 if num_steps is None else num_steps)
     check_range("tilt_weights", tilt_weights)
-    table = Table.of(x, y, groups, column, weights)
+    table = Table.checked(x, y, groups, column, weights)
     likelihood.check_labels(table.y, table.column)
     if len(table.sizes) < 2:
         raise InputError("`groups` must have at least two different labels.")
     hyperprior = Hyperprior.default(
         likelihood, np.average(likelihood.link(table.y, table.column), weights=table.weights)
     )
-    options = Options(n, network, None, False, tilt_weights, num_steps, None, seed, False, progress, iterate)
-    learned = learn_from_groups(likelihood, table, hyperprior, options)
-    learned.solution.convergence.report()
-    priors = [
-        as_feature_prior(likelihood, learned.solution.population),
-        *(result.prior for candidate in learned.candidates for result in candidate.results),
-    ]
+    fit = fit_populations(
+        Model(likelihood, network=network),
+        table,
+        hyperprior,
+        n=n,
+        tilt_weights=tilt_weights,
+        num_steps=num_steps,
+        seed=seed,
+        progress=progress,
+        iterate=iterate,
+    )
+    fit.convergence.report()
+    assert fit.validation is not None
     return LearnedFeatures(
-        tuple(with_doubt(prior, learned.solution, learned.doubt) for prior in priors[: len(learned.members)]),
-        np.array([np.exp(member.gaussians.log_weights).sum() for member in learned.members]),
-        learned.tilt_weight,
-        learned.scores.by_name(),
-        learned.forecast,
-        Fit.of(learned.solution),
-        learned.solution.convergence,
+        priors=tuple(_as_function(likelihood, submodel) for submodel in fit.prior),
+        weights=np.array([submodel.weight for submodel in fit.prior]),
+        tilt_weight=fit.tilt_weight,
+        held_out=fit.validation.scores,
+        forecast=fit.validation.forecast,
+        linear=Fit.of(fit.fitted.solution),
     )

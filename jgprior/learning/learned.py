@@ -18,7 +18,7 @@ from jgprior._core.checks import check_range, known_equal
 from jgprior._core.trees import count_parameters, map_parameters, named_parameters, ravel
 from jgprior._core.types import Batch, Key, Scalar, Thetas
 from jgprior.errors import InputError
-from jgprior.grouped.convergence import Convergence
+from jgprior.grouped.fitting.convergence import Convergence
 from jgprior.inference import Posterior, predict
 from jgprior.inference.method import Checked, Method
 from jgprior.inference.nuts import NUTS

@@ -14,7 +14,7 @@ from jgprior._core.checks import is_concrete
 from jgprior._core.precision import precise_jit
 from jgprior._core.trees import choose, take_sample
 from jgprior._core.types import Key, Scalar
-from jgprior.grouped.convergence import Convergence
+from jgprior.grouped.fitting.convergence import Convergence
 from jgprior.inference.method import strongly_typed
 from jgprior.learning.comparison import Comparison, compare, query_loss
 from jgprior.learning.hyper import Hyper, Shared

@@ -17,7 +17,7 @@ from jgprior._core.types import Key, LossFn, Number, Scalar, Theta, Vector
 from jgprior.errors import InputError
 from jgprior.inference.curvature import quadratic_model
 from jgprior.inference.elimination import Elimination
-from jgprior.inference.newton import NewtonState, newton
+from jgprior.inference.newton import NewtonState, Step, newton
 from jgprior.learning.tasks import Tasks
 from jgprior.models.base import trait
 from jgprior.models.simulators import gap_under
@@ -97,12 +97,12 @@ class Laplace(Inner):
         return lambda noise: setting.energy(setting.family.colour(noise), task) + noise @ noise / 2
 
     def _mode(self, energy: Any, start: Vector) -> Vector:
-        def model(noise: Vector) -> Any:
+        def model(noise: Vector) -> Step:
             value, gradient, hessian = quadratic_model(energy, noise)
-            return value, gradient, Elimination.of(hessian, _LEAST_PIVOT)
+            return Step.of(noise, value, gradient, Elimination.of(hessian, _LEAST_PIVOT))
 
-        blank = Elimination(jnp.outer(start, start), start[0], start[0])
-        return newton(energy, NewtonState.at(start, blank), _MAX_NEWTON_STEPS, model).z
+        unset = Elimination(jnp.outer(start, start), start[0], start[0])
+        return newton(energy, NewtonState.at(start, unset), _MAX_NEWTON_STEPS, model).z
 
     def _solve(self, setting: Setting, task: Tasks) -> tuple[Any, Vector, Elimination]:
         """The energy; and its mode and the Hessian's factor there, which have no gradients."""

@@ -14,10 +14,10 @@ from jgprior._core.precision import in_float64
 from jgprior._core.trees import count_parameters
 from jgprior._core.types import Key, Progress
 from jgprior.errors import InputError
-from jgprior.grouped import optimum
-from jgprior.grouped.convergence import Convergence
+from jgprior.grouped.fitting import optimum
+from jgprior.grouped.fitting.convergence import Convergence
+from jgprior.grouped.fitting.populations import Meter
 from jgprior.learning.comparison import BASELINE_SCALES, Comparison
-from jgprior.learning.from_groups import Meter
 from jgprior.learning.hyper import Hyper
 from jgprior.learning.learned import LearnedPrior
 from jgprior.learning.learner import Learner

@@ -19,11 +19,11 @@ from jax.flatten_util import ravel_pytree
 
 from jgprior._core.compiling import SHORT_AXES, quick_jit
 from jgprior._core.trees import count_parameters, flatten, flatten_samples, ravel
-from jgprior.grouped.chunks import compiled_nodes
-from jgprior.grouped.curvature import Curvature
-from jgprior.grouped.laplace import LEAST_PIVOT, Nodes, random_signs
-from jgprior.grouped.nonlinear import Integrals, integrals
-from jgprior.grouped.workers import threads
+from jgprior.grouped.evidence.batching import compiled_nodes
+from jgprior.grouped.evidence.differences import Integrals, integrals
+from jgprior.grouped.evidence.laplace import LEAST_PIVOT, Nodes, random_signs
+from jgprior.grouped.fitting.curvature import Curvature
+from jgprior.grouped.structure.workers import threads
 from jgprior.inference.predictive import even_normals
 from jgprior.learning.hyper import Hyper
 from jgprior.learning.objective import Setting, given

@@ -118,7 +118,7 @@ class Conditional(eqx.Module):
     def outputs(self, theta: Theta, x: Float[Array, "n features"]) -> Float[Array, "n ..."]:
         """The mean, the log-odds or the logits of each row."""
 
-    def own_parameters(self) -> dict[str, Any]:
+    def dispersion_by_name(self) -> dict[str, Any]:
         return {name: jnp.asarray(value) for name, value in self.likelihood.parameters().items()}
 
     def split(self, x: Any) -> tuple[Any, Any]:

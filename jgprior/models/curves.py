@@ -12,8 +12,11 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jgprior.errors import InputError
+from jgprior.models.predictors import Predictor
 
-class Curve(eqx.Module):
+
+class Curve(Predictor):
     function: Callable[..., Any] | None = eqx.field(static=True)
     """None where a file was opened without its code."""
     names: tuple[str, ...] = eqx.field(static=True)
@@ -46,6 +49,7 @@ class Curve(eqx.Module):
         return jnp.stack(parameters) if self.links else terms
 
     def __call__(self, coefficients: Any, x: Float[Any, "rows features"]) -> Float[Array, "rows"]:
-        assert self.function is not None
+        if self.function is None:
+            raise InputError("The groups' own parameters need the curve. Add --allow-code, or --curve FILE:FUNCTION.")
         named = dict(zip(self.names, self.parameters(coefficients, x), strict=True))
         return (self.function(named, self.inputs(x)) - self.target[0]) / self.target[1]

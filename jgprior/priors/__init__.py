@@ -1,5 +1,6 @@
 """Priors: `log_prob(theta)`, and `sample(key, num_samples)` where that is possible."""
 
+from jgprior.models.features import FeatureNetwork
 from jgprior.priors.base import Flat, Prior
 from jgprior.priors.covariance import cov_yx, cov_yx_matrix, g_prior
 from jgprior.priors.families import (
@@ -9,7 +10,7 @@ from jgprior.priors.families import (
     LowRankGaussian,
     gaussian_mixture,
 )
-from jgprior.priors.features import FeatureNetwork, FeaturePrior, FlexiblePrior
+from jgprior.priors.features import FeaturePrior
 from jgprior.priors.files import describe, load, save
 from jgprior.priors.gaussians import Gaussians
 from jgprior.priors.independent import Laplace, Normal
@@ -24,7 +25,6 @@ __all__ = [
     "FeatureNetwork",
     "FeaturePrior",
     "Flat",
-    "FlexiblePrior",
     "FullGaussian",
     "Gaussians",
     "Laplace",

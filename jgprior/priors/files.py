@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jgprior import _migrations
 from jgprior._core.batches import checksum, count_rows
 from jgprior._core.trees import (
     flatten,
@@ -24,27 +25,24 @@ from jgprior._core.trees import (
     unflatten_samples,
 )
 from jgprior._core.types import Batch, LossFn, Penalty, Theta
-from jgprior._files import read_arrays, write_arrays
+from jgprior._files import read_arrays, under, write_arrays
 from jgprior.errors import FitWarning, InputError
 from jgprior.models.simulators import SimulatedGap, gap_under
-from jgprior.priors import members
+from jgprior.priors import population_arrays
 from jgprior.priors.base import Flat, Prior
 from jgprior.priors.families import DiagonalGaussian, FullGaussian, LayerwiseGaussian, LowRankGaussian
-from jgprior.priors.features import FlexiblePrior
 from jgprior.priors.gaussians import Gaussians
 from jgprior.priors.independent import Laplace, Normal
 from jgprior.priors.mixture import Discrete, Mixture
 from jgprior.priors.multivariate import MultivariateNormal
+from jgprior.priors.population_gaussians import linear_gaussians
+from jgprior.priors.populations import PopulationPosterior
 from jgprior.priors.tilted import L1, Tilted, tilts, untilted
 from jgprior.regularizers import JensenGap, LossVariance
 
 FORMAT, FORMAT_VERSION = "jgprior prior", 2
-RAW_VERSION = 3
-"""Of a prior for columns in their own units, as a curve's is. A file has the lowest version that can hold it."""
-TIME_VERSION = 4
-"""Of a prior with dates or durations, a process in time, or a warp of the target."""
-SETTINGS_VERSION = 5
-"""Of a prior that knows how to fill in a missing input, how its table was read, or the order of a curve's rows."""
+TABLE_VERSION = 5
+"""Of a prior for a table, with its encoding."""
 _READABLE = (1, 2, 3, 4, 5)
 _PRIVACY = "It holds no rows, but a flexible prior that was fitted to few rows may reveal something about them."
 _MAX_DEPTH = 20
@@ -55,10 +53,10 @@ class Archive(NamedTuple):
     """The arrays of a prior file that lies within another file. It serves wherever a path does."""
 
     arrays: Mapping[str, Any]
-    place: str
+    name: str
 
     def __str__(self) -> str:
-        return self.place
+        return self.name
 
 
 # The stored name of each family, how to make a blank one, and its arrays beside `loc`.
@@ -98,10 +96,10 @@ def _encode(prior: Any) -> tuple[dict[str, Any], dict[str, Any]]:
         if kind is family:
             return {"kind": name}, {"loc": flatten(prior.loc), **{field: getattr(prior, field) for field in fields}}
     if kind is Gaussians:
-        return {"kind": "gaussians"}, members.gaussian_arrays(prior)
-    if kind is FlexiblePrior:
-        described, arrays = members.pack(prior.members)
-        return {"kind": "flexible", "members": described, "privacy": _PRIVACY}, arrays
+        return {"kind": "gaussians"}, population_arrays.gaussian_arrays(prior)
+    if kind is PopulationPosterior:
+        networks, arrays = population_arrays.pack(prior.submodels)
+        return {"kind": "populations", "networks": networks} | ({"privacy": _PRIVACY} if any(networks) else {}), arrays
     if kind is Flat:
         return {"kind": "flat"}, {}
     if kind is Discrete:
@@ -122,32 +120,32 @@ def _encode(prior: Any) -> tuple[dict[str, Any], dict[str, Any]]:
 
 def _decode(description: Mapping[str, Any], arrays: Mapping[str, Any], theta: Theta, like: Any, depth: int = 0) -> Any:
     kind = description["kind"]
-    under = lambda prefix: members.under(arrays, prefix)
     with_logits = lambda prior: eqx.tree_at(lambda each: each.logits, prior, arrays["logits"])
     if depth > _MAX_DEPTH:
         raise InputError(f"The prior nests deeper than the limit of {_MAX_DEPTH} levels.")
     if kind == "flat":
         return Flat()
-    if kind == "flexible":
-        return FlexiblePrior(members.unpack(description["members"], arrays, like))
+    if kind == "populations":
+        return PopulationPosterior(population_arrays.unpack(description["networks"], arrays, like))
     if kind == "gaussians" and theta is not None:
-        return members.gaussians_from(arrays, theta)
+        return population_arrays.gaussians_from(arrays, theta)
     arrays = {name: jnp.asarray(array) for name, array in arrays.items()}
     if kind == "custom":
         if not isinstance(like, Prior):
             raise InputError(f"The file holds a {description['name']}, which is your own family. Pass one as `like=`.")
         learned = _learned_part(like)
-        if learned is not like:  # an earlier release stored the rest too
+        if learned is not like:  # a file may hold the rest too
             arrays = {name: array for name, array in arrays.items() if name in named_parameters(learned)}
         return eqx.combine(from_named(arrays, learned), like) if learned is not like else from_named(arrays, like)
     if kind == "mixture":
         parts = [
-            _decode(each, under(f"{i}/"), theta, like, depth + 1) for i, each in enumerate(description["components"])
+            _decode(each, under(arrays, f"{i}/"), theta, like, depth + 1)
+            for i, each in enumerate(description["components"])
         ]
         return with_logits(Mixture(parts))
     if kind == "stacked_mixture":
         one = lambda each: _decode(description["component"], each, theta, like, depth + 1)
-        return with_logits(Mixture(eqx.filter_vmap(one, out_axes=parameter_axis)(under("each/"))))
+        return with_logits(Mixture(eqx.filter_vmap(one, out_axes=parameter_axis)(under(arrays, "each/"))))
     if theta is None:
         raise InputError(
             "This prior is over a module, which a file cannot hold. Pass `like=`, such as model.init(key)."
@@ -188,6 +186,8 @@ def _zeros(skeleton: Mapping[str, Any], dtype: Any) -> Theta:
 
 
 def _theta_of(prior: Any) -> Theta:
+    if isinstance(prior, PopulationPosterior):
+        return linear_gaussians(prior.submodels[:1]).like if prior.is_plain else None
     if isinstance(prior, Gaussians):
         return prior.like
     return take_sample(prior.sample(jax.random.key(0), 1), 0) if hasattr(prior, "sample") else None
@@ -261,17 +261,15 @@ def _read(path: PathLike | Archive) -> tuple[dict[str, Any], dict[str, Any]]:
     try:
         header = json.loads(arrays.pop("header").tobytes())
         is_model = header.get("format") == "jgprior model"
-        if (version := header["format_version"]) == 1:  # `learn-prior` kept these among its notes
-            source = header.get("source") or {}
-            learned = source if "tilt_weight" in source else {}
-            header |= {"lam": learned.get("lam", 1.0), "tilt_weight": learned.get("tilt_weight", 0.0)}
+        version = header["format_version"]
+        header = header if is_model else _migrations.prior_header(header)
     except (KeyError, TypeError, ValueError, AttributeError, RecursionError):
         raise InputError(f"{path} is not a prior file. Make one with priors.save or `jgprior learn-prior`.") from None
     if is_model:
         raise _not_a_prior(path, "a saved model")
     if version not in _READABLE:
         raise InputError(
-            f"{path} has format version {version}, but this release reads up to {SETTINGS_VERSION}. Upgrade jgprior."
+            f"{path} has format version {version}, but this release reads up to {TABLE_VERSION}. Upgrade jgprior."
         )
     if missing := [
         key for key in ("base", "theta", "tilts", "checksums", "encoding", "source", "lam") if key not in header
@@ -285,6 +283,18 @@ def describe(path: PathLike | Archive) -> dict[str, Any]:
     return _read(path)[0]
 
 
+def load_populations(path: PathLike | Archive, network: Any) -> PopulationPosterior | None:
+    """None if the file holds another kind of prior. `network` is one like the user's own, if it has such."""
+    header, stored = _read(path)
+    try:
+        description, arrays = _migrations.prior_base(header, stored, for_tables=True)
+        return _decode(description, arrays, None, network) if description["kind"] == "populations" else None
+    except InputError:
+        raise
+    except (KeyError, TypeError, ValueError, IndexError) as error:
+        raise InputError(f"{path} is damaged ({error!r}). Save or learn the prior again.") from None
+
+
 def load(
     path: PathLike | Archive,
     *,
@@ -296,6 +306,7 @@ def load(
 ) -> Any:
     """The prior that `save` wrote.
 
+    Where a table's prior has a network, a process in time or a warp, it has no density, and is for the estimators.
     A file from `learn-prior` may also hold a λ and a tilt weight. What cannot be applied here is named in a
     warning; `Posterior.from_prior_file` and the estimators apply both.
 
@@ -315,7 +326,10 @@ def load(
             from_named({name: np.broadcast_to(0, shape) for name, shape in header["shapes"].items()}, theta)
         if any(np.isnan(array).any() for array in stored.values()):
             raise ValueError("it holds NaN")
-        prior = _decode(header["base"], stored, theta, like)
+        description, arrays = _migrations.prior_base(header, stored, for_tables=False)
+        prior = _decode(description, arrays, theta, like)
+        if isinstance(prior, PopulationPosterior) and prior.is_plain:
+            prior = linear_gaussians(prior.submodels)
         for tilt in [] if base_only else header["tilts"]:
             prior = Tilted(
                 prior, _regularizer(tilt, loss_fn, reference, regularizer), tilt["strength"], spare=tilt["spare"]

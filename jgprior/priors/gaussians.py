@@ -15,13 +15,32 @@ from jgprior._core.types import Key, Scalar, Theta, Thetas
 from jgprior.priors.independent import check_like
 from jgprior.priors.multivariate import MultivariateNormal
 
-_MAX_CELLS = 32
+_MAX_COMPONENTS = 32
 
 
 def lower_root(spreads: Any) -> np.ndarray:
     """The Cholesky factor of spreads·spreadsᵀ. By QR, which keeps narrow directions beside wide ones."""
     lower = np.asarray(np.linalg.qr(np.swapaxes(spreads, -1, -2), mode="r")).mT
     return lower * np.where(np.einsum("...ii->...i", lower) < 0, -1, 1)[..., None, :]
+
+
+def mixture_quantiles(
+    weights: Float[Any, "components"], means: Float[Any, "*shape components"], sds: Any, levels: np.ndarray
+) -> np.ndarray:
+    """Of mixtures of normals. `levels` broadcasts against the other axes."""
+    from scipy.optimize.elementwise import find_root
+    from scipy.special import ndtr
+
+    shape = means.shape[:-1]
+    means, sds = means.reshape(-1, len(weights)), sds.reshape(-1, len(weights))
+    sds = sds + 1e-12 * np.abs(means) + 1e-150
+
+    def excess(value: np.ndarray, level: np.ndarray, index: np.ndarray) -> np.ndarray:
+        index = index.astype(int)
+        return ndtr((value[..., None] - means[index]) / sds[index]) @ weights - level
+
+    bracket = (means - 9 * sds).min(1).reshape(shape), (means + 9 * sds).max(1).reshape(shape)
+    return find_root(excess, bracket, args=(levels, np.arange(len(means)).reshape(shape))).x
 
 
 def _most_skewed(draws: np.ndarray) -> np.ndarray:
@@ -77,18 +96,22 @@ class Gaussians(eqx.Module):
 
     @classmethod
     def of_draws(cls, draws: np.ndarray, like: Theta, reference: np.ndarray) -> "Gaussians":
-        """A mixture with the draws' mean and skew. Cells are halved along their most skewed direction.
+        """A mixture with the draws' mean and skew. Clusters are halved along their most skewed direction.
 
         `reference` is a root of a rough covariance, which fills in where draws are too few for their dimensions.
         """
-        size, cells = draws.shape[1], [draws]
-        while len(cells) < _MAX_CELLS and len(cells[0]) >= 2 * max(64, 8 * size):
-            cells = [half for cell in cells for half in np.array_split(cell[np.argsort(_most_skewed(cell))], 2)]
-        borrowed = 0.0 if len(cells) > 1 else size / (size + len(draws) / 4)
-        deviations = lambda cell: (cell - cell.mean(0)).T * ((1 - borrowed) / len(cell)) ** 0.5
-        roots = [lower_root(np.hstack([deviations(cell), (borrowed + 1e-10) ** 0.5 * reference])) for cell in cells]
-        log_weights = np.log([len(cell) / len(draws) for cell in cells])
-        return cls(log_weights, np.stack([cell.mean(0) for cell in cells]), np.stack(roots), like)
+        size, clusters = draws.shape[1], [draws]
+        while len(clusters) < _MAX_COMPONENTS and len(clusters[0]) >= 2 * max(64, 8 * size):
+            clusters = [
+                half for cluster in clusters for half in np.array_split(cluster[np.argsort(_most_skewed(cluster))], 2)
+            ]
+        borrowed = 0.0 if len(clusters) > 1 else size / (size + len(draws) / 4)
+        deviations = lambda cluster: (cluster - cluster.mean(0)).T * ((1 - borrowed) / len(cluster)) ** 0.5
+        roots = [
+            lower_root(np.hstack([deviations(cluster), (borrowed + 1e-10) ** 0.5 * reference])) for cluster in clusters
+        ]
+        log_weights = np.log([len(cluster) / len(draws) for cluster in clusters])
+        return cls(log_weights, np.stack([cluster.mean(0) for cluster in clusters]), np.stack(roots), like)
 
     def weighted(self, total: Any) -> "Gaussians":
         """With weights that sum to `total`."""
@@ -104,14 +127,18 @@ class Gaussians(eqx.Module):
         return self.weights @ np.asarray(self.means, float)
 
     @property
-    def spreads(self) -> np.ndarray:
+    def covariance_root(self) -> np.ndarray:
         """A root of the whole mixture's covariance, with many columns."""
         parts = np.concatenate([self.roots, (self.means - self.mean)[..., None]], -1)
         return np.hstack(parts * self.weights[:, None, None] ** 0.5)
 
+    @property
+    def sds(self) -> np.ndarray:
+        return np.linalg.norm(self.covariance_root, axis=1)
+
     def merged(self) -> "Gaussians":
         """The one Gaussian with the same moments."""
-        return Gaussians(np.zeros(1), self.mean[None], lower_root(self.spreads)[None], self.like)
+        return Gaussians(np.zeros(1), self.mean[None], lower_root(self.covariance_root)[None], self.like)
 
     @property
     def loc(self) -> Theta:
@@ -119,7 +146,7 @@ class Gaussians(eqx.Module):
 
     def flat_gaussian(self, like: Theta | None = None) -> Gaussian:
         """Merged. Any prior is valid in a certificate, so this can back one."""
-        return Gaussian(jnp.asarray(self.mean), jnp.asarray(lower_root(self.spreads)))
+        return Gaussian(jnp.asarray(self.mean), jnp.asarray(lower_root(self.covariance_root)))
 
     def as_gaussian(self) -> MultivariateNormal:
         return MultivariateNormal.from_scale(self.loc, self.flat_gaussian().root)
@@ -151,15 +178,8 @@ class Gaussians(eqx.Module):
 
     def quantiles(self, directions: np.ndarray, levels: Any) -> np.ndarray:
         """Of each row of `directions` times θ, as [levels, directions]."""
-        from scipy.special import ndtr
-
-        centres, sds = self.means @ directions.T, np.linalg.norm(directions @ self.roots, axis=-1) + 1e-300
-        low, high = (np.tile(end, (len(levels), 1)) for end in ((centres - 9 * sds).min(0), (centres + 9 * sds).max(0)))
-        for _ in range(50):
-            middle = (low + high) / 2
-            is_above = self.weights @ ndtr((middle[:, None] - centres) / sds) > np.array(levels)[:, None]
-            low, high = np.where(is_above, low, middle), np.where(is_above, middle, high)
-        return (low + high) / 2
+        sds = np.linalg.norm(directions @ self.roots, axis=-1)
+        return mixture_quantiles(self.weights, (self.means @ directions.T).T, sds.T, np.array(levels)[:, None])
 
     def take(self, kept: Any) -> "Gaussians":
         return Gaussians(self.log_weights[kept], self.means[kept], self.roots[kept], self.like)

@@ -10,19 +10,12 @@ from typing import Any, NamedTuple
 import filelock
 import numpy as np
 
+from jgprior import _migrations
 from jgprior._files import read_arrays, write_arrays
 from jgprior.errors import InputError, suggest
 from jgprior.store.folder import Folder, Record, to_json
 
-FORMAT, FORMAT_VERSION = "jgprior model", 1
-GROUPED_VERSION = 2
-"""Of a model of all groups, which keeps its rows. A file has the lowest version that can hold it."""
-RAW_VERSION = 3
-"""Of a model that reads its columns in their own units, as a curve does."""
-TIME_VERSION = 4
-"""Of a model with dates or durations, a process in time, or a warp of the target."""
-SETTINGS_VERSION = 5
-"""Of a model that knows how to fill in a missing input, how its table was read, or the order of a curve's rows."""
+FORMAT, FORMAT_VERSION = "jgprior model", 5
 
 
 class StoredModel(NamedTuple):
@@ -63,22 +56,14 @@ def finished_record(folder: Folder, trial: str | None) -> Record:
     return done[trial or next(iter(done))]
 
 
-def _reading_of(data: Mapping[str, Any]) -> dict[str, Any]:
-    """Before version 4, only a folder's config held these."""
-    read = data.get("read", {})
-    missing = None if read.get("missing") is None else list(map(str, read["missing"]))
-    return {"missing": missing, "has_header": read.get("header_row") != 0, "weight": data.get("weight")}
-
-
 def _from_folder(folder: Folder, trial: str | None) -> StoredModel:
     record = finished_record(folder, trial)
     if not record["details"].get("encoding"):
         raise InputError(f"{folder.path} fitted no model to a table. Read its θ with jgprior.load_run instead.")
-    if lost := folder.lost_file(record):
+    lost = folder.lost_file(record)
+    if lost:
         raise InputError(f"{lost} is missing or damaged. Run the command that made {folder.path} again, to refit it.")
-    header = record["details"] | {"warnings": record["warnings"]}
-    if (manifest := folder.manifest)["format_version"] < 4:
-        header["encoding"] = {"reading": _reading_of(manifest["config"].get("data", {}))} | header["encoding"]
+    header = _migrations.trial_of_folder(record["details"], folder.manifest) | {"warnings": record["warnings"]}
     return StoredModel(header, read_arrays(folder.arrays_path(record["id"], record.get("revision", 0))))
 
 
@@ -92,8 +77,8 @@ def read_model(path: str | os.PathLike[str], trial: str | None = None) -> Stored
         kind, version = header["format"], header["format_version"]
     except (KeyError, TypeError, ValueError, RecursionError):
         raise InputError(f"{path} is neither a saved model nor a prior file. Give the --out of a fit.") from None
-    if kind == FORMAT and version not in range(FORMAT_VERSION, SETTINGS_VERSION + 1):
+    if kind == FORMAT and version not in range(1, FORMAT_VERSION + 1):
         raise InputError(
-            f"{path} has format version {version}, but this release reads up to {SETTINGS_VERSION}. Upgrade jgprior."
+            f"{path} has format version {version}, but this release reads up to {FORMAT_VERSION}. Upgrade jgprior."
         )
     return StoredModel(dict(header), arrays) if kind == FORMAT else None

@@ -23,7 +23,7 @@ SAME = {
     "Windows": CLEAN.encode("cp1252"),
     "padded": CLEAN.replace(",", " , ").encode(),
     "blank rows": CLEAN.replace("\n", "\n\n,,,\n").encode(),
-    "title": f"Survey, 2020\n\n{CLEAN}".encode(),
+    "title": f"Information, 2020\n\n{CLEAN}".encode(),
     "padded title and sep line": f"sep=;\nSurvey;;;\n{SEMICOLONS}".encode(),
     "totals and a footnote": f"{CLEAN}Total,,1248,\nSource: our survey\n".encode(),
     "units": CLEAN.replace("y\n", "y\nm,-,items,-\n", 1).encode(),

@@ -13,7 +13,7 @@ from simulated import FAMILIES, patients
 import jgprior as jg
 from jgprior import estimators
 from jgprior.data import spellings
-from jgprior.estimators.earlier.units import other_units
+from jgprior.estimators.diagnostics.units import other_units
 from jgprior.estimators.fits import blas
 
 pytestmark = pytest.mark.filterwarnings("ignore::jgprior.errors.FitNote")

@@ -6,11 +6,11 @@ import pytest
 from scipy import optimize, special, stats
 from simulated import kernel
 
-from jgprior.grouped import series
-from jgprior.grouped.chunks import Chunks
+from jgprior.grouped.posterior import smoothing as series
+from jgprior.grouped.evidence.batching import Chunks
 from jgprior.grouped.model import Population
-from jgprior.grouped.rows import Table
-from jgprior.inference.linear import LinearRows
+from jgprior.grouped.model.rows import Table
+from jgprior.inference.linear import Table
 from jgprior.models import likelihoods
 from jgprior.models.process import Process
 
@@ -132,7 +132,7 @@ def test_gradients_are_the_finite_differences(name):
 
 
 def as_series(rows):
-    return series.Series.of(LinearRows.of(*rows[:-1]), rows.groups, None, 0)
+    return series.Series.of(Table.of(*rows[:-1]), rows.groups, None, 0)
 
 
 def test_new_rows_are_conditioned_as_a_dense_gaussian_is():

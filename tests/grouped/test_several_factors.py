@@ -6,10 +6,10 @@ import pytest
 from scipy import stats
 
 from jgprior import InputError
-from jgprior.grouped import factor
-from jgprior.grouped.crossed import Crossed
+from jgprior.grouped.structure import sparse as factor
+from jgprior.grouped.evidence.crossed import Crossed
 from jgprior.grouped.model import Population
-from jgprior.grouped.rows import Table
+from jgprior.grouped.model.rows import Table
 from jgprior.models import likelihoods
 
 pytestmark = pytest.mark.usefixtures("x64")

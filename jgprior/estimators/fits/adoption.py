@@ -15,8 +15,8 @@ from jgprior.data.dataset import Dataset
 from jgprior.estimators.fits.fitting import TableFit, check_against_prior, described, on_gaps_taken_as_average
 from jgprior.estimators.fits.general import with_thetas
 from jgprior.estimators.inputs.setting import linear_rows
-from jgprior.estimators.results.carried import CarriedPrior
 from jgprior.estimators.results.fitted import Fitted
+from jgprior.estimators.results.prior import CarriedPrior
 from jgprior.inference import Posterior
 from jgprior.inference.updating import update
 
@@ -44,19 +44,19 @@ class StudyFit(NamedTuple):
 def start_under(prior: CarriedPrior, data: Dataset, like: Theta) -> Theta:
     """A mixture may have several modes, so a search should start where its posterior is."""
     rows = linear_rows(data, prior.template.encoding)
-    posterior = update(prior.template.likelihood, prior.members, rows, check=False)
-    return ravel(like)[1](posterior.members[0].gaussians.mean)
+    posterior = update(prior.template.likelihood, prior.density, rows, check=False)
+    return ravel(like)[1](posterior.gaussians.mean)
 
 
 def adopted(
-    blank: Fitted, data: Dataset, study: StudyFit, prior: CarriedPrior | None, adapted: CarriedPrior | None
+    unfitted: Fitted, data: Dataset, study: StudyFit, prior: CarriedPrior | None, adapted: CarriedPrior | None
 ) -> TableFit:
     """`prior` is any carried one that the study's was built on, and `adapted` the same as it applies to these rows."""
-    rows = linear_rows(data, blank.encoding)
+    rows = linear_rows(data, unfitted.encoding)
     with in_float64():
-        fitted = with_thetas(blank, study.thetas, rows, study.at_mode)
+        fitted = with_thetas(unfitted, study.thetas, rows, study.at_mode)
         warnings = check_against_prior(data, rows, prior, adapted) if prior and adapted else []
-    warnings += on_gaps_taken_as_average(data, blank) if prior else []
+    warnings += on_gaps_taken_as_average(data, unfitted) if prior else []
     words = f"the prior {study.prior_name}" + (f", on {prior.description}" if prior else "")
     fitted = dataclasses.replace(fitted, warnings=tuple(warnings))
     fitted = described(fitted, data, words, study.method_name, known=prior.encoding if prior else None)
@@ -69,7 +69,7 @@ def adopted(
 
     def without_fold(index: int) -> Fitted:
         named = named_parameters(folds().thetas)
-        return blank.with_results(thetas={name: leaf[:, index] for name, leaf in named.items()})
+        return unfitted.but(thetas={name: leaf[:, index] for name, leaf in named.items()})
 
     weights = lambda: rows.weights[:, None] * np.eye(folds().labels.max() + 1)[folds().labels]
     return fit._replace(folds=weights, without_fold=without_fold)

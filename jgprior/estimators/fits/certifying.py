@@ -24,19 +24,19 @@ from jgprior.estimators.fits.fitting import described, fit_table
 from jgprior.estimators.inputs.checksums import checksums
 from jgprior.estimators.inputs.setting import fit_encoding, with_ordered_classes
 from jgprior.estimators.records import Certified
-from jgprior.estimators.results.carried import CarriedPrior
 from jgprior.estimators.results.fitted import Fitted
+from jgprior.estimators.results.prior import CarriedPrior
+from jgprior.estimators.spec import Option, check_options
 from jgprior.inference import Posterior, fit_map
-from jgprior.priors.features import FlexiblePrior
 
 METHODS = ("pac_bayes", "hold_out")
 
 
-class Parts(NamedTuple):
-    own: Any
+class Split(NamedTuple):
+    fitting: np.ndarray
     """The rows that the prior, or under hold-out the model, is fitted to."""
-    certified: Any
-    test: Any
+    certified: np.ndarray
+    test: np.ndarray
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,40 +67,40 @@ class Plan:
             key, count, self.prior_fraction if self.method == "pac_bayes" else 1 - self.test_fraction, groups
         )
 
-    def parts(self, count: int, groups: Any) -> Parts:
+    def split(self, count: int, groups: Any) -> Split:
         train, _, test = split_rows(count, self.seed, n=self.n, test=self.test, groups=groups)
         with in_float64():
-            own, certified = map(
+            fitting, certified = map(
                 np.asarray, self.cut(key_for(self.seed, "split"), len(train), None if groups is None else groups[train])
             )
-        return Parts(train[own], train[certified], test)
+        return Split(train[fitting], train[certified], test)
 
     def judges(self, count: int, groups: Any) -> np.ndarray:
-        return np.sort(self.parts(count, groups).own)
+        return np.sort(self.split(count, groups).fitting)
 
     def held_out(self, risks: Any, risk: Risk, labels: Any, groups: Any) -> HoldOutCertificate:
         options = {"delta": self.certifier.delta, "choices": self.certifier.choices, "saw_data": self.reuse_rows}
         return HoldOutCertificate.of(risks, risk, labels, groups, **options)  # type: ignore[arg-type]
 
     def run(
-        self, key: Key, risk: Risk, init: Theta, own: Batch, rows: Batch, groups: Any, prior: Any
+        self, key: Key, risk: Risk, init: Theta, fitting: Batch, rows: Batch, groups: Any, prior: Any
     ) -> tuple[Any, Any]:
         """The certificate, and the θ that plain `predict` is to average over."""
         key, draw_key = jax.random.split(key)
         if self.method == "hold_out":
             if prior is None:
-                theta = ravel(init)[1](self.certifier.learn_prior(key, risk.model, init, own).centre)
+                theta = ravel(init)[1](self.certifier.learn_prior(key, risk.model, init, fitting).centre)
             else:
-                theta = fit_map(Posterior(risk.model.loss, prior, own), init).theta
-            found: Any = self.held_out(risk(theta, rows), risk, rows[-1], groups)
-            return dataclasses.replace(found, repeated_share=repeated_share(rows, own)), map_parameters(
+                theta = fit_map(Posterior(risk.model.loss, prior, fitting), init).theta
+            certificate: Any = self.held_out(risk(theta, rows), risk, rows[-1], groups)
+            return dataclasses.replace(certificate, repeated_share=repeated_share(rows, fitting)), map_parameters(
                 lambda leaf: leaf[None], theta
             )
         if prior is None:
-            found = self.certifier.certify_rows(key, risk, init, own, rows, groups, same=self.reuse_rows)
+            certificate = self.certifier.certify_rows(key, risk, init, fitting, rows, groups, same=self.reuse_rows)
         else:
-            found = self.certifier.certify_outside(key, risk, init, prior, rows, groups)
-        return found, found.draws(draw_key)
+            certificate = self.certifier.certify_outside(key, risk, init, prior, rows, groups)
+        return certificate, certificate.draws(draw_key)
 
 
 def _subject_column(data: Dataset) -> str | None:
@@ -109,7 +109,8 @@ def _subject_column(data: Dataset) -> str | None:
     codes = {name: pd.factorize(values)[0] for name, values in arrays.items()}
     counts = {name: int(each.max(initial=-1)) + 1 for name, each in codes.items()}
     repeating = [name for name, each in codes.items() if 1 < counts[name] < (each >= 0).sum()]
-    if named := [name for name in repeating if meanings.names_subjects(name)]:
+    named = [name for name in repeating if meanings.names_subjects(name)]
+    if named:
         return named[0]
     measured = [name for name, values in arrays.items() if isinstance(values, np.ndarray) and counts[name] >= 10]
     for name in [name for name in repeating if name not in measured and 10 <= counts[name] <= len(data) / 2][:50]:
@@ -137,43 +138,43 @@ def check_new(data: Dataset, prior: CarriedPrior) -> None:
         raise seen_error("The prior")
 
 
-def certificate_json(found: Any) -> dict[str, Any]:
+def certificate_json(certificate: Any) -> dict[str, Any]:
     figures = "risk_bound", "empirical_risk", "kl", "holdout_bound", "plain_bound", "majority_error"
     facts = "delta", "kind", "loss", "m", "choices", "method", "predictor", "units", "repeated_share"
-    numbers = {name: float(value) for name in figures if (value := getattr(found, name, None)) is not None}
+    numbers = {name: float(value) for name in figures if (value := getattr(certificate, name, None)) is not None}
     return (
         numbers
-        | {name: getattr(found, name) for name in facts}
-        | {"caveats": found.caveats(), "statements": found.statements()}
+        | {name: getattr(certificate, name) for name in facts}
+        | {"caveats": certificate.caveats(), "statements": certificate.statements()}
     )
 
 
-def blank_for(
+def unfitted_for(
     data: Dataset, plan: Plan, likelihood: str, prior: CarriedPrior | None, model: Mapping[str, Any] | None, levels: Any
-) -> tuple[Fitted, Dataset, Parts]:
+) -> tuple[Fitted, Dataset, Split]:
     """A model with nothing fitted but its encoding; the rows that fitted that; and the split."""
     check_independent(data, plan)
-    parts = plan.parts(len(data), data.groups)
-    own = dataclasses.replace(data.take(parts.own), declared=False)
+    split = plan.split(len(data), data.groups)
+    fitting = dataclasses.replace(data.take(split.fitting), declared=False)
     if prior is not None:
         check_new(data, prior)
-        blank = prior.template
+        unfitted = prior.template
     else:
-        if own.target.dtype.kind != "f":
-            kept = own.target if own.target.cat.ordered else own.target.cat.remove_unused_categories()
-            own = with_ordered_classes(dataclasses.replace(own, target=kept), likelihood, levels)
-            if len(own.target.cat.categories) < 2:
+        if fitting.target.dtype.kind != "f":
+            kept = fitting.target if fitting.target.cat.ordered else fitting.target.cat.remove_unused_categories()
+            fitting = with_ordered_classes(dataclasses.replace(fitting, target=kept), likelihood, levels)
+            if len(fitting.target.cat.categories) < 2:
                 raise InputError(
-                    f"The {len(own)} rows that are set aside for fitting hold one class, and the classes may not come "
+                    f"The {len(fitting)} rows that are set aside for fitting hold one class, and the classes may not come "
                     "from the certified rows. List them, as in data.levels=[no,yes], or use more rows."
                 )
-        blank = Fitted(fit_encoding(own, likelihood), likelihood)
-    return dataclasses.replace(blank, described=dict(model)) if model else blank, own, parts
+        unfitted = Fitted(fit_encoding(fitting, likelihood), likelihood)
+    return dataclasses.replace(unfitted, described=dict(model)) if model else unfitted, fitting, split
 
 
-def batch_of(data: Dataset, blank: Fitted) -> Batch:
+def batch_of(data: Dataset, unfitted: Fitted) -> Batch:
     """A class that the model does not know becomes −1, on which it always errs."""
-    encoding, dtype = blank.encoding, jax.dtypes.canonicalize_dtype(np.float64)
+    encoding, dtype = unfitted.encoding, jax.dtypes.canonicalize_dtype(np.float64)
     return encoding.rows(data, dtype), encoding.labels(
         data.target, dtype
     ) if encoding.classes is None else encoding.target.codes(data.target)
@@ -186,50 +187,47 @@ def certify_table(
     prior: Any = None,
     model: Mapping[str, Any] | None = None,
     levels: Any = (),
-) -> tuple[Fitted, Any, Parts]:
+) -> tuple[Fitted, Any, Split]:
     """`model` names one other than the linear default."""
-    if isinstance(prior, CarriedPrior) and prior.record.curve is not None:
-        raise InputError("A certificate is for a linear model or a network, and this prior is a curve's. Use another.")
     carried = prior if isinstance(prior, CarriedPrior) else None
-    blank, own, parts = blank_for(data, plan, likelihood, carried, model, levels)
-    certified = data.take(parts.certified)
+    check_options(carried.options if carried else (), [Option.HOLD_OUT])
+    unfitted, fitting, split = unfitted_for(data, plan, likelihood, carried, model, levels)
+    certified = data.take(split.certified)
     with in_float64():
         init, rows, known = (
-            blank.model.init(key_for(plan.seed, "init")),
-            batch_of(certified, blank),
-            batch_of(own, blank),
+            unfitted.model.init(key_for(plan.seed, "init")),
+            batch_of(certified, unfitted),
+            batch_of(fitting, unfitted),
         )
-        risk = Risk.of(blank.model, plan.loss, plan.floor, init, rows)
+        risk = Risk.of(unfitted.model, plan.loss, plan.floor, init, rows)
         floor = plan.floor if risk.name == "log_loss" else None
-        if plan.method == "hold_out" and blank.described["name"] == "auto" and risk.own is None:
-            usable = own if carried is None else own.take(known[1] >= 0)
+        if plan.method == "hold_out" and unfitted.described["name"] == "auto" and risk.own is None:
+            usable = fitting if carried is None else fitting.take(known[1] >= 0)
             fitted = fit_table(usable, likelihood, prior, levels=levels, seed=plan.seed).fitted
-            found: Any = plan.held_out(
+            certificate: Any = plan.held_out(
                 risk.of_probabilities(fitted.probabilities(certified), rows[1]), risk, rows[1], certified.groups
             )
-            found = dataclasses.replace(found, repeated_share=repeated_share(rows, known))
+            certificate = dataclasses.replace(certificate, repeated_share=repeated_share(rows, known))
             fitted = dataclasses.replace(fitted, site=None)
         else:
-            if carried and isinstance(carried.base, FlexiblePrior):
-                raise InputError(
-                    "PAC-Bayes needs a linear prior. For a flexible one or one over time, use the method hold_out."
-                )
-            if carried and risk.name == "error" and (error := carried.record.held_out_error) is not None:
+            check_options(carried.options if carried else (), [Option.PAC_BAYES])
+            error = carried.record.held_out_error if carried else None
+            if risk.name == "error" and error is not None:
                 plan = dataclasses.replace(
                     plan, certifier=dataclasses.replace(plan.certifier, expected_risk=np.asarray(error))
                 )
-            found, thetas = plan.run(
-                key_for(plan.seed, "fit"), risk, init, known, rows, certified.groups, carried and carried.base
+            certificate, thetas = plan.run(
+                key_for(plan.seed, "fit"), risk, init, known, rows, certified.groups, carried and carried.density
             )
-            randomised = found.posterior.flat_gaussian(init) if plan.method == "pac_bayes" else None
+            randomised = certificate.posterior.flat_gaussian(init) if plan.method == "pac_bayes" else None
             fitted = dataclasses.replace(
-                blank, thetas=jax.device_get(named_parameters(thetas)), randomised=jax.device_get(randomised)
+                unfitted, thetas=jax.device_get(named_parameters(thetas)), randomised=jax.device_get(randomised)
             )
-            words = carried.description if carried else f"a prior fitted to {len(own):,} of the rows"
-            own_encoding = carried.encoding if carried else None
+            words = carried.description if carried else f"a prior fitted to {len(fitting):,} of the rows"
+            known_encoding = carried.encoding if carried else None
             fitted = described(
-                fitted, data, words, "training on its certificate", with_doubts=False, known=own_encoding
+                fitted, data, words, "training on its certificate", with_variances=False, known=known_encoding
             )
-        found = found.reported()
-    about = fitted.about.but(floor=floor, certificate=Certified.from_json(certificate_json(found)))
-    return dataclasses.replace(fitted, about=about), found, parts
+        certificate = certificate.reported()
+    about = fitted.about.but(floor=floor, certificate=Certified.model_validate(certificate_json(certificate)))
+    return dataclasses.replace(fitted, about=about), certificate, split

@@ -23,8 +23,10 @@ def has_plenty_of_rows(rows: float, coefficients: int) -> bool:
 
 def strengths(rows: float, coefficients: int) -> np.ndarray:
     """Strongest first. A few rows cannot show that a weak prior is safe."""
-    found = np.array([0, *STRENGTHS][::-1])
-    return found[found <= 1] if has_plenty_of_rows(rows, coefficients) else found[found >= (rows < FEW_ROWS)]
+    grid = np.array([0, *STRENGTHS][::-1])
+    if has_plenty_of_rows(rows, coefficients):
+        return grid[grid <= 1]
+    return grid[grid >= 1] if rows < FEW_ROWS else grid
 
 
 def shared_precisions(rows: float, coefficients: int) -> tuple[np.ndarray, np.ndarray]:

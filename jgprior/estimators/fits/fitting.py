@@ -1,5 +1,6 @@
 """From a table to a fitted model, under the default prior, a wide one, or one that was carried."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -14,9 +15,10 @@ from jgprior.data.copies import fold_weights
 from jgprior.data.dataset import Dataset
 from jgprior.data.encoding import Encoding
 from jgprior.errors import InputError
-from jgprior.estimators.fits import defaults, estimability, incomplete
-from jgprior.estimators.fits.conflict import conflicts
-from jgprior.estimators.fits.solvers import Solved, Task, solve
+from jgprior.estimators.diagnostics import estimability
+from jgprior.estimators.diagnostics.conflict import conflicts, curve_conflicts
+from jgprior.estimators.fits import defaults, incomplete
+from jgprior.estimators.fits.solvers import Solved, Task, as_one_group, solve
 from jgprior.estimators.inputs import clock
 from jgprior.estimators.inputs.setting import (
     check_rows,
@@ -27,15 +29,22 @@ from jgprior.estimators.inputs.setting import (
     linear_rows,
     with_ordered_classes,
 )
-from jgprior.estimators.records import PRIOR_WORDS, About, PriorKind
-from jgprior.estimators.results.carried import CarriedPrior
-from jgprior.estimators.results.fitted import WITHOUT_WARP, Fitted, not_positive
-from jgprior.estimators.results.terms import doubts
-from jgprior.grouped.series_update import update
+from jgprior.estimators.records import About, PriorKind
+from jgprior.estimators.results.cautions import WITHOUT_WARP, not_positive
+from jgprior.estimators.results.fitted import Fitted
+from jgprior.estimators.results.prior import CarriedPrior
+from jgprior.estimators.results.terms import input_variances
+from jgprior.grouped.posterior.independent import IndependentGroups
+from jgprior.grouped.predict.coefficients import gaussians_of_the_group, site_of_the_group
 from jgprior.inference import predictive
-from jgprior.inference.linear import LinearRows
+from jgprior.models.table import Table
+from jgprior.priors.population_gaussians import gaussians_of
 
 _FEW_ROWS = 10
+_PRIOR_WORDS = {
+    "default": "the default prior, which shrinks the coefficients as far as the rows suggest",
+    "wide": "a wide normal prior",
+}
 _LONG_BEYOND = 100
 """Times the longest row."""
 
@@ -43,7 +52,7 @@ _LONG_BEYOND = 100
 class TableFit(NamedTuple):
     fitted: Fitted
     data: Dataset
-    rows: LinearRows
+    rows: Table
     folds: Callable[[], np.ndarray]
     """Each row's weight in each fold."""
     without_fold: Callable[[int], Fitted] | None
@@ -54,11 +63,11 @@ class TableFit(NamedTuple):
     notes: tuple[str, ...] = ()
 
 
-def _endless(fitted: Fitted, rows: LinearRows) -> list[str]:
+def _endless(fitted: Fitted, rows: Table) -> list[str]:
     """For censored times: a posterior whose tail, which no row speaks to, rules the mean."""
     events, longest = rows.weights @ rows.column, rows.y.max(initial=0)
-    typical = LinearRows.of(fitted.encoding.average[None], np.ones(1), np.ones(1))
-    if not len(rows.y) or fitted.predictive(typical).ask(predictive.mean_and_sd)[0, 0] < _LONG_BEYOND * longest:
+    typical = Table.of(fitted.encoding.average[None])
+    if not rows.num_rows or fitted.ask_encoded(typical, predictive.mean_and_sd)[0, 0] < _LONG_BEYOND * longest:
         return []
     return [
         f"With {f'only {events:g} event(s)' if events else 'no event'} seen, the rows say little of times past "
@@ -67,18 +76,19 @@ def _endless(fitted: Fitted, rows: LinearRows) -> list[str]:
     ]
 
 
-def _unidentified(found: Fitted) -> list[str]:
+def _unidentified(fitted: Fitted) -> list[str]:
     """Under a wide prior: coefficients that the rows leave nearly as uncertain as they were."""
-    terms = found.terms
-    ratios = np.linalg.norm(terms.directions @ found.coefficients().spreads, axis=1) / np.linalg.norm(
+    terms = fitted.terms
+    ratios = np.linalg.norm(terms.directions @ fitted.coefficients.covariance_root, axis=1) / np.linalg.norm(
         terms.directions, axis=1
     )
     loose = [name for name, ratio in zip(terms.names, ratios, strict=True) if ratio > defaults.WIDE_SCALE / 15]
+    if not loose:
+        return []
     return [
         f"The rows do not pin down {', '.join(map(repr, loose[:5]))}: the classes are separable, a level has no "
-        "events, or "
-        "columns repeat each other. Use the default prior, or drop a column."
-    ] * bool(loose)
+        "events, or columns repeat each other. Use the default prior, or drop a column."
+    ]
 
 
 def prepared(
@@ -90,68 +100,82 @@ def prepared(
         name = likelihood_name(likelihood, data.role, data.target.dtype.kind != "f")
         data = with_ordered_classes(data, name, levels)
         data = data.with_weight()
-        blank = Fitted(fit_encoding(data, name), name)
-        likelihood_of(name, blank.encoding)
+        unfitted = Fitted(fit_encoding(data, name), name)
+        likelihood_of(name, unfitted.encoding)
     else:
         prior = prior.for_table(data)
-        blank = prior.template
-        if likelihood not in ("auto", blank.likelihood.name) or data.role != blank.encoding.role:
-            column = f" with a column for the {blank.encoding.role}" if blank.encoding.role else ""
+        unfitted = prior.template
+        if likelihood not in ("auto", unfitted.likelihood.name) or data.role != unfitted.encoding.role:
+            column = f" with a column for the {unfitted.encoding.role}" if unfitted.encoding.role else ""
             raise InputError(
-                f"The prior was learned for the likelihood {blank.likelihood.name}{column}. Ask for the same, or "
+                f"The prior was learned for the likelihood {unfitted.likelihood.name}{column}. Ask for the same, or "
                 "leave it to the prior."
             )
-    check_rows(data, blank.likelihood)
-    return data, blank, prior
+    check_rows(data, unfitted.likelihood)
+    return data, unfitted, prior
 
 
 def described(
-    found: Fitted, data: Dataset, prior: str, method: str, *, with_doubts: bool = True, known: Encoding | None = None
+    fitted: Fitted,
+    data: Dataset,
+    prior: str,
+    method: str,
+    *,
+    with_variances: bool = True,
+    known: Encoding | None = None,
 ) -> Fitted:
     """With an account of the fit, and the warnings that any table may deserve. `known` is a carried prior's."""
-    about = found.about.but(rows=len(data), weight=data.total_weight, prior=prior, method=method, notes=data.notes)
-    if with_doubts and found.members and found.curve is None:
-        about = about.but(doubts=doubts(found.encoding, found.likelihood, found.coefficients()))
+    about = fitted.about.but(rows=len(data), weight=data.total_weight, prior=prior, method=method, notes=data.notes)
+    if with_variances and not fitted.has_only_thetas and fitted.curve is None:
+        about = about.but(input_variances=input_variances(fitted.encoding, fitted.likelihood, fitted.coefficients))
     is_numeric = data.target.dtype.kind == "f"
-    odd = list(oddities.in_training(data, found.encoding, is_numeric, known)) if len(data) else []
+    odd = list(oddities.in_training(data, fitted.encoding, is_numeric, known)) if len(data) else []
     about = about.but(private=(*(about.private or ()), *oddities.in_groups(data)))
-    return found.with_results(about=about, warnings=(*found.warnings, *odd))
+    return fitted.but(about=about, warnings=(*fitted.warnings, *odd))
 
 
 def check_against_prior(
-    data: Dataset, rows: LinearRows, prior: CarriedPrior, adapted: CarriedPrior, found: Any = None
+    data: Dataset, rows: Table, prior: CarriedPrior, adapted: CarriedPrior, known: IndependentGroups | None = None
 ) -> list[str]:
-    """Warnings of a shift in the inputs and of a conflict in the coefficients. `found` is the update, if at hand."""
+    """Warnings of a shift in the inputs and of a conflict in the coefficients. `known` is the posterior, if at hand."""
     if prior.encoding is None or not len(data):
         return []
     warnings = [*oddities.shifts(data, prior.encoding), *on_lost_warp(data, prior, adapted)]
-    likelihood = adapted.template.likelihood
     for column in (adapted.encoding or prior.encoding).columns[len(prior.encoding.columns) :]:
         new = "was constant" if column.levels is None else f"never had {', '.join(map(repr, column.levels[:5]))}"
         warnings.append(
             f"In the prior's data, {column.name!r} {new}, so the prior is vague about that and these rows decide it."
         )
-    members, has_vague = adapted.without_vague_component().members, bool(prior.record.vague)
-    if members and prior.curve is None:
-        found = (
-            update(likelihood, members, rows, check=False) if found is None or has_vague or prior.tilt_weight else found
-        )
-        warnings += conflicts(members[found.best].gaussians, found.site, prior.encoding, likelihood, has_vague)
-    return warnings
+    learned, before = adapted.without_vague_component(), adapted.without_rows() if adapted.submodels else None
+    if before is None:
+        return warnings
+    if before.curve is not None:
+        assert known is not None
+        return warnings + curve_conflicts(before.coefficients, gaussians_of_the_group(known), before.terms)
+    if known is None or prior.record.vague or known.tilt or not known.history.num_rows:
+        known = as_one_group(before, dataclasses.replace(learned, tilt_weight=0.0), rows, 1.0, check=False)
+    submodel, site = site_of_the_group(known)
+    return warnings + conflicts(
+        gaussians_of(submodel), site, prior.encoding, before.likelihood, bool(prior.record.vague)
+    )
 
 
-def on_gaps_taken_as_average(data: Dataset, blank: Fitted) -> list[str]:
+def on_gaps_taken_as_average(data: Dataset, unfitted: Fitted) -> list[str]:
     """For a carried prior under a method or a model that cannot allow for them."""
-    missing = {name: rows for name, rows in incomplete.gaps(data, blank).items() if name not in blank.encoding.imputed}
+    missing = {
+        name: rows for name, rows in incomplete.gaps(data, unfitted).items() if name not in unfitted.encoding.imputed
+    }
+    if not missing:
+        return []
     return [
         f"{incomplete.described(missing)} This fit takes them to be exactly the average, which misleads it. Drop those "
         "rows, or use a linear or flexible prior with the default method."
-    ] * bool(missing)
+    ]
 
 
-def _counted(data: Dataset, blank: Fitted) -> tuple[Dataset, tuple[float, ...] | None]:
+def _counted(data: Dataset, unfitted: Fitted) -> tuple[Dataset, tuple[float, ...] | None]:
     """And the group's first time, if its time counts from that."""
-    counted, name = blank.counted(data), blank.encoding.relative
+    counted, name = unfitted.counted(data), unfitted.encoding.relative
     weighty = data.with_weight()
     if name is None or not len(weighty):
         return counted, None
@@ -162,26 +186,26 @@ def _counted(data: Dataset, blank: Fitted) -> tuple[Dataset, tuple[float, ...] |
 def on_lost_warp(data: Dataset, prior: CarriedPrior, adapted: CarriedPrior) -> list[str]:
     if not prior.is_warped or adapted.is_warped:
         return []
-    return [f"{not_positive(data)} So only the part of the prior that has no warp is used. {WITHOUT_WARP}"]
+    return [f"{not_positive(data)} So only the prior's submodels that have no warp are used. {WITHOUT_WARP}"]
 
 
 def _without_estimates(task: Task) -> list[str]:
-    blank, data, rows = task.blank, task.data, task.rows
-    return [*estimability.on_aliases(blank, rows), *estimability.on_separation(blank, data, rows)]
+    unfitted, data, rows = task.unfitted, task.data, task.rows
+    return [*estimability.on_aliases(unfitted, rows), *estimability.on_separation(unfitted, data, rows)]
 
 
 def _warnings(task: Task, solved: Solved, original: CarriedPrior | None) -> list[str]:
     fitted, carried, total = solved.fitted, task.carried, task.rows.weights.sum()
     warnings = list(fitted.warnings)
     if original and carried:
-        warnings += check_against_prior(task.data, task.counted(task.rows), original, carried, solved.update)
-    if carried and not carried.members:
-        warnings += on_gaps_taken_as_average(task.data, task.blank)
+        warnings += check_against_prior(task.data, task.counted(task.rows), original, carried, solved.whole)
+    if carried and not carried.submodels:
+        warnings += on_gaps_taken_as_average(task.data, task.unfitted)
     if fitted.likelihood.is_censored and fitted.is_linear:
         warnings += _endless(fitted, task.rows)
     if original and original.converged is False:
         warnings.append("This prior did not converge when it was learned. Learn it again, and heed its warnings.")
-    if task.is_wide and fitted.members:
+    if task.is_wide and fitted.gaussians:
         warnings += _without_estimates(task) or _unidentified(fitted)
     if total < _FEW_ROWS and not carried:
         warnings.append(
@@ -198,7 +222,8 @@ def _on_far_values(task: Task, fitted: Fitted, original: CarriedPrior | None) ->
 
 def _notes(task: Task, fitted: Fitted, original: CarriedPrior | None) -> Iterator[str]:
     by_name = fitted.encoding.by_name
-    if unexpected := {name: rows for name, rows in task.missing.items() if not by_name[name].missing_share}:
+    unexpected = {name: rows for name, rows in task.missing.items() if not by_name[name].missing_share}
+    if unexpected:
         yield f"{incomplete.described(unexpected)} Those rows count for less."
     if not (task.carried or task.is_wide):  # the default prior gives them an estimate of its own
         yield from _without_estimates(task)
@@ -219,16 +244,16 @@ def fit_table(
 ) -> TableFit:
     """`prior` is None for the default, `wide`, or a carried one, whose λ holds unless `lam` is given."""
     original = prior.with_vague_component(vague) if isinstance(prior, CarriedPrior) else None
-    data, blank, carried = prepared(data, likelihood, original, levels)
-    data, origins = _counted(data, blank)
-    rows = linear_rows(data, blank.encoding, np.float64 if blank.curve or blank.about.time else None)
-    strata = rows.y.astype(int) if blank.likelihood.has_classes else rows.y
+    data, unfitted, carried = prepared(data, likelihood, original, levels)
+    data, origins = _counted(data, unfitted)
+    rows = linear_rows(data, unfitted.encoding, np.float64 if unfitted.curve or unfitted.about.time else None)
+    strata = rows.y.astype(int) if unfitted.likelihood.has_classes else rows.y
     folds = functools.cache(lambda: fold_weights(data, strata, _defaults.NUM_FOLDS, seed))
     if lam is None:
         lam = carried.lam if carried else 1.0
     check_range("lam", lam)
     with in_float64():
-        task = Task(blank, data, rows, folds, carried, prior == "wide", lam, method, seed).with_gaps_allowed_for()
+        task = Task(unfitted, data, rows, folds, carried, prior == "wide", lam, method, seed).with_gaps_allowed_for()
         solved = solve(task)
         warnings = _warnings(task, solved, original)
 
@@ -238,13 +263,13 @@ def fit_table(
         tilt_weight=task.tilt,
         prior_kind=kind,
         levels=tuple(levels) or None,
-        curve=solved.fitted.about.curve,
-        time=blank.about.time,
+        curve=carried.record.curve if carried else None,
+        time=unfitted.about.time,
         origins=origins,
         private=_on_far_values(task, solved.fitted, original),
     )
-    fitted = solved.fitted.with_results(about=about, warnings=tuple(warnings))
-    words = original.description if original else PRIOR_WORDS[kind]
+    fitted = solved.fitted.but(about=about, warnings=tuple(warnings))
+    words = original.description if original else _PRIOR_WORDS[kind]
     fitted = described(fitted, data, words, solved.method, known=original.encoding if original else None)
     metrics = {} if solved.chosen_strength is None else {"chosen_strength": solved.chosen_strength}
     notes = tuple(_notes(task, fitted, original))

@@ -12,19 +12,20 @@ from jgprior import _defaults, priors
 from jgprior._core.trees import count_parameters, count_samples, flatten, named_parameters, ravel, take_sample
 from jgprior._core.types import Key, Scalar, Theta, Thetas
 from jgprior.data.dataset import Dataset
-from jgprior.errors import FitError, InputError
+from jgprior.errors import FitError
 from jgprior.estimators.fits import defaults
-from jgprior.estimators.results.carried import CarriedPrior
 from jgprior.estimators.results.fitted import Fitted
+from jgprior.estimators.results.prior import CarriedPrior
 from jgprior.inference import MAP, NUTS, VI, Laplace, Posterior
 from jgprior.inference.curvature import Spectrum, quadratic_model
 from jgprior.inference.energy import Energy
 from jgprior.inference.geometry import MAX_DENSE
 from jgprior.inference.laplace import MAX_FULL_COVARIANCE
-from jgprior.inference.linear import Design, LinearRows, linear_like, site_at
+from jgprior.inference.linear import Design, site_at
 from jgprior.inference.map import suited
 from jgprior.inference.selection import score_candidates
-from jgprior.priors.features import FlexiblePrior, Member
+from jgprior.models.layout import linear_like
+from jgprior.models.table import Table
 from jgprior.priors.gaussians import Gaussians
 from jgprior.priors.tilted import has_kinks, spared_entries
 
@@ -55,22 +56,22 @@ def _root_at(posterior: Posterior, theta: Theta) -> Any:
     return Spectrum.of(quadratic_model(lambda z: Energy(posterior, theta)(z), flatten(theta))[2]).inverse_root()
 
 
-def with_thetas(blank: Fitted, thetas: Thetas, rows: LinearRows, at_mode: Posterior | None = None) -> Fitted:
-    """Modes get Laplace's spread for their coefficients, if the posterior that they are modes of is given."""
-    found = dataclasses.replace(blank, thetas=jax.device_get(named_parameters(thetas)))
-    if not (found.is_linear and found.model.intercept) or count_parameters(take_sample(thetas, 0)) > MAX_DENSE:
-        return found
-    centre = found.coefficients().mean
+def with_thetas(unfitted: Fitted, thetas: Thetas, rows: Table, at_mode: Posterior | None = None) -> Fitted:
+    """Modes get Laplace's covariance for their coefficients, if the posterior that they are modes of is given."""
+    fitted = dataclasses.replace(unfitted, thetas=jax.device_get(named_parameters(thetas)))
+    if not (fitted.is_linear and fitted.model.intercept) or count_parameters(take_sample(thetas, 0)) > MAX_DENSE:
+        return fitted
+    centre = fitted.coefficients.mean
     if at_mode is not None and not has_kinks(at_mode.prior):
         root = np.asarray(_root_at(at_mode, take_sample(thetas, count_samples(thetas) // 2)), float)
-        like = linear_like(found.likelihood, rows.x.shape[1])
-        found = dataclasses.replace(found, members=(Member(Gaussians(np.zeros(1), centre[None], root[None], like)),))
-    return dataclasses.replace(found, site=site_at(Design.of(found.likelihood, rows), centre))
+        like = linear_like(fitted.likelihood, rows.x.shape[1])
+        fitted = dataclasses.replace(fitted, gaussians=Gaussians(np.zeros(1), centre[None], root[None], like))
+    return dataclasses.replace(fitted, site=site_at(Design.of(fitted.likelihood, rows), centre))
 
 
-def _own_prior(model: Any, rows: LinearRows, is_wide: bool) -> tuple[priors.Normal, Any]:
+def _default_prior(model: Any, rows: Table, is_wide: bool) -> tuple[priors.Normal, Any]:
     """The normal base, and the prior on it."""
-    start, own = model.init(), model.likelihood.parameters()
+    start, dispersion = model.init(), model.likelihood.parameters()
     start["bias"] += np.average(model.likelihood.link(rows.y, rows.column), weights=rows.weights)
     scale = (
         defaults.WIDE_SCALE
@@ -79,8 +80,8 @@ def _own_prior(model: Any, rows: LinearRows, is_wide: bool) -> tuple[priors.Norm
         if model.likelihood.has_classes
         else defaults.INTERCEPT_SCALE
     )
-    base = priors.Normal(start, {name: model.likelihood.prior_scale if name in own else scale for name in start})
-    return base, base if is_wide else shared_scale(base, start, 1.0, ("bias", *own))
+    base = priors.Normal(start, {name: model.likelihood.prior_scale if name in dispersion else scale for name in start})
+    return base, base if is_wide else shared_scale(base, start, 1.0, ("bias", *dispersion))
 
 
 def key_for_rows(key: Key, data: Dataset) -> Key:
@@ -89,20 +90,15 @@ def key_for_rows(key: Key, data: Dataset) -> Key:
 
 
 def fit_by_method(
-    blank: Fitted, rows: LinearRows, prior: Any, method: Any, lam: float, folds: Any, key: Key
+    unfitted: Fitted, rows: Table, prior: Any, method: Any, lam: float, folds: Any, key: Key
 ) -> tuple[Fitted, str]:
     """`folds` is given for a classifier under the default prior, whose strength they choose."""
-    model, (init_key, key, draw_key) = blank.model, jax.random.split(key, 3)
-    x = np.column_stack([rows.x, rows.column]) if blank.likelihood.has_column else rows.x
+    model, (init_key, key, draw_key) = unfitted.model, jax.random.split(key, 3)
+    x = np.column_stack([rows.x, rows.column]) if unfitted.likelihood.has_column else rows.x
     batch, init, warnings = (x, rows.y), model.init(init_key), []
     make = lambda prior, weights=rows.weights: Posterior(model.loss, prior, batch, lam, weights=weights)
     if isinstance(prior, CarriedPrior):
-        if isinstance(prior.base, FlexiblePrior):
-            raise InputError(
-                "A flexible prior, or one over time, has a solver of its own. Leave the method out, or learn a "
-                "linear prior."
-            )
-        chosen, init = prior.base, getattr(prior.base, "loc", init)
+        chosen, init = prior.density, getattr(prior.density, "loc", init)
         if prior.tilt_weight:
             from jgprior.regularizers import JensenGap
 
@@ -110,22 +106,24 @@ def fit_by_method(
                 chosen, JensenGap(model.loss, batch, lam, weights=rows.weights), prior.tilt_weight * rows.weights.sum()
             )
     else:
-        base, chosen = _own_prior(model, rows, prior == "wide")
+        base, chosen = _default_prior(model, rows, prior == "wide")
         init = base.loc
         if folds is not None:
-            places, strengths = folds().argmax(1), defaults.strengths(rows.weights.sum(), x.shape[1] + 1)[::-1]
-            candidate = lambda fold, _, strength: make(ridge(base, strength, ["bias"]), rows.weights * (places != fold))
-            search = jnp.asarray(places), _defaults.NUM_FOLDS, jnp.ones(1), jnp.asarray(strengths, float)
+            fold_of_row, strengths = folds().argmax(1), defaults.strengths(rows.weights.sum(), x.shape[1] + 1)[::-1]
+            candidate = lambda fold, _, strength: make(
+                ridge(base, strength, ["bias"]), rows.weights * (fold_of_row != fold)
+            )
+            search = jnp.asarray(fold_of_row), _defaults.NUM_FOLDS, jnp.ones(1), jnp.asarray(strengths, float)
             validation = score_candidates(candidate, init, *search, MAP(), method is None)
             chosen, warnings = ridge(base, validation.strength, ["bias"]), validation.problems()
             if method is None:
-                found = with_thetas(blank, validation.average(init), rows)
+                fitted = with_thetas(unfitted, validation.average(init), rows)
                 return dataclasses.replace(
-                    found, warnings=tuple(warnings)
+                    fitted, warnings=tuple(warnings)
                 ), "L2 fits, averaged by their cross-validated likelihood"
     if method is None:
         sampler = defaults.as_settings(False, x.size)["inference"]
-        if not blank.is_linear:
+        if not unfitted.is_linear:
             method = VI()
         elif sampler == "laplace":
             method = Laplace(diagonal=count_parameters(init) > MAX_FULL_COVARIANCE)
@@ -136,5 +134,5 @@ def fit_by_method(
     if failure := fit.failure():
         raise FitError(failure)
     thetas = thinned(fit.draws(draw_key, _defaults.NUM_AVERAGED), _defaults.NUM_AVERAGED)
-    found = with_thetas(blank, thetas, rows, posterior if count_samples(thetas) == 1 else None)
-    return dataclasses.replace(found, warnings=(*warnings, *fit.problems())), type(method).__name__
+    fitted = with_thetas(unfitted, thetas, rows, posterior if count_samples(thetas) == 1 else None)
+    return dataclasses.replace(fitted, warnings=(*warnings, *fit.problems())), type(method).__name__

@@ -14,8 +14,9 @@ from jgprior.data.cells import tidy
 from jgprior.data.dataset import Dataset
 from jgprior.data.encoding import Encoding
 from jgprior.errors import InputError, suggest
-from jgprior.grouped.curve_history import Inputs, starts_as_seen, steps
+from jgprior.grouped.posterior.curve_history import starts_as_seen, steps
 from jgprior.models.curves import Curve
+from jgprior.models.table import Table
 
 MAX_PARAMETERS = 12
 _PROBED_ROWS = 7
@@ -43,7 +44,7 @@ def _as_list(given: Any) -> list[str]:
 
 
 @dataclasses.dataclass(frozen=True)
-class CurveRequest:
+class CurveSpec:
     function: Callable[..., Any]
     start: Mapping[str, float]
     covariates: Mapping[str, Sequence[str]]
@@ -51,7 +52,7 @@ class CurveRequest:
     """An import path of the function, if it has one."""
 
     @classmethod
-    def of(cls, function: Any, start: Any, covariates: Any, source: str | None = None) -> "CurveRequest | None":
+    def of(cls, function: Any, start: Any, covariates: Any, source: str | None = None) -> "CurveSpec | None":
         if function is None:
             if start or covariates:
                 raise InputError("`start` and `covariates` are for a curve's parameters. Give the `curve` too.")
@@ -182,7 +183,7 @@ def check_whole(data: Dataset) -> None:
         )
 
 
-def check_order(curve: Curve, rows: Inputs, place: Callable[[int], str]) -> None:
+def check_order(curve: Curve, rows: Table, place: Callable[[int], str]) -> None:
     """`place` names a row."""
     if curve.clock is not None and (goes_back := steps(rows.x[:, curve.clock], rows.groups) < 0).any():
         name = next(name for name, first, _ in curve.columns if first == curve.clock)
@@ -193,7 +194,7 @@ def check_order(curve: Curve, rows: Inputs, place: Callable[[int], str]) -> None
         )
 
 
-def check_history(curve: Curve, seen: Inputs, asked: Inputs, place: Callable[[int], str]) -> None:
+def check_history(curve: Curve, seen: Table, asked: Table, place: Callable[[int], str]) -> None:
     """That rows to predict have their places among those that were seen."""
     check_order(curve, asked, place)
     if curve.clock is None and len(seen.x) and not (is_placed := starts_as_seen(seen, asked)).all():
@@ -203,15 +204,13 @@ def check_history(curve: Curve, seen: Inputs, asked: Inputs, place: Callable[[in
         )
 
 
-def check_covariates(
-    curve: Curve, encoding: Encoding, x: np.ndarray, groups: np.ndarray, label: Callable[[int], str]
-) -> None:
+def check_covariates(curve: Curve, encoding: Encoding, rows: Table, label: Callable[[int], str]) -> None:
     """`label` names the group of a row."""
-    leaders = np.zeros(groups.max(initial=0) + 1, int)
-    leaders[groups] = np.arange(len(groups))
+    _, first_rows, groups = np.unique(rows.groups, return_index=True, return_inverse=True)
     owners = [column.name for column in encoding.columns for _ in column.feature_names]
     for _, feature in curve.links:
-        if (differs := x[:, feature] != x[leaders[groups], feature]).any():
+        differs = rows.x[:, feature] != rows.x[first_rows[groups], feature]
+        if differs.any():
             raise InputError(
                 f"The covariate {owners[feature]!r} varies within {label(differs.argmax())}, but a covariate "
                 "describes a whole group. Use one value for each group, or let the curve read the column itself."

@@ -16,9 +16,9 @@ import pandas as pd
 
 from jgprior.data.dataset import Dataset
 from jgprior.data.encoding import Encoding
-from jgprior.grouped.model import has_noise
-from jgprior.inference.linear import LinearRows
+from jgprior.models.layout import has_noise
 from jgprior.models.likelihoods import Likelihood
+from jgprior.models.table import Table
 
 _MOSTLY = 0.8
 """Of a group's rows at repeated times. If fewer are equal, they are replicates that tie by rounding."""
@@ -38,26 +38,26 @@ class Readings(NamedTuple):
     """For each row, a number that only its copies share."""
 
     @classmethod
-    def of(cls, rows: LinearRows, time: int, groups: np.ndarray) -> "Readings":
-        """`time` is the place of its feature."""
+    def of(cls, rows: Table, time: int, groups: np.ndarray) -> "Readings":
+        """`time` is the index of its feature."""
         keys = pd.DataFrame({"group": groups, "time": rows.x[:, time], "y": rows.y})
         repeats = np.bincount(groups, keys[["group", "time"]].duplicated())
         copies = np.bincount(groups, keys.duplicated())
         keys["row"] = np.where((copies > _MOSTLY * repeats)[groups], 0, np.arange(len(groups)))
         return cls(keys.groupby(list(keys), sort=False).ngroup().to_numpy())
 
-    def without_copies(self, rows: LinearRows) -> tuple[LinearRows, float]:
+    def without_copies(self, rows: Table) -> tuple[Table, float]:
         """With each reading's weight that of one of its copies; and the typical one."""
         sizes = np.bincount(self.codes)
         weights = rows.weights / sizes[self.codes]
         return rows._replace(weights=weights), float(weights.sum() / len(sizes))
 
-    def counted_once(self, likelihood: Likelihood, rows: LinearRows, typical_weight: float) -> LinearRows:
+    def counted_once(self, likelihood: Likelihood, rows: Table, typical_weight: float) -> Table:
         totals = np.bincount(self.codes, rows.weights)[self.codes]
         totals = np.where(totals > 0, totals, typical_weight)
         shares, precisions = rows.weights / totals, totals / typical_weight
         if likelihood.is_normal:
-            return rows._replace(weights=shares, log_noise=rows.log_noise - np.log(precisions) / 2)
+            return rows._replace(weights=shares).plus("log_noise", -np.log(precisions) / 2)
         return rows._replace(weights=shares * np.minimum(precisions, 1))
 
     def on_copies(self, data: Dataset) -> list[str]:

@@ -12,9 +12,9 @@ from jgprior import _catalog as catalog
 from jgprior.data.dataset import Dataset
 from jgprior.data.encoding import Encoding
 from jgprior.errors import InputError
-from jgprior.inference.linear import LinearRows
 from jgprior.models import Linear, Model, likelihoods
 from jgprior.models.likelihoods import Likelihood
+from jgprior.models.table import Table
 
 ROLES = ("exposure", "trials", "event", "stderr")
 MAX_CELLS_IN_FLOAT64 = 5_000_000
@@ -93,10 +93,10 @@ def fit_encoding(data: Dataset, name: str, inputs: pd.DataFrame | None = None, *
     return encoding.with_imputation(data, inputs)
 
 
-def linear_rows(data: Dataset, encoding: Encoding, dtype: Any = np.float64) -> LinearRows:
+def linear_rows(data: Dataset, encoding: Encoding, dtype: Any = np.float64) -> Table:
     """With no `dtype`, a large table's inputs are kept in float32."""
     dtype = dtype or (np.float32 if len(data) * encoding.num_features > MAX_CELLS_IN_FLOAT64 else np.float64)
-    return LinearRows.of(
+    return Table.of(
         encoding.inputs(data.features, dtype), encoding.labels(data.target), encoding.extras(data), data.weights
     )
 

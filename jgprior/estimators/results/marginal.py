@@ -11,10 +11,12 @@ from jgprior._core.checks import check_range
 from jgprior._core.precision import in_float64
 from jgprior.errors import InputError
 from jgprior.estimators.inputs.frames import announce, new_data
+from jgprior.estimators.results.cautions import cautions
 from jgprior.estimators.results.fitted import Fitted
-from jgprior.inference.linear import LinearRows, coefficient_places
-from jgprior.inference.updating import seen_by
-from jgprior.models.likelihoods.base import special
+from jgprior.models.layout import coefficient_indices
+from jgprior.models.table import Table, or_zero
+from jgprior.priors.gaussians import mixture_quantiles
+from jgprior.priors.population_gaussians import gaussians_of
 
 FAMILIES = "binomial", "poisson", "normal"
 
@@ -37,14 +39,7 @@ class Marginal(NamedTuple):
         return peak + np.log(np.exp(np.maximum(terms - peak, -50)).sum(0))
 
     def quantiles(self, levels: np.ndarray) -> np.ndarray:
-        low, high = (
-            np.full(levels.shape, end) for end in (min(self.means - 9 * self.sds), max(self.means + 9 * self.sds))
-        )
-        for _ in range(60):
-            middle = (low + high) / 2
-            is_above = special().ndtr((middle[..., None] - self.means) / self.sds) @ np.exp(self.log_weights) > levels
-            low, high = np.where(is_above, low, middle), np.where(is_above, middle, high)
-        return middle
+        return mixture_quantiles(np.exp(self.log_weights), self.means, self.sds, levels)
 
 
 def _family(fitted: Fitted) -> str:
@@ -53,7 +48,7 @@ def _family(fitted: Fitted) -> str:
         return "binomial"
     if name not in FAMILIES:
         raise InputError(f"This is for binomial, Poisson and normal outcomes, but the prior's likelihood is {name}.")
-    if not fitted.members or fitted.curve or fitted.about.time or fitted.is_warped:
+    if not fitted.submodels or fitted.curve or fitted.about.time or fitted.is_warped:
         raise InputError(
             "This needs a linear or flexible prior from estimators.learn_prior, with no curve, time or warp. Learn one "
             "on the outcome alone."
@@ -63,12 +58,14 @@ def _family(fitted: Fitted) -> str:
 
 def _row_at(fitted: Fitted, at: Mapping[str, Any] | None) -> np.ndarray:
     encoding, given = fitted.encoding, dict(at or {})
-    if absent := [name for name in encoding.by_name if name not in given]:
+    absent = [name for name in encoding.by_name if name not in given]
+    if absent:
         raise InputError(
             f"The prior depends on {', '.join(map(repr, absent[:10]))}. Give the new group's values, as in "
             f"at={{{absent[0]!r}: ...}} (--at {absent[0]}=...)."
         )
-    if unknown := [name for name in given if name not in encoding.by_name]:
+    unknown = [name for name in given if name not in encoding.by_name]
+    if unknown:
         raise InputError(f"The prior has no column {unknown[0]!r}. Leave it out of `at`.")
     if any(np.ndim(value) or pd.isna(value) for value in given.values()):
         raise InputError(f"`at` needs one known value for each column, but got {given!r:.100}.")
@@ -77,7 +74,7 @@ def _row_at(fitted: Fitted, at: Mapping[str, Any] | None) -> np.ndarray:
     for name, column in encoding.by_name.items():
         if column.levels is not None and column.codes(data.arrays[name])[0] < 0:
             raise InputError(f"The prior's {name!r} is one of {list(column.levels)!r:.200}, not {given[name]!r}.")
-    announce(fitted.cautions(data)[1], [])
+    announce(cautions(fitted, data).warnings, [])
     return encoding.inputs(data.features)
 
 
@@ -85,17 +82,15 @@ def _row_at(fitted: Fitted, at: Mapping[str, Any] | None) -> np.ndarray:
 def marginal(before_any_rows: Fitted, at: Mapping[str, Any] | None) -> Marginal:
     """`at` has the values of the prior's covariates."""
     family, target = _family(before_any_rows), before_any_rows.encoding.target
-    row, parts = LinearRows.of(_row_at(before_any_rows, at), np.zeros(1), np.ones(1)), []
-    for member in before_any_rows.members:
-        seen, gaussians = seen_by(member, row), member.gaussians
-        design = np.r_[1, seen.x[0]]
-        places = coefficient_places(before_any_rows.likelihood, gaussians.means.shape[1]).ravel()
-        means = gaussians.means[:, places] @ design + np.ravel(seen.offset)
-        log_noise = gaussians.means[:, 1] + seen.log_noise if before_any_rows.likelihood.parameters() else 0 * means
-        parts.append(
-            [gaussians.log_weights, means, np.linalg.norm(design @ gaussians.roots[:, places], axis=1), log_noise]
-        )
-    log_weights, means, sds, log_noise = np.hstack(parts).astype(float)
+    row, columns, likelihood = Table.of(_row_at(before_any_rows, at)), [], before_any_rows.likelihood
+    for submodel in before_any_rows.submodels:
+        prepared, gaussians = submodel.predictor.prepare(row), gaussians_of(submodel)
+        indices = coefficient_indices(likelihood, gaussians.means.shape[1]).ravel()
+        means = gaussians.means[:, indices] @ prepared.x[0] + np.ravel(or_zero(prepared.offset))
+        sds = np.linalg.norm(prepared.x[0] @ gaussians.roots[:, indices], axis=1)
+        log_noise = gaussians.means[:, 1] + or_zero(prepared.log_noise) if likelihood.parameters() else 0 * means
+        columns.append([gaussians.log_weights, means, sds, log_noise])
+    log_weights, means, sds, log_noise = np.hstack(columns).astype(float)
     log_weights -= np.logaddexp.reduce(log_weights)
     noise = float(np.exp(np.exp(log_weights) @ log_noise) * target.scale)
     has_noise = bool(before_any_rows.likelihood.parameters())
@@ -110,7 +105,8 @@ def subject_sd(family: str, sigma: float | None, learned: float | None) -> float
         if sigma is not None:
             raise InputError(f"`sigma` is for a normal outcome, and this one is {family}. Leave it out.")
         return 1.0
-    if (chosen := learned if sigma is None else sigma) is None:
+    chosen = learned if sigma is None else sigma
+    if chosen is None:
         raise InputError("A normal outcome needs one subject's standard deviation. Give `sigma` (--sigma).")
     check_range("sigma", chosen, open_ends=True)
     return float(chosen)

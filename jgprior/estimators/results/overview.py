@@ -1,4 +1,4 @@
-"""A population as people read it: its effects, and the spread between its groups, in the columns' own units."""
+"""A population as people read it: its effects, and the variation between its groups, in the columns' own units."""
 
 import numpy as np
 import pandas as pd
@@ -7,10 +7,10 @@ from scipy.special import ndtr, ndtri
 from jgprior._core.checks import check_range
 from jgprior.estimators.records import Marginals, Overview
 from jgprior.estimators.results.fitted import Fitted
-from jgprior.grouped.cells import population_effects
-from jgprior.grouped.doubt import Doubt, gaussian_draws
-from jgprior.grouped.solution import Solution
-from jgprior.inference.linear import coefficient_places
+from jgprior.grouped.fitting.components import as_gaussians, components_of
+from jgprior.grouped.fitting.hyperposterior import Hyperposterior, gaussian_draws
+from jgprior.grouped.fitting.solution import Solution
+from jgprior.models.layout import coefficient_indices
 
 _SCORES = np.r_[-6, -4.5, -3.5, np.arange(-3, 3.1, 0.25), 3.5, 4.5, 6]
 """The normal scores at which quantiles are kept. Between them, a Gaussian's are a straight line."""
@@ -54,25 +54,25 @@ def _around_estimates(names: list[str], estimates: np.ndarray, draws: np.ndarray
     return _marginals(names, estimates, errors, errors * np.sinh(np.maximum(stretched, 0)))
 
 
-def overview_of(blank: Fitted, solution: Solution, doubt: Doubt) -> Overview:
+def overview_of(unfitted: Fitted, solution: Solution, draws: Hyperposterior) -> Overview:
     """By maximum likelihood an sd is its estimate, and otherwise its posterior median."""
-    coordinates, terms = solution.objective.coordinates, blank.terms
+    coordinates, terms = solution.objective.coordinates, unfitted.terms
     effects = _marginals(
-        terms.names, *terms.marginals(population_effects(solution, doubt, blank.likelihood), ndtr(_SCORES))
+        terms.names, *terms.marginals(as_gaussians(unfitted.likelihood, components_of(solution, draws)), ndtr(_SCORES))
     )
 
-    is_estimate, vectors = solution.objective.density is None, doubt.vectors
+    is_estimate, vectors = solution.objective.density is None, draws.vectors
     if is_estimate:
-        draws = solution.curvature.colour(gaussian_draws(solution, None, np.random.default_rng(0)))
-        vectors = solution.vector + np.vstack([0 * draws[:1], draws])
+        moves = solution.curvature.colour(gaussian_draws(solution, None, np.random.default_rng(0)))
+        vectors = solution.vector + np.vstack([0 * moves[:1], moves])
     linear, triangles = terms.linear(), coordinates.triangles(vectors)
-    directions = linear.directions[:, coefficient_places(coordinates.likelihood, linear.directions.shape[1]).ravel()]
+    directions = linear.directions[:, coefficient_indices(coordinates.likelihood, linear.directions.shape[1]).ravel()]
     spreads, covariances = [], []
     for factor in range(len(coordinates.sizes)):
-        is_own = coordinates.factor_of_effect == factor
-        loadings = directions @ coordinates.effect_basis[:, is_own]
+        is_of_factor = coordinates.factor_of_effect == factor
+        loadings = directions @ coordinates.effect_basis[:, is_of_factor]
         varies = np.linalg.norm(loadings, axis=1) > _NEGLIGIBLE * np.linalg.norm(directions, axis=1)
-        roots, names = loadings[varies] @ triangles[:, is_own], np.array(linear.names)[varies].tolist()
+        roots, names = loadings[varies] @ triangles[:, is_of_factor], np.array(linear.names)[varies].tolist()
         sds, averaged = np.linalg.norm(roots, axis=-1), roots[:1] if is_estimate else roots
         covariances.append(np.tensordot(averaged, averaged, ((0, 2), (0, 2))))
         if is_estimate:
@@ -87,11 +87,11 @@ def overview_of(blank: Fitted, solution: Solution, doubt: Doubt) -> Overview:
     )
 
 
-def overview_without_doubt(new_group: Fitted) -> Overview:
-    """Of a prior whose file does not tell the doubt about its mean from the spread between groups."""
-    prior, terms, linear = new_group.coefficients(), new_group.terms, new_group.terms.linear()
+def overview_of_new_group(new_group: Fitted) -> Overview:
+    """Of a prior whose file does not tell the uncertainty about its mean from the variation between groups."""
+    prior, terms, linear = new_group.coefficients, new_group.terms, new_group.terms.linear()
     unknown = lambda names, centres: _marginals(names, centres, np.nan * centres, np.nan * np.outer(_SCORES, centres))
-    roots = linear.directions @ prior.spreads
+    roots = linear.directions @ prior.covariance_root
     effects = unknown(terms.names, terms.values(prior.mean[None]).to_numpy()[0])
     spread = unknown(linear.names, np.linalg.norm(roots, axis=1))
     return Overview(effects=effects, spreads=(spread,), correlations=_correlations(roots @ roots.T))

@@ -10,10 +10,10 @@ from jgprior._core.precision import in_float64
 from jgprior.data.encoding import Encoding
 from jgprior.errors import InputError
 from jgprior.estimators.records import CurveRecord
-from jgprior.grouped import curved
-from jgprior.grouped.rows import Table
+from jgprior.grouped.evidence import nonlinear
 from jgprior.models.curves import Curve
 from jgprior.models.likelihoods import Likelihood
+from jgprior.models.table import Table
 
 _PROBED_ROWS, _PROBED_GROUPS, _PROBED_DRAWS = 16, 2, 3
 _PROBED_SD = 0.1
@@ -31,10 +31,10 @@ def _probed(curve: Curve, encoding: Encoding, likelihood: Likelihood) -> np.ndar
             x[:, span.start] = (column.low or 0) + shares.ravel() * ((column.high or 0) - (column.low or 0))
         else:
             x[np.arange(len(x)), span.start + np.arange(len(x)) % len(column.levels)] = 1
-    tiles = curved.as_tiles(Table.to_predict(x, np.arange(_PROBED_GROUPS).repeat(_PROBED_ROWS)))
+    tiles = nonlinear.as_tiles(Table.of(x, codes=np.arange(_PROBED_GROUPS).repeat(_PROBED_ROWS)))
     shape = _PROBED_GROUPS, _PROBED_DRAWS, len(curve.centre)
     coefficients = _PROBED_SD * np.sin(1.0 + np.arange(np.prod(shape)) ** 2).reshape(shape)
-    return curved.evaluated(likelihood, curve, coefficients, likelihood.parameters(), tiles)[0].ravel()
+    return nonlinear.evaluated(likelihood, curve, tiles, coefficients)[0].ravel()
 
 
 def record_of(curve: Curve, encoding: Encoding, likelihood: Likelihood, source: str | None) -> CurveRecord:
@@ -44,29 +44,38 @@ def record_of(curve: Curve, encoding: Encoding, likelihood: Likelihood, source: 
     return CurveRecord(names=curve.names, columns=curve.columns, links=curve.links, source=source, **plain)
 
 
-def _function_of(record: CurveRecord, place: object, like: Any, allow_code: bool) -> Any:
+def _function_of(record: CurveRecord, path: object, like: Any, allow_code: bool) -> Any:
     if callable(like):
         return like
     if allow_code and record.source:
         return catalog.resolve(record.source)
     trusted = f"If you trust {record.source}, add --allow-code (allow_code=True). Or give" if record.source else "Give"
     raise InputError(
-        f"{place} was learned with a curve of your own, which a file cannot hold. {trusted} the curve: load it with "
+        f"{path} was learned with a curve of your own, which a file cannot hold. {trusted} the curve: load it with "
         "like=curve, or add --curve FILE.py:FUNCTION."
     )
 
 
 def curve_of(
-    record: CurveRecord, encoding: Encoding, likelihood: Likelihood, place: object, like: Any, allow_code: bool
+    record: CurveRecord, encoding: Encoding, likelihood: Likelihood, path: object, like: Any, allow_code: bool
 ) -> Curve:
     """`like` is the function."""
-    columns, links = (tuple(map(tuple, each)) for each in (record.columns, record.links))
     target = np.array([encoding.target.mean, encoding.target.scale])
     centre, basis = np.array(record.centre, float), np.array(record.basis, float)
-    blank = Curve(None, record.names, columns, links, centre, basis, target, bool(record.reads_history), record.clock)
+    codeless = Curve(
+        None,
+        record.names,
+        record.columns,
+        record.links,
+        centre,
+        basis,
+        target,
+        bool(record.reads_history),
+        record.clock,
+    )
     if like is WITHOUT_CODE:
-        return blank
-    curve = dataclasses.replace(blank, function=_function_of(record, place, like, allow_code))
+        return codeless
+    curve = dataclasses.replace(codeless, function=_function_of(record, path, like, allow_code))
     try:
         values, wanted = _probed(curve, encoding, likelihood), np.array(record.values, float)
         is_same = np.allclose(values, wanted, rtol=1e-6, atol=1e-6, equal_nan=True)
@@ -74,7 +83,7 @@ def curve_of(
         is_same = False
     if not is_same:
         raise InputError(
-            f"This curve gives other values than the one that {place} was learned with, whose parameters are "
+            f"This curve gives other values than the one that {path} was learned with, whose parameters are "
             f"{', '.join(record.names)}. Give that curve, or learn again with this one."
         )
     return curve

@@ -10,13 +10,13 @@ import pandas as pd
 from jgprior._core.checks import check_range
 from jgprior.data.encoding import Column, Encoding
 from jgprior.estimators.inputs.curves import term_names
-from jgprior.grouped.series import Series
-from jgprior.inference.linear import LinearRows, coefficient_places, count_own, own_parameters
 from jgprior.models.curves import Curve
+from jgprior.models.layout import coefficient_indices, dispersion_by_name, has_normal_noise, layout_of
 from jgprior.models.likelihoods import Likelihood, Normal
 from jgprior.models.process import TERMS
-from jgprior.priors.features import Member
+from jgprior.models.table import Table, or_zero
 from jgprior.priors.gaussians import Gaussians
+from jgprior.priors.populations import Submodel
 
 
 def with_mass(table: pd.DataFrame, mass: float) -> pd.DataFrame:
@@ -26,11 +26,11 @@ def with_mass(table: pd.DataFrame, mass: float) -> pd.DataFrame:
 
 def encoded(encoding: Encoding, name: str, values: Any) -> np.ndarray:
     """The features that these values of one column give; those of other columns are zero."""
-    found = np.zeros((len(values), encoding.num_features))
+    features = np.zeros((len(values), encoding.num_features))
     for column, span in encoding.spans():
         if column.name == name:
-            column.fill(values, found[:, span])
-    return found
+            column.fill(values, features[:, span])
+    return features
 
 
 def _zero_of(column: Column) -> float:
@@ -42,7 +42,8 @@ def _units(encoding: Encoding) -> dict[str, str]:
     """Of the terms that involve dates or durations."""
     columns = [column for column in encoding.by_name.values() if column.format.days]
     starts = [f"{column.name} = {column.shown(_zero_of(column))}" for column in columns if column.is_date]
-    starts += ["the group's first row"] * any(column.is_relative for column in columns)
+    if any(column.is_relative for column in columns):
+        starts.append("the group's first row")
     return {column.name: "per day" for column in columns} | ({"intercept": f"at {', '.join(starts)}"} if starts else {})
 
 
@@ -100,30 +101,29 @@ class Terms(NamedTuple):
             zero, terms = _contrasts(encoding, column)
             intercept, rows = intercept + zero, rows | {name: np.r_[0, each] for name, each in terms.items()}
         names, design = ["intercept", *rows], np.array([np.r_[1, intercept], *rows.values()]) * encoding.target.scale
-        (outputs, own), classes = count_own(likelihood), encoding.classes or ()
-        places = coefficient_places(likelihood, size := outputs * design.shape[1] + own)
+        layout, classes = layout_of(likelihood), encoding.classes or ()
+        outputs, num_gaps, size = *layout, layout.size(encoding.num_features)
+        indices = coefficient_indices(likelihood, size)
         directions = np.zeros((max(outputs - 1, 1), len(design), size))
         if outputs > 1:  # only differences between classes are identified
-            names, directions[..., places[:, 0]] = (
-                [f"{each}: {name}" for each in classes[1:] for name in names],
-                -design,
-            )
+            names = [f"{each}: {name}" for each in classes[1:] for name in names]
+            directions[..., indices[:, 0]] = -design
         for index, block in enumerate(directions):
-            block[:, places[:, index + (outputs > 1)]] = design
+            block[:, indices[:, index + (outputs > 1)]] = design
         flat, constants = directions.reshape(-1, size), encoding.target.mean * (np.arange(len(names)) == 0)
         gaps = np.zeros(flat.shape)
         if likelihood.is_ordered:
             names = [f"{low}|{high}" for low, high in itertools.pairwise(classes)] + names[1:]
-            flat = np.vstack([np.tile(-flat[0], (own + 1, 1)), flat[1:]])
+            flat = np.vstack([np.tile(-flat[0], (num_gaps + 1, 1)), flat[1:]])
             gaps, constants = np.zeros(flat.shape), np.zeros(len(names))
-            gaps[: own + 1, 1 : own + 1] = np.tri(own + 1, own, -1)
+            gaps[: num_gaps + 1, 1 : num_gaps + 1] = np.tri(num_gaps + 1, num_gaps, -1)
         return cls(names, flat, constants, gaps, likelihood, _units(encoding))
 
     @classmethod
     def of_curve(cls, curve: Curve, encoding: Encoding, likelihood: Likelihood) -> "Terms":
         """Its parameters, and the slopes of their covariates. They are in no link's units, so they have no ratios."""
-        size = len(curve.centre) + count_own(likelihood)[1]
-        directions = curve.basis @ np.eye(size)[coefficient_places(likelihood, size).ravel()]
+        size = len(curve.centre) + layout_of(likelihood).dispersions
+        directions = curve.basis @ np.eye(size)[coefficient_indices(likelihood, size).ravel()]
         return cls(term_names(curve, encoding), directions, curve.centre, 0 * directions, Normal())
 
     def values(self, thetas: np.ndarray) -> pd.DataFrame:
@@ -150,26 +150,30 @@ class Terms(NamedTuple):
 
     @property
     def _num_cuts(self) -> int:
-        return count_own(self.likelihood)[1] + 1 if self.likelihood.is_ordered else 0
+        return layout_of(self.likelihood).dispersions + 1 if self.likelihood.is_ordered else 0
 
     def marginals(self, gaussians: Gaussians, levels: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The means, the sds, and the quantiles as [levels, terms], with cut-points linearised."""
         centre = gaussians.mean
         directions = self.directions + self.gaps * np.exp(np.where(self.gaps.any(0), centre, 0))
-        mean, sd = self.values(centre[None]).to_numpy()[0], np.linalg.norm(directions @ gaussians.spreads, axis=1)
+        mean, sd = (
+            self.values(centre[None]).to_numpy()[0],
+            np.linalg.norm(directions @ gaussians.covariance_root, axis=1),
+        )
         return mean, sd, gaussians.quantiles(directions, levels) + mean - directions @ centre
 
-    def summary(self, found: Gaussians, mass: float, draws: np.ndarray | None = None) -> pd.DataFrame:
+    def summary(self, posterior: Gaussians, mass: float, draws: np.ndarray | None = None) -> pd.DataFrame:
         """Intervals are central: those of `draws` if given, else of the Gaussians."""
         check_range("mass", mass, 0, 1, open_ends=True)
         levels = [(1 - mass) / 2, (1 + mass) / 2]
-        mean, sd, ends = self.marginals(found, levels)
+        mean, sd, ends = self.marginals(posterior, levels)
         lower, upper = ends if draws is None else np.quantile(self.values(draws), levels, axis=0)
         columns = {"mean": mean, "sd": sd, "lower": lower, "upper": upper}
         return with_mass(self.with_ratios(pd.DataFrame(columns, pd.Index(self.names, name="term"))), mass)
 
     def with_ratios(self, table: pd.DataFrame) -> pd.DataFrame:
-        if ratio := self.likelihood.ratio:
+        ratio = self.likelihood.ratio
+        if ratio:
             is_slope = np.array([name.rpartition(": ")[2] != "intercept" for name in table.index])
             is_slope[: self._num_cuts] = False
             with np.errstate(over="ignore"):
@@ -185,72 +189,75 @@ class Terms(NamedTuple):
 
 
 def readable_parameters(encoding: Encoding, likelihood: Likelihood, theta: np.ndarray) -> dict[str, float]:
-    """The likelihood's own, such as the noise, in the target's units."""
-    outputs, own = count_own(likelihood)
-    found = own_parameters(likelihood, theta[outputs : outputs + own])
-    found |= {"log_scale": found["log_scale"] + np.log(encoding.target.scale)} if "log_scale" in found else {}
-    return {name: float(value) for name, value in likelihood.readable(found).items()}
+    """The dispersion, such as the noise, in the target's units."""
+    dispersion = dispersion_by_name(likelihood, theta[layout_of(likelihood).dispersion_slice])
+    if "log_scale" in dispersion:
+        dispersion["log_scale"] = dispersion["log_scale"] + np.log(encoding.target.scale)
+    return {name: float(value) for name, value in likelihood.readable(dispersion).items()}
 
 
 def time_and_warp(
-    encoding: Encoding, likelihood: Likelihood, members: Sequence[Member], time: str | None
+    encoding: Encoding, likelihood: Likelihood, submodels: Sequence[Submodel], theta: np.ndarray, time: str | None
 ) -> dict[str, float]:
-    """Of the weightiest members that have them: a process's sds and lengths at the average row, and a warp's power."""
-    by_weight, parameters = sorted(members, key=lambda member: -np.exp(member.gaussians.log_weights).sum()), {}
-    for member in [each for each in by_weight if each.process][:1]:
-        assert member.process is not None and time is not None
-        average = LinearRows.of(encoding.average[None], np.ones(1), np.ones(1))
-        log_sds = member.process.log_amplitudes + Series.of(average, 0, member.warp, member.num_known).log_amplitudes[0]
-        log_sds += member.gaussians.mean[1] if likelihood.is_normal and likelihood.parameters() else 0
-        for term, log_sd, log_length in zip(TERMS, log_sds, member.process.log_lengths, strict=True):
+    """The weightiest submodel's process, at the average row and at the noise of `theta`; and a warp's power."""
+    parameters = {}
+    if time is not None and submodels:
+        submodel = max(submodels, key=lambda each: each.weight)
+        process, average = submodel.likeliest.process, submodel.prepare(Table.of(encoding.average[None]))
+        assert process is not None
+        log_sds = process.log_amplitudes + np.ravel(or_zero(average.log_amplitudes))
+        log_sds = log_sds + (theta[1] if has_normal_noise(likelihood) else 0)
+        for term, log_sd, log_length in zip(TERMS, log_sds, process.log_lengths, strict=True):
             parameters[f"{term} process sd"] = float(np.exp(log_sd) * encoding.target.scale)
-            parameters[f"{term} process length"] = float(np.exp(log_length) * encoding.by_name[time].scale)
-    powers = [float(each.box_cox.power) for each in by_weight if each.box_cox and each.box_cox.power != 1]
+            parameters[f"{term} process length"] = float(
+                np.exp(log_length) * (1 if encoding.is_raw else encoding.by_name[time].scale)
+            )
+    powers = [float(each.box_cox.power) for each in submodels if each.box_cox and each.box_cox.power != 1]
     return parameters | ({"warp power": float(np.mean(powers))} if powers else {})
 
 
-def _slopes(likelihood: Likelihood, found: Gaussians) -> np.ndarray:
+def _slopes(likelihood: Likelihood, posterior: Gaussians) -> np.ndarray:
     """A root of each feature's second moment, as [features, outputs, columns]. Classes count by their differences."""
-    places = coefficient_places(likelihood, found.means.shape[1])[1:]
-    roots = np.column_stack([found.mean, found.spreads])[places]
-    return (roots - roots.mean(1, keepdims=True) if places.shape[1] > 1 else roots) / places.shape[1] ** 0.5
+    indices = coefficient_indices(likelihood, posterior.means.shape[1])[1:]
+    roots = np.column_stack([posterior.mean, posterior.covariance_root])[indices]
+    return (roots - roots.mean(1, keepdims=True) if indices.shape[1] > 1 else roots) / indices.shape[1] ** 0.5
 
 
-def doubts(encoding: Encoding, likelihood: Likelihood, found: Gaussians) -> dict[str, float]:
+def input_variances(encoding: Encoding, likelihood: Likelihood, posterior: Gaussians) -> dict[str, float]:
     """For each column, the variance that not knowing its value adds to a row's output."""
-    slopes, variances = _slopes(likelihood, found), dict[str, float]()
+    slopes, variances = _slopes(likelihood, posterior), dict[str, float]()
     for column, span in encoding.spans():
-        own = slopes[span][: column.num_values]
+        of_column = slopes[span][: column.num_values]
         if column.levels is not None and any(column.shares):
             shares = np.array(column.shares)[:, None, None] / sum(column.shares)
-            own = (own - (shares * own).sum(0)) * shares**0.5
-        variances.setdefault(column.name, float(np.sum(own**2)))
+            of_column = (of_column - (shares * of_column).sum(0)) * shares**0.5
+        variances.setdefault(column.name, float(np.sum(of_column**2)))
     return variances
 
 
 def imputation_variances(
-    encoding: Encoding, likelihood: Likelihood, found: Gaussians, arrays: Mapping[str, Any]
+    encoding: Encoding, likelihood: Likelihood, posterior: Gaussians, arrays: Mapping[str, Any]
 ) -> np.ndarray:
     """What the errors of each row's fills from its other inputs add to the variance of its output."""
     assert encoding.imputation is not None
     if not likelihood.is_location:
         # Where rows only bound a slope, as separable ones do, its Gaussian is far too wide on the side they rule out.
-        found = Gaussians(np.zeros(1), found.mean[None], 0 * found.roots[:1], found.like)
-    slopes = _slopes(likelihood, found)
+        posterior = Gaussians(np.zeros(1), posterior.mean[None], 0 * posterior.roots[:1], posterior.like)
+    slopes = _slopes(likelihood, posterior)
     for column, span in encoding.spans():
         if column.levels is not None and any(column.shares):  # a shift of all its levels alike has no effect
-            own = slopes[span][: column.num_values]
-            own -= np.average(own, axis=0, weights=column.shares)
+            of_column = slopes[span][: column.num_values]
+            of_column -= np.average(of_column, axis=0, weights=column.shares)
     slopes = slopes[list(encoding.imputation.features)]
     return encoding.imputation.variances(encoding.missing(arrays), np.tensordot(slopes, slopes, ((1, 2), (1, 2))))
 
 
 def missing_variances(
-    encoding: Encoding, likelihood: Likelihood, found: Gaussians, arrays: Mapping[str, Any]
+    encoding: Encoding, likelihood: Likelihood, posterior: Gaussians, arrays: Mapping[str, Any]
 ) -> np.ndarray:
     """The same for all of a row's missing inputs, whether filled from the others or with their average."""
-    total = imputation_variances(encoding, likelihood, found, arrays) if encoding.has_noisy_fills else 0.0
-    for name, variance in doubts(encoding, likelihood, found).items():
+    total = imputation_variances(encoding, likelihood, posterior, arrays) if encoding.has_noisy_fills else 0.0
+    for name, variance in input_variances(encoding, likelihood, posterior).items():
         if encoding.adds_noise(encoding.by_name[name]) and name not in encoding.imputed:
             total = total + variance * pd.isna(arrays[name])
     return np.asarray(total)

@@ -13,8 +13,8 @@ import numpy as np
 from jgprior._core.precision import in_float64
 from jgprior.estimators.results.fitted import Fitted
 from jgprior.estimators.results.marginal import Marginal, subject_sd
-from jgprior.inference.linear import coefficient_places, count_own, own_parameters
 from jgprior.inference.predictive import Atoms
+from jgprior.models.layout import coefficient_indices, dispersion_by_name, layout_of
 
 _NODES = 8001
 
@@ -22,21 +22,19 @@ _NODES = 8001
 @in_float64()
 def worth(before_any_rows: Fitted, information: np.ndarray | None) -> float:
     """NaN if it takes an `information` that is not known."""
-    prior, likelihood = before_any_rows.coefficients(), before_any_rows.likelihood
-    places, (outputs, own) = coefficient_places(likelihood, prior.means.shape[1]).ravel(), count_own(likelihood)
-    is_single = len(places) == 1 and not likelihood.is_ordered and before_any_rows.curve is None
+    prior, likelihood = before_any_rows.coefficients, before_any_rows.likelihood
+    indices = coefficient_indices(likelihood, prior.means.shape[1]).ravel()
+    is_single = len(indices) == 1 and not likelihood.is_ordered and before_any_rows.curve is None
     has_errors = before_any_rows.encoding.role == "stderr"
     if information is None and (has_errors or not is_single):
         return np.nan
     if information is not None and not is_single:
-        spreads = prior.spreads[places]
+        root = prior.covariance_root[indices]
         rank = np.linalg.matrix_rank(information, rtol=1e-8, hermitian=True)
-        return float(rank / np.sum(information @ spreads * spreads))
+        return float(rank / np.sum(information @ root * root))
     atoms = Atoms.of(likelihood, prior, 20_000, whole=True)
-    parameters, weights = (
-        own_parameters(likelihood, atoms.thetas[:, outputs : outputs + own]),
-        np.exp(atoms.log_weights),
-    )
+    parameters = dispersion_by_name(likelihood, atoms.thetas[:, layout_of(likelihood).dispersion_slice])
+    weights = np.exp(atoms.log_weights)
     column = information[0, 0] ** -0.5 if information is not None and has_errors else 1.0
     means, variances = map(np.asarray, likelihood.moments(parameters, atoms.thetas[:, 0], column))
     return float(weights @ variances / (weights @ (means - np.average(means, weights=weights)) ** 2))
@@ -51,8 +49,8 @@ def elir(log_density: Callable[[np.ndarray], np.ndarray], links: np.ndarray, fam
     }[family]
     logs = log_density(links)
     logs = logs - logs.max()
-    bends = -np.gradient(np.gradient(logs, links), links)
-    return float(np.trapezoid(bends * np.exp(logs - log_information), links) / np.trapezoid(np.exp(logs), links))
+    curvatures = -np.gradient(np.gradient(logs, links), links)
+    return float(np.trapezoid(curvatures * np.exp(logs - log_information), links) / np.trapezoid(np.exp(logs), links))
 
 
 def effective_size(prior: Marginal, sigma: float | None) -> float:

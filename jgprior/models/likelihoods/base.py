@@ -84,7 +84,7 @@ class Likelihood(eqx.Module):
     def draw(self, key: Key, theta: Theta, outputs: Outputs, column: Any = 1.0) -> Labels:
         return self.distribution(theta, outputs, column).sample(key)
 
-    def steady_bend(self, theta: Theta) -> Any:
+    def steady_curvature(self, theta: Theta) -> Any:
         """A positive constant to stand for the loss's second derivative in the output, if that can be negative."""
         return None
 

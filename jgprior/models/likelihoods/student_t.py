@@ -44,7 +44,7 @@ class StudentT(Likelihood):
         constant = theta["log_scale"] + 0.5 * math.log(2 * math.pi) - log_rising(0.5, freedom / 2)
         return (freedom + 1) / 2 * jnp.log1p(z**2 / freedom) + constant
 
-    def steady_bend(self, theta: Theta) -> Any:
+    def steady_curvature(self, theta: Theta) -> Any:
         """That of a normal with the same peak. With any less, Laplace's approximation would reward narrow noise."""
         return jnp.exp(2 * (log_rising(0.5, self._freedom(theta) / 2) - theta["log_scale"]))
 

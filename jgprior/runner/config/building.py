@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 import pydantic
 
 from jgprior import _catalog as catalog
+from jgprior._migrations import FolderRules, folder_rules
 from jgprior.errors import InputError, suggest
 from jgprior.runner.config import yaml_text
 from jgprior.runner.config.overrides import flattened, grid_point, normalised_grids, overridden
@@ -99,13 +100,11 @@ def _with_files_own(given: dict[str, Any], known: dict[str, tuple[float, float]]
 
 
 def _with_dates_as_text(settings: Settings) -> Settings:
-    """As a folder before version 3 read them."""
     read = settings.data.read.model_copy(update={"dates": settings.data.read.dates or "text"})
     return settings.model_copy(update={"data": settings.data.model_copy(update={"read": read})})
 
 
 def _with_average_fills(settings: Settings) -> Settings:
-    """As a folder before version 4 encoded a missing input."""
     earlier = settings.model_copy()
     earlier._imputes = False
     return earlier
@@ -113,6 +112,7 @@ def _with_average_fills(settings: Settings) -> Settings:
 
 def build(document: Mapping[str, Any], version: int = FORMAT_VERSION) -> Config:
     """Check a config whose paths are absolute, and list its trials as a run folder of this version names them."""
+    rules = folder_rules(version)
     known = [*Study.model_fields, *Settings.model_fields]
     for key in document:
         if key.split(".")[0] not in known:
@@ -140,29 +140,29 @@ def build(document: Mapping[str, Any], version: int = FORMAT_VERSION) -> Config:
             if clash := sorted(point.keys() & flattened(changes).keys()):
                 raise InputError(f"Bad config: {clash[0]} is set by both the grid and the arm {arm!r}. Keep one.")
             given = overridden(base, {**flattened(changes), **point})
-            given = given if version == 1 else _with_files_own(given, files)
+            given = _with_files_own(given, files) if rules.has_estimators else given
             settings = _validated(Settings, given, f" in arm {arm!r}" if arm else "")
-            settings = settings if version > 2 else _with_dates_as_text(settings)
-            settings = settings if version > 3 else _with_average_fills(settings)
+            settings = settings if rules.has_dates else _with_dates_as_text(settings)
+            settings = settings if rules.imputes else _with_average_fills(settings)
             checked = flattened(settings.model_dump(mode="json"))
             # A section given whole is known by its name, unless another on its axis has that name too.
             shown = [key for key in point if key in grid or _needs_detail(grid, key)]
             trial = Trial(arm, {key: checked.get(key, point[key]) for key in shown}, settings)
             trials[trial.id] = trial
-    trials = {trial.id: trial for trial in _paying_for_the_grid(list(trials.values()), version)}
+    trials = {trial.id: trial for trial in _paying_for_the_grid(list(trials.values()), rules)}
     study = study.model_copy(update={"prior_files": files})
     if study.plot.x and study.plot.x not in (axes := {key for trial in trials.values() for key in trial.point}):
         raise InputError(f"Bad config: plot.x must be a key of the grid. {suggest(study.plot.x, axes)}")
     return Config(study, _with_defaults(base, list(trials.values())), tuple(trials.values()))
 
 
-def _paying_for_the_grid(trials: list[Trial], version: int) -> Iterator[Trial]:
+def _paying_for_the_grid(trials: list[Trial], rules: FolderRules) -> Iterator[Trial]:
     """Bounds on the same rows hold together, so that the best of them may be quoted."""
 
     def rows(settings: Settings) -> Any:
         is_quoted = settings.task in ("bounds", "certify") and not settings.repeats
         data = settings.data
-        if not is_quoted or version == 1:
+        if not is_quoted or not rules.has_estimators:
             return (settings.task, settings.seed, data.model_dump_json()) if is_quoted else None
         # With rows held out, or drawn afresh, each seed repeats the study. Without, it is another try at the same rows.
         seed = settings.seed if data.test or data.name in catalog.SIMULATORS else None
@@ -304,9 +304,8 @@ def assemble(
 def load(name: str, overrides: Iterable[str] = (), version: int = FORMAT_VERSION) -> Config:
     """A config file, or a shipped config by name."""
     path = find(name)
-    # Before version 3, the quickstart had these trials, and its folder resumes with them.
-    is_earlier = version < 3 and path == shipped()["quickstart"]
-    document = yaml_text.read(shipped()["clinics"] if is_earlier else path)
+    is_quickstart = path == shipped()["quickstart"]
+    document = yaml_text.read(shipped()[folder_rules(version).quickstart] if is_quickstart else path)
     if not isinstance(document, dict):
         raise InputError(
             f"{path} is empty, or is not a mapping of keys to values. Start from `jgprior init quickstart`."

@@ -96,16 +96,16 @@ def make_plan(settings: schema.Settings) -> Any:
     )
 
 
-def make_request(settings: schema.Settings) -> Any:
+def make_spec(settings: schema.Settings) -> Any:
     """What `estimators.learn_prior` would be asked."""
-    from jgprior.estimators.earlier.groups import Request
-    from jgprior.estimators.inputs.curves import CurveRequest
+    from jgprior.estimators.inputs.curves import CurveSpec
+    from jgprior.estimators.spec import Spec
 
     learn = settings.learn
     function = catalog.resolve(learn.curve) if learn.curve else None
-    return Request(
+    return Spec(
         likelihood=settings.likelihood,
-        n=learn.task_rows or Request.n,
+        n=learn.task_rows or Spec.n,
         network="default" if learn.flexible else None,
         varying=learn.varying,
         center_scale=learn.center_scale,
@@ -120,5 +120,5 @@ def make_request(settings: schema.Settings) -> Any:
         warp=learn.warp,
         curve=None
         if settings.prior.file and not learn.start
-        else CurveRequest.of(function, learn.start, learn.covariates, learn.curve),
+        else CurveSpec.of(function, learn.start, learn.covariates, learn.curve),
     )

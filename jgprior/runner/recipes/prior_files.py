@@ -10,7 +10,8 @@ from jgprior.data.dataset import Dataset
 from jgprior.data.encoding import Encoding
 from jgprior.errors import InputError
 from jgprior.estimators.inputs.setting import fit_encoding
-from jgprior.estimators.results.carried import FROM_ARRAYS, CarriedPrior, is_from_arrays
+from jgprior.estimators.results.prior import FROM_ARRAYS, CarriedPrior, is_from_arrays
+from jgprior.estimators.spec import Option, check_options
 from jgprior.runner.config.schema import Model, Settings
 
 
@@ -53,10 +54,7 @@ def on_scale(settings: Settings) -> list[str]:
 def stored_model(settings: Settings) -> Model:
     """The file's model, unless the config names one."""
     if header(settings).record.curve is not None:
-        raise InputError(
-            f"{settings.prior.file} is a curve's prior, which has a sampler of its own. Leave out the keys of model, "
-            "prior and inference; in a config, set prior.name: auto."
-        )
+        check_options([Option.CURVE, Option.METHOD])
     return settings.model if settings.model != Model() else Model(**header(settings).described)
 
 
@@ -70,8 +68,8 @@ def lam_and_tilt(settings: Settings) -> tuple[float, float]:
         CarriedPrior.load(settings.prior.file)  # refuses it
     if settings.prior.tilt_weight is not None or settings.prior.name != "none":
         return settings.lam, settings.prior.tilt_weight or 0.0
-    found = header(settings)
-    return found.lam if settings.lam == 1 else settings.lam, found.tilt_weight
+    prior = header(settings)
+    return prior.lam if settings.lam == 1 else settings.lam, prior.tilt_weight
 
 
 def carried(settings: Settings, data: Dataset) -> CarriedPrior | None:
@@ -82,30 +80,26 @@ def carried(settings: Settings, data: Dataset) -> CarriedPrior | None:
     curve = catalog.resolve(settings.learn.curve) if settings.learn.curve else None
     if curve and header(settings).record.curve is None:
         raise InputError(f"{settings.prior.file} was not learned with a curve. Leave out --curve (learn.curve).")
-    found = CarriedPrior.load(settings.prior.file, curve, encoding, allow_code=settings.prior.allow_code)
+    prior = CarriedPrior.load(settings.prior.file, curve, encoding, allow_code=settings.prior.allow_code)
     lam, tilt = lam_and_tilt(settings)
     if stored_encoding(settings) is None:
-        found = found.with_record(likelihood=settings.likelihood)
-    return dataclasses.replace(found, lam=lam, tilt_weight=tilt).with_vague_component(settings.prior.vague)
+        prior = prior.with_record(likelihood=settings.likelihood)
+    return dataclasses.replace(prior, lam=lam, tilt_weight=tilt).with_vague_component(settings.prior.vague)
 
 
 def can_be_carried(settings: Settings) -> bool:
     """Are the file's encoding and model the ones in use, with no tilt of its own that needs a reference?"""
-    is_own = (
+    is_its_model = (
         settings.prior.tilt_weight is not None and settings.model == Model() and stored_encoding(settings) is not None
     )
-    return is_own and not priors.describe(settings.prior.file or "")["tilts"]
+    return is_its_model and not priors.describe(settings.prior.file or "")["tilts"]
 
 
 def load_base(settings: Settings, init: Theta) -> Any:
-    if priors.describe(settings.prior.file or "")["base"]["kind"] == "flexible":
-        raise InputError(
-            f"{settings.prior.file} is a flexible prior or one over time, which has a solver of its own. Leave out "
-            "the keys of model, prior and inference, or learn a linear prior."
-        )
+    path = settings.prior.file or ""
+    if header(settings).record.method is not None:
+        check_options(CarriedPrior.load(path).options, [Option.METHOD])
     try:
-        return priors.load(settings.prior.file or "", like=init, base_only=True)
+        return priors.load(path, like=init, base_only=True)
     except InputError as error:
-        raise InputError(
-            f"The prior {settings.prior.file} does not fit this model and these columns. {error}"
-        ) from None
+        raise InputError(f"The prior {path} does not fit this model and these columns. {error}") from None

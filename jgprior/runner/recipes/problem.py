@@ -19,7 +19,7 @@ from jgprior.data.dataset import Dataset, split_rows
 from jgprior.data.encoding import Encoding
 from jgprior.errors import InputError
 from jgprior.estimators.inputs import setting
-from jgprior.estimators.results.carried import CarriedPrior
+from jgprior.estimators.results.prior import CarriedPrior
 from jgprior.inference import Posterior, fit_map
 from jgprior.inference.selection import check_not_taught
 from jgprior.models import Model, Simulator, likelihoods
@@ -260,8 +260,8 @@ def make_problem(settings: Settings, batches: Batches) -> Problem:
     model = make_model(settings, batches.train, batches.num_classes)
     init = model.init(trial_key(settings, "init"))
     train, reference = _reference(settings, batches, model, init)
-    if batches.carried and hasattr(batches.carried.base, "log_prob"):
-        base = batches.carried.base
+    if batches.carried and batches.carried.base is not None and not batches.carried.options:
+        base = batches.carried.density
     else:
         base = make_base(settings, model, init, batches.simulator or batches.pool, count_rows(train))
     name, strength, (lam, tilt) = settings.prior.name, settings.prior.strength, prior_files.lam_and_tilt(settings)

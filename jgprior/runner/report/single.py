@@ -7,7 +7,7 @@ from typing import Any
 
 import jinja2
 
-from jgprior.runner.report import story
+from jgprior.runner.report import new_group
 from jgprior.runner.report.bands import panels
 from jgprior.runner.report.charts import figure
 from jgprior.runner.report.escaping import printable
@@ -143,7 +143,9 @@ def prior_page(report: Mapping[str, Any], warnings: Sequence[str], advice: Seque
         forests.append((term, [*lines, line("a new group", row, None, span) | {"is_prior": True}]))
     units = {"trials": "trials", "exposure": "units of exposure"}.get(report["role"], "rows")
     values = likelihood_words(report["likelihood"]) | coefficients(report["coefficients"], {}) | panels(report)
-    values |= story.panels(report.get("story", {})) | {"rivals": _rivals(report.get("rivals", {}).get("losses", {}))}
+    values |= new_group.panels(report.get("story", {})) | {
+        "rivals": _rivals(report.get("rivals", {}).get("losses", {}))
+    }
     return render(
         "prior.html", report=report, warnings=warnings, advice=advice, forests=forests, units=units, **values, **common
     )

@@ -16,7 +16,7 @@ from jgprior.certificates.randomised import risk_by_draws
 from jgprior.certificates.risks import Risk
 from jgprior.errors import InputError
 from jgprior.estimators.fits import assessment
-from jgprior.estimators.fits.certifying import Plan, batch_of, blank_for, certificate_json, certify_table, check_new
+from jgprior.estimators.fits.certifying import Plan, batch_of, certificate_json, certify_table, check_new, unfitted_for
 from jgprior.models import Simulator
 from jgprior.regularizers import map_samples
 from jgprior.runner.config.schema import Model, Settings
@@ -66,13 +66,13 @@ def check(settings: Settings) -> None:
         _setup(settings, make_batches(settings))
         return
     arguments = _table_arguments(settings)
-    blank, own, _ = blank_for(*arguments)
+    unfitted, own, _ = unfitted_for(*arguments)
     Risk.of(
-        blank.model,
+        unfitted.model,
         arguments[1].loss,
         arguments[1].floor,
-        blank.model.init(trial_key(settings, "init")),
-        batch_of(own, blank),
+        unfitted.model.init(trial_key(settings, "init")),
+        batch_of(own, unfitted),
     )
 
 

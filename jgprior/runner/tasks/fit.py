@@ -21,7 +21,8 @@ from jgprior._core.trees import (
 from jgprior._core.types import Key, Scalar, Theta, Thetas
 from jgprior.data.copies import copy_labels
 from jgprior.errors import InputError
-from jgprior.estimators.fits import adoption, advice
+from jgprior.estimators.diagnostics import advice
+from jgprior.estimators.fits import adoption
 from jgprior.estimators.fits.general import key_for_rows, thinned
 from jgprior.estimators.records import About
 from jgprior.estimators.results.fitted import Fitted
@@ -139,13 +140,13 @@ def _chosen(inputs: _Inputs, state: Any) -> _Choice:
     return _Choice(found.lam, found.strength, found)
 
 
-def _choose(lanes: Lanes, example: _Inputs, *, blank: bool = False) -> _Choice:
-    """With `blank`, only its shapes are right, which is all that reading a checkpoint needs."""
+def _choose(lanes: Lanes, example: _Inputs, *, unfitted: bool = False) -> _Choice:
+    """With `unfitted`, only its shapes are right, which is all that reading a checkpoint needs."""
     if example.folds is None:
         return lanes(_chosen, None)
     start, advance = lambda: lanes(_start_search), lambda state, *ends: lanes(_advance_search, state, shared=ends)
     total = _search(example).total_steps
-    return lanes(_chosen, start() if blank else resumable("cross_validation", (), start, advance, total))
+    return lanes(_chosen, start() if unfitted else resumable("cross_validation", (), start, advance, total))
 
 
 def _posterior(problem: Problem, lam: Scalar, strength: Scalar) -> Posterior:
@@ -227,7 +228,7 @@ def run_together(trials: Sequence[Settings], job: Job, *, same_rows: bool) -> li
         state = state[0], method.spread(state[1], devices)
         return lanes(_advance, state, shared=(begin, end), uneven=method.has_uneven_steps)
 
-    start = lambda: lanes(_start, _choose(lanes, inputs[0], blank=job.checkpoint.is_file()))
+    start = lambda: lanes(_start, _choose(lanes, inputs[0], unfitted=job.checkpoint.is_file()))
     state = job.iterate(start, advance, 0 if inputs[0].average else method.total_steps)
     results = zip(trials, inputs, lanes.unstack(lanes(_finish, state)), strict=True)
     return [_outcome(settings, by_seed[settings.seed], each, *result) for settings, each, result in results]
@@ -272,9 +273,9 @@ def _as_table_fit(
         is_of_these_rows=count_rows(problem.train) == len(data),
     )
     likelihood, about = outcome.details.get("likelihood", "auto"), About(lam=float(choice.lam))
-    blank = Fitted(batches.encoding, likelihood, described=outcome.details["model"], about=about)
+    unfitted = Fitted(batches.encoding, likelihood, described=outcome.details["model"], about=about)
     prior = batches.carried and prior_files.carried(settings, data)
-    return table.record_fit(outcome, settings, adoption.adopted(blank, data, study, prior, batches.carried))
+    return table.record_fit(outcome, settings, adoption.adopted(unfitted, data, study, prior, batches.carried))
 
 
 def _outcome(settings: Settings, batches: Batches, inputs: _Inputs, choice: _Choice, fit: Any) -> Outcome:

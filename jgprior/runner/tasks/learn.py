@@ -11,7 +11,7 @@ from jgprior.data.encoding import Encoding
 from jgprior.errors import InputError
 from jgprior.estimators.inputs.checksums import checksums
 from jgprior.estimators.records import Provenance
-from jgprior.estimators.results.carried import CarriedPrior
+from jgprior.estimators.results.prior import CarriedPrior
 from jgprior.learning import Tasks, with_vague_component
 from jgprior.learning.comparison import Comparison
 from jgprior.learning.learned import LearnedPrior

@@ -1,22 +1,24 @@
 """The task `fit` under the estimators' priors, and what any fit to a table records for `predict` and its report."""
 
-import dataclasses
 from pathlib import Path
 from typing import Any
 
 from jgprior._defaults import MASS
 from jgprior.data.dataset import Dataset, split_rows
 from jgprior.errors import InputError
-from jgprior.estimators.fits import advice, assessment
+from jgprior.estimators.diagnostics import advice
+from jgprior.estimators.fits import assessment
 from jgprior.estimators.fits.fitting import TableFit, fit_table, prepared
-from jgprior.estimators.results import pictures
-from jgprior.estimators.results.carried import CarriedPrior
-from jgprior.estimators.results.fitted import Fitted, named_draws
-from jgprior.inference.linear import linear_like
+from jgprior.estimators.results import io
+from jgprior.estimators.results.fitted import Fitted
+from jgprior.estimators.results.prior import CarriedPrior
+from jgprior.estimators.results.thetas import named_draws
+from jgprior.models.layout import linear_like
 from jgprior.runner.config.schema import Settings
 from jgprior.runner.execution.job import Job
 from jgprior.runner.recipes import prior_files
 from jgprior.runner.recipes.sources import load_source
+from jgprior.runner.report.data import profiles
 from jgprior.runner.tasks import Outcome, largest_weights
 
 
@@ -52,14 +54,14 @@ def table_names(settings: Settings) -> tuple[str, ...] | None:
 
 
 def record_fit(outcome: Outcome, settings: Settings, fit: TableFit) -> Outcome:
-    parts, source = assessment.best_rows(fit, split_table(settings)[1])
-    report = assessment.assess(parts, source)
+    scored, source = assessment.best_rows(fit, split_table(settings)[1])
+    report = assessment.assess(scored, source)
     outcome.details |= {"reliability": report["calibration"], "reliability_rows": source.value}
     if source.is_validation:
         figures = {"validation_loss": report["loss"], "validation_error": report.get("error")}
         outcome.metrics |= {name: float(value) for name, value in figures.items() if value is not None}
     outcome.metrics["calibration_error"] = float(report["calibration_error"])
-    notes = [*fit.notes, *([] if fit.prior else assessment.notes_on_residuals(parts))]
+    notes = [*fit.notes, *([] if fit.prior else assessment.notes_on_residuals(scored))]
     return record(outcome, settings, fit.fitted, fit.data, fit.prior, report, notes)
 
 
@@ -76,13 +78,10 @@ def record(
     if fitted.is_linear:
         report["coefficients"] = coefficient_rows(fitted)
         report["parameters"] = fitted.parameters
-        report["profiles"], report["forecasts"] = (
-            pictures.profile_pictures(fitted),
-            pictures.own_series_pictures(fitted),
-        )
+        report["profiles"], report["forecasts"] = profiles.of_network(fitted), profiles.of_one_series(fitted)
         report["prior_coefficients"] = coefficient_rows(prior.without_rows()) if prior else {}
     about = fitted.about.but(advice=tuple(notes), input_names=input_names(data))
-    stored = dataclasses.replace(fitted, about=about).stored(prior.packed() if prior else None)
+    stored = io.stored(fitted.but(about=about), prior)
     outcome.warnings = list(dict.fromkeys([*outcome.warnings, *stored.header.pop("warnings")]))
     outcome.details |= stored.header | {"report": report}
     outcome.arrays |= stored.arrays

@@ -1,0 +1,1 @@
+"""Every group at once: the fit, and its updates."""

@@ -1,1 +1,0 @@
-"""Every group at once: the fit, its updates, and its picture."""

@@ -1,0 +1,1 @@
+"""The marginal likelihood of each group under a population, with its gradient."""

@@ -1,0 +1,1 @@
+"""From a table to the posterior of its population."""

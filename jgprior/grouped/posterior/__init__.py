@@ -1,0 +1,1 @@
+"""Every group's posterior, given weighted populations."""

@@ -1,0 +1,1 @@
+"""What the groups' posteriors say about rows and coefficients."""
