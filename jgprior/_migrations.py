@@ -19,7 +19,7 @@ JAX is loaded only where Gaussians have to be converted.
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 
 Header = dict[str, Any]
 Arrays = dict[str, np.ndarray]
+Networks = list[str | None]
 
 _POPULATIONS = 5
 """The version of priors and of models that brought them."""
@@ -87,42 +88,32 @@ def _gaussians(shapes: Mapping[str, Sequence[int]], arrays: Arrays) -> "Gaussian
     return gaussians_from(arrays, {name: np.broadcast_to(0.0, shape) for name, shape in shapes.items()})
 
 
-def _population(likelihood: "Likelihood", grid: "Gaussians", *, is_curve: bool, moves: bool) -> "Population":
-    """Of Gaussians that differ only in their level of noise, and in how the coefficients' sds follow that.
-
-    Args:
-        moves: A group's rows move all its dispersion parameters. A model of all groups let them move only a level.
-    """
+def _population(likelihood: "Likelihood", grid: "Gaussians", *, is_curve: bool) -> "Population":
+    """Of Gaussians that differ only in their level of noise, and in how the coefficients' sds follow that."""
     from jgprior.models.layout import dispersion_by_name, has_noise, layout_of
     from jgprior.priors.population_gaussians import level_mean, levels_of_variance
-    from jgprior.priors.populations import DispersionSds, NoiseLevels, Population, principal_root
+    from jgprior.priors.populations import NoiseLevels, Population, principal_root
 
     layout, weights, centre = layout_of(likelihood), grid.weights, grid.mean
     indices, noise = layout.coefficient_indices(len(centre)).ravel(), layout.outputs
-    roots, sds = grid.roots[:, indices], grid.sds[layout.dispersion_slice]
-    factors = np.ones(len(weights))
-    levels: NoiseLevels | DispersionSds | None = None
-    if has_noise(likelihood) and likelihood.is_normal:
+    roots = grid.roots[:, indices]
+    levels = NoiseLevels(grid.sds[noise]) if has_noise(likelihood) else None
+    if levels is not None and likelihood.is_normal:
         offsets = grid.means[:, noise] - centre[noise]
         log_sds = np.log(np.linalg.norm(roots[:, 0], axis=-1))
         tie = weights * offsets @ (log_sds - weights @ log_sds) / (weights @ offsets**2 + 1e-12)
-        of_noise = levels_of_variance(sds[0] ** 2, tie)
-        if not (is_curve and moves):
-            centre[noise] -= level_mean(of_noise.freedom)
-            factors = np.exp(-2 * tie * (offsets + level_mean(of_noise.freedom)))
-        levels = None if is_curve else of_noise
-    if levels is None and moves and sds.size:
-        levels = DispersionSds(dispersion_by_name(likelihood, sds))
-    elif levels is None and has_noise(likelihood) and not is_curve:
-        levels = NoiseLevels(sds[0])
-    covariance = np.tensordot(roots * (weights * factors)[:, None, None], roots, ((0, 2), (0, 2)))
+        levels = levels_of_variance(levels.spread**2, tie)
+        centre[noise] -= level_mean(levels.freedom)
+        roots = roots * np.exp(-tie * (offsets + level_mean(levels.freedom)))[:, None, None]
+    covariance = np.tensordot(roots * weights[:, None, None], roots, ((0, 2), (0, 2)))
     mean = centre[indices].reshape(-1, *likelihood.output_shape)
     root = principal_root(covariance, len(indices)).reshape(*mean.shape, -1)
-    return Population(mean, root, dispersion_by_name(likelihood, centre[layout.dispersion_slice]), levels)
+    dispersion = dispersion_by_name(likelihood, centre[layout.dispersion_slice])
+    return Population(mean, root, dispersion, None if is_curve else levels)
 
 
-def _guessed(likelihood: "Likelihood", gaussians: "Gaussians", *, is_curve: bool, moves: bool) -> "Submodel":
-    """Each population was flattened into a grid of Gaussians that have one mean, and a rising ln σ."""
+def _guessed(likelihood: "Likelihood", gaussians: "Gaussians", *, is_curve: bool) -> "Submodel":
+    """As a model of all groups read a prior: each grid of Gaussians with one mean and a rising ln σ is a population."""
     from jgprior.models.layout import has_noise, layout_of
     from jgprior.priors.populations import Submodel, stacked
 
@@ -133,11 +124,11 @@ def _guessed(likelihood: "Likelihood", gaussians: "Gaussians", *, is_curve: bool
         starts_anew = changes[:, indices].any(1) | (changes[:, layout.outputs] <= 0)
     grids = np.split(np.arange(len(gaussians.means)), np.flatnonzero(starts_anew) + 1)
     log_weights = np.array([np.logaddexp.reduce(gaussians.log_weights[grid]) for grid in grids])
-    populations = [_population(likelihood, gaussians.take(grid), is_curve=is_curve, moves=moves) for grid in grids]
+    populations = [_population(likelihood, gaussians.take(grid), is_curve=is_curve) for grid in grids]
     return Submodel.of_prior(log_weights, stacked(populations))
 
 
-def _direct(likelihood: "Likelihood", gaussians: "Gaussians", *, is_curve: bool = False) -> "Submodel":
+def _direct(likelihood: "Likelihood", gaussians: "Gaussians", *, is_curve: bool) -> "Submodel":
     from jgprior.priors.population_gaussians import submodel_of
 
     return submodel_of(likelihood, gaussians, is_linear=not is_curve)
@@ -165,26 +156,21 @@ def _packed(submodels: Sequence[Arrays]) -> Arrays:
     return {f"{index}/{name}": array for index, each in enumerate(submodels) for name, array in each.items()}
 
 
-def _as_populations(header: Header, arrays: Arrays, *, moves: bool = True) -> tuple[list[str | None], Arrays]:
+def _as_populations(header: Header, arrays: Arrays, convert: Callable[..., "Submodel"]) -> tuple[Networks, Arrays]:
     """The networks' names and the submodels' arrays, from a prior's Gaussians."""
-    source = header["source"]
-    described = header["base"].get("members", [{"network": None, "shapes": header["shapes"]}])
-    members = (
-        [under(arrays, f"{index}/") for index in range(len(described))] if "members" in header["base"] else [arrays]
-    )
-    networks, submodels, is_curve = [], [], "curve" in source
-    for index, (each, member) in enumerate(zip(described, members, strict=True)):
-        likelihood, gaussians = (
-            _likelihood(source.get("likelihood"), each["shapes"]),
-            _gaussians(each["shapes"], member),
-        )
-        has_vague = moves and source.get("vague") and index == len(members) - 1  # it is the very last
-        learned = gaussians.take(slice(-1)) if has_vague else gaussians
-        converted = [_guessed(likelihood, learned, is_curve=is_curve, moves=moves)] if len(learned.means) else []
-        if has_vague:
-            converted.append(_direct(likelihood, gaussians.take([-1]), is_curve=is_curve))
-        networks += [each["network"]] * len(converted)
-        submodels += [_with_the_rest(submodel, member) for submodel in converted]
+    source, base = header["source"], header["base"]
+    described = base.get("members", [{"network": None, "shapes": header["shapes"]}])
+    networks, submodels = [], []
+    for index, each in enumerate(described):
+        member = under(arrays, f"{index}/") if "members" in base else arrays
+        likelihood = _likelihood(source.get("likelihood"), each["shapes"])
+        pieces = [_gaussians(each["shapes"], member)]
+        ends_vague = source.get("vague") and index == len(described) - 1
+        if ends_vague and len(pieces[0].means) > 1:  # a vague component is now a submodel of its own
+            pieces = [pieces[0].take(slice(-1)), pieces[0].take([-1])]
+        for piece in pieces:
+            networks.append(each["network"])
+            submodels.append(_with_the_rest(convert(likelihood, piece, is_curve="curve" in source), member))
     return networks, _packed(submodels)
 
 
@@ -203,7 +189,7 @@ def prior_base(header: Header, arrays: Arrays, *, for_tables: bool) -> tuple[Hea
     is_flattened = kind == "gaussians" and header["format_version"] < _POPULATIONS and "method" in header["source"]
     if not (kind == "flexible" or (for_tables and is_flattened)):
         return header["base"], arrays
-    networks, arrays = _as_populations(header, arrays)
+    networks, arrays = _as_populations(header, arrays, _direct)
     return {"kind": "populations", "networks": networks}, arrays
 
 
@@ -220,7 +206,7 @@ def _certified(arrays: Arrays) -> Arrays:
     return {"centre": flat("loc."), "root": np.linalg.inv(arrays["root"]) if "root" in arrays else flat("scale.")}
 
 
-def _of_all_groups(header: Header, arrays: Arrays) -> tuple[list[str | None], Arrays]:
+def _of_all_groups(header: Header, arrays: Arrays) -> tuple[Networks, Arrays]:
     learned = under(arrays, "part/")
     if learned:
         kept = {name: array for name, array in learned.items() if not name.startswith(("own/", "process/", "doubts"))}
@@ -228,13 +214,13 @@ def _of_all_groups(header: Header, arrays: Arrays) -> tuple[list[str | None], Ar
         return [None], _packed([kept | renamed | _process(learned, len(learned["log_weights"]))])
     prior = prior_header(json.loads(arrays["carried/header"].tobytes()))
     if prior["base"]["kind"] in ("gaussians", "flexible"):
-        return _as_populations(prior, under(arrays, "carried/base/"), moves=False)
+        return _as_populations(prior, under(arrays, "carried/base/"), _guessed)
     # Its own members are then the prior's Gaussians.
     as_prior = prior | {"base": {"members": header["members"]}, "source": {"likelihood": header["likelihood"]}}
-    return _as_populations(as_prior, under(arrays, "member/"), moves=False)
+    return _as_populations(as_prior, under(arrays, "member/"), _guessed)
 
 
-def _of_one_group(header: Header, arrays: Arrays) -> tuple[list[str | None], Arrays]:
+def _of_one_group(header: Header, arrays: Arrays) -> tuple[Networks, Arrays]:
     """Its members, or a curve's draws, are the posterior already."""
     from jgprior.priors.population_gaussians import point_masses
 

@@ -25,6 +25,7 @@ class FitNote(UserWarning):
 def suggest(name: str, valid: Iterable[str]) -> str:
     """A sentence that offers the valid name nearest to a wrong one."""
     names = sorted(valid)
-    if nearest := difflib.get_close_matches(name, names, n=1, cutoff=0.5):
+    nearest = difflib.get_close_matches(name, names, n=1, cutoff=0.5)
+    if nearest:
         return f"Did you mean {nearest[0]!r}?"
     return f"Choose from: {', '.join(names[:30])}." if names else "None is allowed here."

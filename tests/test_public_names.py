@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pytest
 import typer
+from jgprior._moved import MOVED
 
 import jgprior as jg
 from jgprior import cli
-from jgprior._moved import MOVED
 from jgprior.learning.descent import make_learner
 from jgprior.runner.config import schema
 

@@ -2,7 +2,7 @@ import jax.numpy as jnp
 import pytest
 from jaxtyping import TypeCheckError
 
-from jgprior.priors.features import FeatureNetwork
+from jgprior.models.features import FeatureNetwork
 
 
 def test_the_annotated_shapes_are_enforced():

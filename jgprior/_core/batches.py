@@ -157,7 +157,8 @@ class Rows(eqx.Module):
 
 def with_numbers_repeated(batch: Batch) -> Batch:
     """A single number among its arrays becomes an entry for each row."""
-    if (count := next((len(leaf) for leaf in jax.tree.leaves(batch) if np.ndim(leaf)), None)) is None:
+    count = next((len(leaf) for leaf in jax.tree.leaves(batch) if np.ndim(leaf)), None)
+    if count is None:
         return batch
     repeated = lambda leaf: jnp.broadcast_to(leaf, count) if isinstance(leaf, jax.Array) else np.full(count, leaf)
     return jax.tree.map(lambda leaf: leaf if np.ndim(leaf) else repeated(leaf), batch)

@@ -63,7 +63,8 @@ def checked_mask(name: str, mask: Any) -> Any:
     """As booleans. An additive mask, with 0 for what is real, would otherwise be read as its opposite."""
     if getattr(mask, "dtype", None) != np.bool_ and is_concrete(mask):
         values = np.asarray(mask)
-        if (is_other := (values != 0) & (values != 1)).any():
+        is_other = (values != 0) & (values != 1)
+        if is_other.any():
             raise InputError(
                 f"`{name}` must hold booleans, or 0 and 1 with 1 for what counts, but has "
                 f"{values[is_other].flat[0]:g}. For an additive mask, pass `{name} == 0`."

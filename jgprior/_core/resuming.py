@@ -18,7 +18,8 @@ driver: contextvars.ContextVar[Callable[[str, Start, Advance, int], Any] | None]
 
 def resumable(name: str, inputs: Any, start: Start, advance: Advance, total: int) -> Any:
     """The state after `total` steps of `advance(state, begin, end)`. If `inputs` are traced, it cannot pause."""
-    if (drive := driver.get()) is None or not is_concrete(inputs):
+    drive = driver.get()
+    if drive is None or not is_concrete(inputs):
         return advance(start(), jnp.asarray(0), jnp.asarray(total))
     return drive(name, start, advance, total)
 

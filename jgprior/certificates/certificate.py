@@ -73,7 +73,8 @@ class Certificate(Statement):
         baselines = {name: float(value) for name, value in given.items() if value is not None}
         if baselines:
             lines.append("Beside it: " + "; ".join(f"the {name} is {up(v)}" for name, v in baselines.items()) + ".")
-        if unbeaten := [name for name, value in baselines.items() if self.risk_bound >= value]:
+        unbeaten = [name for name, value in baselines.items() if self.risk_bound >= value]
+        if unbeaten:
             lines.append(
                 f"It beats neither the {' nor the '.join(unbeaten)}."
                 if unbeaten[1:]

@@ -84,7 +84,8 @@ class Certifier(eqx.Module):
         """From the prior's rows alone. Any mean is valid, so an unfinished fit only loosens the certificate."""
         base = priors.Normal(map_parameters(jnp.zeros_like, init), self._base_scale(key, model, init, rows))
         method = MAP() if trait(model, "is_linear") else _NETWORK_TRAINING
-        method = suited(method, posterior := Posterior(model.loss, base, rows), init)
+        posterior = Posterior(model.loss, base, rows)
+        method = suited(method, posterior, init)
         energy = method.energy(posterior, init)
         start, advance = lambda: method.start(key, energy), functools.partial(method.advance, energy)
         state = resumable("prior", (key, energy), start, advance, method.total_steps)

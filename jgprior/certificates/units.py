@@ -26,7 +26,8 @@ def real_rows(model: Any, rows: Batch, groups: Any) -> tuple[Batch, np.ndarray |
     codes, parts = group_codes(groups, count_rows(rows)), labelled(model, rows)
     if parts is None or np.ndim(parts[2]) < 2:
         return rows, codes
-    if not (is_real := np.asarray(parts[2]).reshape(len(parts[2]), -1).any(1)).any():
+    is_real = np.asarray(parts[2]).reshape(len(parts[2]), -1).any(1)
+    if not is_real.any():
         raise InputError("The mask marks no token as real, so there is nothing to certify. Real tokens are True, or 1.")
     kept = np.flatnonzero(is_real)
     return take_rows(rows, kept), None if codes is None else group_codes(codes[kept], len(kept))
@@ -43,7 +44,8 @@ def split_for_certificate(key: Key, n: int, prior_fraction: float, groups: Any =
     check_range("prior_fraction", prior_fraction, 0, 1, open_ends=True)
     codes = group_codes(groups, n)
     total, unit = (n, "rows") if codes is None else (int(codes.max()) + 1, "groups")
-    if not 0 < (count := round(prior_fraction * total)) < total:
+    count = round(prior_fraction * total)
+    if not 0 < count < total:
         raise InputError(f"With {total} {unit}, a share of {prior_fraction:g} leaves one part empty. Use more {unit}.")
     order = jax.random.permutation(key, total)
     if codes is None:
@@ -64,7 +66,8 @@ def repeated_share(rows: Batch, earlier: Batch | None = None) -> float:
 
 
 def check_unseen(data: Batch, checksums: Iterable[str], owner: object) -> None:
-    if (known := set(checksums)) and checksum(data) in known:
+    known = set(checksums)
+    if known and checksum(data) in known:
         raise seen_error(owner)
 
 

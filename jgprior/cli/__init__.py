@@ -70,7 +70,8 @@ def run(
 
     part = commands.parse_shard(shard)
     loaded = configs.load(config, overrides or ())
-    if (folder := RunFolder(out or Path("runs", loaded.study.name))).version != configs.FORMAT_VERSION:
+    folder = RunFolder(out or Path("runs", loaded.study.name))
+    if folder.version != configs.FORMAT_VERSION:
         loaded = configs.load(config, overrides or (), folder.version)
     if dry_run:
         commands.dry_run(loaded, folder)

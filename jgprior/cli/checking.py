@@ -20,7 +20,8 @@ def check() -> int:
         for each in results
     ]
     show_table(["job", "difference", "allowed", "on the device", "on the CPU, in float64"], rows)
-    if failed := [each.name for each in results if not each.agrees]:
+    failed = [each.name for each in results if not each.agrees]
+    if failed:
         say(f"These disagree with the CPU: {', '.join(failed)}. Use run.device=cpu until that is mended.", "red")
         return 1
     say("All agree.", "green")

@@ -22,7 +22,8 @@ def design(path: Path, sizes: str, effect: float | None, out: Path, **options: A
         raise InputError(f"--sizes must be two numbers, such as 6,24, but got {sizes!r:.60}.") from None
     if out.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"--out is a page, so its name must end in .html, but it is {out}.")
-    if not isinstance(prior := models.open_saved(path), CarriedPrior):
+    prior = models.open_saved(path)
+    if not isinstance(prior, CarriedPrior):
         raise InputError(f"{path} is a fitted model. Give a file from `jgprior learn-prior`.")
     with warnings.catch_warnings(record=True, action="always") as raised:
         trial = TwoArmTrial(prior, (control, treated), **options)

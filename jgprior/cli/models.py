@@ -74,7 +74,8 @@ def write(frame: pd.DataFrame) -> None:
 
 
 def layout_of(overrides: list[str], command: str) -> Layout:
-    if wrong := [override for override in overrides if not override.startswith("data.read.")]:
+    wrong = [override for override in overrides if not override.startswith("data.read.")]
+    if wrong:
         raise InputError(f"{command} takes only data.read.KEY=VALUE, not {wrong[0]!r}.")
     config = Request("table", ["t.csv"], {"data.target": "unused"}, overrides).config()
     return Layout(**config.trials[0].settings.data.read.model_dump())

@@ -34,7 +34,8 @@ def run(config: Config, folder: RunFolder, shard: tuple[int, int] = (0, 1)) -> i
     """The exit status."""
     from jgprior.runner.execution.worker import execute
 
-    if (slurm := config.study.slurm) and shard == (0, 1):
+    slurm = config.study.slurm
+    if slurm and shard == (0, 1):
         return _submit(config, slurm, folder)
     try:
         failed = execute(config, folder, shard)
@@ -99,9 +100,11 @@ def status(folder: RunFolder) -> None:
 
 
 def init(name: str) -> None:
-    if name not in (shipped := configs.shipped()):
+    shipped = configs.shipped()
+    if name not in shipped:
         raise InputError(f"There is no shipped config {name!r}. {suggest(name, shipped)}")
-    if (target := Path(shipped[name].name)).exists():
+    target = Path(shipped[name].name)
+    if target.exists():
         raise InputError(f"{target} already exists, and is left as it is. Rename it first.")
     write_whole(target, shipped[name].read_bytes())
     say(f"Wrote {target}. Edit it, then: jgprior run {target}")

@@ -63,7 +63,8 @@ def _spelled_out(request: Request, settings: schema.Settings, data: Any, cells: 
 
 
 def fit(table: Path, out: Path, options: Mapping[str, Any], overrides: list[str]) -> int:
-    request = Request(table.stem or "table", [str(table)], options, overrides, (folder := RunFolder(out)).version)
+    folder = RunFolder(out)
+    request = Request(table.stem or "table", [str(table)], options, overrides, folder.version)
     settings = request.config().trials[0].settings
     if settings.data.group:
         say(
@@ -108,7 +109,8 @@ def _from_models(request: Request, out: Path) -> int:
     from jgprior.runner.report.single import prior_page
     from jgprior.store.folder import to_json
 
-    if wrong := request.keys - {"learn.center_scale", "learn.spread_scale", "learn.vague", "learn.varying", "seed"}:
+    wrong = request.keys - {"learn.center_scale", "learn.spread_scale", "learn.vague", "learn.varying", "seed"}
+    if wrong:
         raise InputError(
             "From fitted models, learn-prior takes only seed and learn.center_scale, spread_scale, varying and vague, "
             f"not {min(wrong)}."
@@ -152,21 +154,23 @@ def _from_tables(request: Request, out: Path, folder: RunFolder) -> int:
     learned = folder.prior_path(config.trials[0].id)
     if out.exists() and not (out.is_file() and learned.is_file() and out.read_bytes() == learned.read_bytes()):
         raise InputError(f"{out} already exists, and is left as it is. Choose another --out.")
-    if (status := studies.run(config, folder)) == 0 and learned.is_file():
+    status = studies.run(config, folder)
+    if status == 0 and learned.is_file():
         write_whole(out, learned.read_bytes())
     return status
 
 
 def learn_prior(arguments: list[str], out: Path, options: Mapping[str, Any]) -> int:
     overrides = [argument for argument in arguments if "=" in argument and not Path(argument).exists()]
-    if not (tables := [argument for argument in arguments if argument not in overrides]):
+    tables = [argument for argument in arguments if argument not in overrides]
+    if not tables:
         raise InputError("Name at least one table to learn from.")
-    if len(kinds := set(map(_is_model, tables))) > 1:
+    kinds = set(map(_is_model, tables))
+    if len(kinds) > 1:
         raise InputError("Give tables or fitted models, not both. Fit each table first with `jgprior fit`.")
     folder = RunFolder(out.with_name(f"{out.name}.run"))
     request = Request(out.stem or "prior", tables, options, overrides, folder.version)
-    if (
-        status := _from_models(request, out) if True in kinds else _from_tables(request, out, folder)
-    ) == 0 and out.exists():
+    status = _from_models(request, out) if True in kinds else _from_tables(request, out, folder)
+    if (status) == 0 and out.exists():
         say(f"Prior: {out}. Use it with: jgprior fit TABLE --target COL --out DIR --prior {out}")
     return status

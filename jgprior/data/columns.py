@@ -46,7 +46,8 @@ class ColumnReader:
         return list(defaults) if self.layout.missing is None else ["", *(text.lower() for text in self.layout.missing)]
 
     def _text(self, name: str) -> Any:
-        if dates.is_temporal(column := self.cells.column(name)):  # as a frame's own labels are spelled
+        column = self.cells.column(name)
+        if dates.is_temporal(column):  # as a frame's own labels are spelled
             texts = column.to_pandas().map(str, na_action="ignore").astype(object)
             return pa.chunked_array([pa.array(texts, pa.string(), from_pandas=True)])
         try:
@@ -82,7 +83,8 @@ class ColumnReader:
         column = self.cells.column(name)
         if self.layout.dates == "text" or self.is_declared(name) or self._plain(name) is not None:
             return None
-        if (typed := dates.of_arrow(column[:1])) is not None:
+        typed = dates.of_arrow(column[:1])
+        if typed is not None:
             return typed.format.days
         return dates.kind_of(self._filled(name, rows))
 
@@ -109,7 +111,8 @@ class ColumnReader:
 
     def is_missing(self, name: str) -> np.ndarray:
         if self.looks_numeric(name):
-            if (plain := self._plain(name)) is not None:
+            plain = self._plain(name)
+            if plain is not None:
                 return np.isnan(plain) | np.isin(plain, listed_numbers(self.layout.missing))
             found = self.survey(name)
             return ~found.present[found.codes] | np.isin(found.values("."), listed_numbers(self.layout.missing))
@@ -117,7 +120,8 @@ class ColumnReader:
 
     def looks_numeric(self, name: str, rows: Any = slice(None)) -> bool:
         """Judged by these rows alone."""
-        if (is_read := is_numbers(self.cells.column(name))) or self.cells.is_typed:
+        is_read = is_numbers(self.cells.column(name))
+        if is_read or self.cells.is_typed:
             return is_read
         plain = self._plain(name)
         if plain is None:
@@ -159,7 +163,8 @@ class ColumnReader:
         has_commas = bool(matches(found.text, ",")[found.doubtful].any())
         usual = {"."} if self.cells.delimiter != ";" and not has_commas else set()
         votes = self._marks_elsewhere | (usual if self.cells.delimiter == "," else set())
-        if len(votes := (votes | {known.decimal or ""}) - {""} or usual) == 1:
+        votes = (votes | {known.decimal or ""}) - {""} or usual
+        if len(votes) == 1:
             return votes.pop()
         raise InputError(
             f"{self.cells.where(name, found.first_row(found.doubtful))} could have a decimal mark or a thousands mark. "
@@ -171,7 +176,8 @@ class ColumnReader:
         if "%" in units and len(units) > 1:
             where = self.cells.where(name, found.first_row(found.present & (found.units != "%")))
             raise InputError(f"{where} has no %, but other cells do. Write them all one way.")
-        if len(signs := sorted(units - {""})) > 1:
+        signs = sorted(units - {""})
+        if len(signs) > 1:
             raise InputError(
                 f"{self.cells.where(name, found.first_row(found.units == signs[1]))} is in {signs[1]}, but other "
                 f"cells are in {signs[0]}. Convert them to one currency, or set data.types.{name}=category or =ignore."
@@ -179,14 +185,16 @@ class ColumnReader:
         return str(signs[0]) if signs else ""
 
     def _parsed(self, name: str, known: Format) -> tuple[np.ndarray, Format]:
-        if (plain := self._plain(name)) is not None:
+        plain = self._plain(name)
+        if plain is not None:
             has_point = not self.cells.is_typed and bool((np.modf(plain[:1000])[0] != 0).any())
             return plain, Format("." if has_point else None, None if self.cells.is_typed else "")
         found = self.survey(name)
         mark = self._decimal_mark(name, found, known)
         values, bad = found.values(mark or "."), found.present & ~found.fits[mark or "."]
         if bad.any():
-            if set(truths := pc.utf8_lower(found.text).filter(found.present).to_pylist()) <= {"true", "false"}:
+            truths = pc.utf8_lower(found.text).filter(found.present).to_pylist()
+            if set(truths) <= {"true", "false"}:
                 values = np.full(len(found.present), np.nan)
                 values[found.present] = np.equal(truths, "true")
                 return values[found.codes], _UNKNOWN
@@ -209,7 +217,8 @@ class ColumnReader:
                 f"{self.cells.where(name, np.isnan(values).argmin())} has {found.unit or 'no unit'}, but the model's "
                 f"own table had {known.unit or 'none'} there. Write them as that table did."
             )
-        if (row := too_large(values)) is not None:
+        row = too_large(values)
+        if row is not None:
             where = self.cells.where(name, row)
             raise InputError(f"{where} is infinite or too large. Correct it, or leave it empty.")
         self.formats[name] = found
@@ -219,7 +228,8 @@ class ColumnReader:
     def categories(self, name: str, known: Sequence[str] = (), *, exact: bool = False) -> pd.Series:
         """Unless `exact` or typed, words that differ only in case are one category."""
         column, exact = self.cells.column(name), exact or self.cells.is_typed
-        if is_ordered := self.is_declared(name) and pa.types.is_string(column.type.value_type):
+        is_ordered = self.is_declared(name) and pa.types.is_string(column.type.value_type)
+        if is_ordered:
             encoded = column.unify_dictionaries().combine_chunks()
         else:
             encoded = self._text(name).combine_chunks().dictionary_encode()
@@ -231,7 +241,8 @@ class ColumnReader:
         for text, count in zip(texts, np.bincount(indices + 1, minlength=len(texts) + 1)[1:], strict=True):
             counts[text] += count
         spelling = {text: text for text in counts} if exact or known else spellings.merged(counts)
-        if strays := [f"{text!r} as {chosen!r}" for text, chosen in spelling.items() if text != chosen]:
+        strays = [f"{text!r} as {chosen!r}" for text, chosen in spelling.items() if text != chosen]
+        if strays:
             self.cells.notes.append(
                 f"In {name!r}, read {', '.join(strays[:5])}. To keep them apart, set data.types.{name}=category."
             )

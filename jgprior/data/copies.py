@@ -34,7 +34,8 @@ def _parts(data: Dataset) -> list[Any]:
 def _are_copies(parts: list[Any], kinds: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """For each row, whether it repeats more than chance explains. Its own copies do not count as evidence."""
     own, total = np.bincount(kinds, weights)[kinds], weights.sum()
-    if not (repeats := own > 1).any():
+    repeats = own > 1
+    if not repeats.any():
         return repeats
     others, log_chance = np.maximum(total - own[repeats], 1), 0.0
     for part in parts:

@@ -166,7 +166,8 @@ def split_rows(
         ranks = rng.permutation(labels.max() + 1)[labels]
         held = ranks[order] <= np.sort(ranks)[num_test - 1]
         order, num_test = np.concatenate([order[held], order[~held]]), int(held.sum())
-    if (available := num_rows - num_test - pool) < (n or 1):
+    available = num_rows - num_test - pool
+    if available < (n or 1):
         raise InputError(
             f"The data has {num_rows} rows: too few for {num_test} test rows, a pool of {pool} and "
             f"{n or 'any'} training rows. Lower data.n, data.pool or data.test."

@@ -18,19 +18,24 @@ LOCAL, _OFFSETS = "local", "offsets"
 _CLASSES = {"date": (datetime.date, np.datetime64, pd.Period), "duration": (datetime.timedelta, np.timedelta64)}
 _SECONDS_A_DAY = 86_400
 _MONTHS = "january february march april may june july august september october november december".split()  # noqa: SIM905
-_MONTH_NUMBERS = {name[:length]: number for number, name in enumerate(_MONTHS, start=1) for length in (3, 4, None)}
-_FIRST_YEAR_OF_1900S = 69
-"""For a year of two digits, as POSIX reads it."""
+_MONTH_CODES = {name[:length]: f"m{number}" for number, name in enumerate(_MONTHS, start=1) for length in (3, 4, None)}
+_MONTH_FORMATS = "%Y-%m", "%Y-m%m", "%m-%Y", "m%m-%Y"
+_FORMATS = {
+    "ymd": ("%Y-%m-%d", "%y-%m-%d", "%Y-m%m-%d"),  # nobody writes 23-Jan-06 for a day in 2023
+    "dmy": ("%d-%m-%Y", "%d-%m-%y", "%d-m%m-%Y", "%d-m%m-%y"),
+    "mdy": ("%m-%d-%Y", "%m-%d-%y", "m%m-%d-%Y", "m%m-%d-%y"),
+}
+"""A month's name is first written as m1 to m12, so that no locale matters."""
 
-_NAME = "|".join(_MONTH_NUMBERS)
-_PART = rf"\d{{1,4}}|{_NAME}"
+_NAME = "|".join(_MONTH_CODES)
+_FIELD = rf"\d{{1,4}}|{_NAME}"
 _CLOCK = r"(?P<hour>\d{1,2}):(?P<minute>[0-5]\d)(?::(?P<second>[0-5]\d(?:[.,]\d+)?))? ?(?P<half>[ap]m)?"
 _ZONE = r"(?P<zone>z|utc|gmt|(?P<zone_hours>[+-]\d\d):?(?P<zone_minutes>\d\d)?)"
 _DATE = (
-    rf"^(?P<first>{_PART})(?:st|nd|rd|th)?\.?[-/. ](?:(?P<second_part>{_PART})(?:st|nd|rd|th)?[.,]?[-/. ])?"
-    rf"(?P<third>\d{{1,4}})(?:(?:t|,? ){_CLOCK} ?{_ZONE}?)?$"
+    rf"^(?P<date>(?:{_FIELD})(?:st|nd|rd|th)?\.?[-/. ](?:(?:{_FIELD})(?:st|nd|rd|th)?[.,]?[-/. ])?\d{{1,4}})"
+    rf"(?:(?:t|,? ){_CLOCK} ?{_ZONE}?)?$"
 )
-# Codes such as 12-3-4, versions such as 1.2.10, and ranges such as 2010-15 have the same parts.
+# Codes such as 12-3-4, versions such as 1.2.10, and ranges such as 2010-15 have the same fields.
 _LIKE_A_DATE = (
     r"^((1[6-9]|2[01])\d\d[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.](1[6-9]|2[01])\d\d|\d\d?/\d\d?/\d\d|\d\d\.\d\d\.\d\d"
     rf"|(1[6-9]|2[01])\d\d-(0[1-9]|1[0-2])|(\d{{1,4}}(st|nd|rd|th)?\.?[-/ ])({_NAME})\.?,?[-/ ]\d{{1,4}}"
@@ -68,7 +73,8 @@ def of_arrow(column: Any) -> Days | None:
     if _is_period(kind):
         return of_series(column.to_pandas())
     if pa.types.is_date(kind):
-        column = column.cast(kind := pa.timestamp("ms"))
+        kind = pa.timestamp("ms")
+        column = column.cast(kind)
     if not (pa.types.is_timestamp(kind) or pa.types.is_duration(kind)):
         return None
     return _of_times(column)
@@ -91,7 +97,8 @@ def _of_objects(values: pd.Series) -> pd.Series:
     for kind, classes in _CLASSES.items():
         if not any(issubclass(each, classes) for each in types):
             continue
-        if (is_other := values.notna() & ~values.map(lambda cell, classes=classes: isinstance(cell, classes))).any():
+        is_other = values.notna() & ~values.map(lambda cell, classes=classes: isinstance(cell, classes))
+        if is_other.any():
             raise InputError(
                 f"In column {values.name!r}, row {is_other.argmax()} (from 0), {values[is_other].iloc[0]!r:.60} is not "
                 f"a {kind} like the column's others. Convert it, make it missing, or make the column categorical."
@@ -122,7 +129,8 @@ def in_known_zone(days: Days, known: Format, column: str) -> Days:
         raise InputError(f"{column} has no time zone, but the model's own rows had one. {way}")
     clock = pd.DatetimeIndex(np.round(days.values * _SECONDS_A_DAY * 1e6).astype("datetime64[us]"))
     moments = clock.tz_localize(known.zone, ambiguous="NaT", nonexistent="NaT")
-    if (is_unclear := moments.isna() & clock.notna()).any():
+    is_unclear = moments.isna() & clock.notna()
+    if is_unclear.any():
         raise InputError(
             f"{column} has {clock[is_unclear][0]}, which the clocks of {known.zone} skip or show twice. {way}"
         )
@@ -139,9 +147,9 @@ def of_series(values: pd.Series) -> Days | None:
 
 
 def _fields(text: Any, pattern: str) -> dict[str, Any]:
-    """A part that is absent is empty, and all parts of a cell that does not match are null."""
-    parts = pc.extract_regex(text, pattern)
-    return dict(zip((field.name for field in parts.type), parts.flatten(), strict=True))
+    """A field that is absent is empty, and all those of a cell that does not match are null."""
+    groups = pc.extract_regex(text, pattern)
+    return dict(zip((field.name for field in groups.type), groups.flatten(), strict=True))
 
 
 def _number(text: Any, absent: float = 0.0) -> np.ndarray:
@@ -149,18 +157,11 @@ def _number(text: Any, absent: float = 0.0) -> np.ndarray:
     return np.nan_to_num(digits.cast(pa.float64()).to_numpy(zero_copy_only=False), nan=absent)
 
 
-def _looked_up(text: Any, table: dict[str, int]) -> np.ndarray:
-    """0 where the text is no key."""
-    places = pc.fill_null(pc.index_in(text, pa.array(list(table))), -1).to_numpy()
-    return np.array([*table.values(), 0])[places]
-
-
 def _durations(text: Any) -> np.ndarray:
     fields = _fields(text, _DURATION)
     clock = 3600 * _number(fields["hour"]) + 60 * _number(fields["minute"]) + _number(fields["second"])
-    seconds = _number(fields["count"]) * _looked_up(fields["unit"], _UNITS) + np.where(
-        matches(fields["sign"], "-"), -clock, clock
-    )
+    unit = fields["unit"].to_pandas().map(_UNITS).fillna(0).to_numpy(float)
+    seconds = _number(fields["count"]) * unit + np.where(matches(fields["sign"], "-"), -clock, clock)
     return np.where(matches(text, _DURATION) & matches(text, r"\d"), seconds / _SECONDS_A_DAY, np.nan)
 
 
@@ -175,26 +176,19 @@ def _time_of_day(fields: dict[str, Any]) -> np.ndarray:
     return np.where(is_valid, (3600 * hour + 60 * minute + _number(fields["second"])) / _SECONDS_A_DAY, np.nan)
 
 
-def _days_in_order(fields: dict[str, Any], order: str) -> np.ndarray:
-    """NaN where that order gives no date. A cell of two parts has a year and a month, and counts as its first day."""
-    first, second, third = (fields[name] for name in ("first", "second_part", "third"))
-    has_day = pa.array(matches(second, "."))
-    by_letter = dict(zip(order, (first, second, third), strict=True))
-    starts_with_year = pa.array(matches(first, r"^\d{4}$"))
-    year = pc.if_else(has_day, by_letter["y"], pc.if_else(starts_with_year, first, third))
-    month = pc.if_else(has_day, by_letter["m"], pc.if_else(starts_with_year, third, first))
-    day = pc.if_else(has_day, by_letter["d"], "1")
-    is_short = matches(year, r"^\d\d$") & matches(second, ".")
-    if order == "ymd":  # nobody writes 23-Jan-06 for a day in 2023
-        is_short &= ~matches(second, "[a-z]")
-    is_valid = (is_short | matches(year, r"^\d{4}$")) & matches(day, r"^\d\d?$")
-    years, months, days = _number(year), _number(month) + _looked_up(month, _MONTH_NUMBERS), _number(day)
-    years = years + is_short * np.where(years < _FIRST_YEAR_OF_1900S, 2000, 1900)
-    starts = (12 * (years - 1970) + months - 1).astype("int64").astype("datetime64[M]")
-    start, end = (each.astype("datetime64[D]").astype(float) for each in (starts, starts + 1))
-    return np.where(
-        is_valid & (months >= 1) & (months <= 12) & (days >= 1) & (days <= end - start), start + days - 1, np.nan
-    )
+def _days_by_order(dates: Any) -> dict[str, np.ndarray]:
+    """NaN where an order gives no date. A year and a month count as its first day."""
+    codes, distinct = pd.factorize(dates.to_pandas())
+    plain = pd.Series(distinct, dtype=object).str.replace(r"(?<=\d)(st|nd|rd|th)", "", regex=True)
+    plain = plain.str.replace(r"[a-z]+", lambda name: _MONTH_CODES[name[0]], regex=True)
+    plain = plain.str.replace(r"[-/., ]+", "-", regex=True)
+
+    def days_as(form: str) -> np.ndarray:
+        parsed = pd.to_datetime(plain, format=form, errors="coerce").to_numpy("datetime64[D]")
+        return np.append(np.where(np.isnat(parsed), np.nan, parsed.astype(float)), np.nan)
+
+    months = list(map(days_as, _MONTH_FORMATS))
+    return {order: np.fmax.reduce([*map(days_as, forms), *months])[codes] for order, forms in _FORMATS.items()}
 
 
 def _are_seasons(text: Any) -> bool:
@@ -235,7 +229,7 @@ def of_text(text: Any, known: Format, order: str | None, naming: Naming) -> Days
         clock, has_zone = _time_of_day(fields), matches(fields["zone"], ".")
         if has_zone.any() and (is_bare := matches(fields["hour"], ".") & ~has_zone).any():
             raise InputError(f"{cell(is_bare)} has no time zone, but other cells do. Write them all one way.")
-        readings = {each: _days_in_order(fields, each) + clock for each in ORDERS}
+        readings = {each: days + clock for each, days in _days_by_order(fields["date"]).items()}
         zone = _OFFSETS if matches(fields["zone"], "[1-9]").any() else "UTC" if has_zone.any() else LOCAL
         # A year of four digits, or a month's name, settles a cell by itself.
         is_settled = np.isfinite(list(readings.values())).sum(0) == 1
@@ -246,7 +240,8 @@ def of_text(text: Any, known: Format, order: str | None, naming: Naming) -> Days
             readings = {"": settled}
     if order not in readings and known.order in readings:
         order = known.order
-        if (is_bad := np.isnan(readings[order]) & np.isfinite(list(readings.values())).any(0)).any():
+        is_bad = np.isnan(readings[order]) & np.isfinite(list(readings.values())).any(0)
+        if is_bad.any():
             raise InputError(
                 f"{cell(is_bad)} is no date in the order {order}, which the model's own rows had. {naming.to_choose}"
             )
@@ -257,7 +252,8 @@ def of_text(text: Any, known: Format, order: str | None, naming: Naming) -> Days
         raise InputError(f"{cell(is_bad)} is not a {known.days} like the column's others. {naming.to_correct}")
     (chosen, values), *others = whole.items()
     for _, other in others:
-        if (differs := other != values).any():
+        differs = other != values
+        if differs.any():
             first = np.append(differs, False)[codes].argmax()
             both = f"{as_text(values[codes[first]])} or {as_text(other[codes[first]])}"
             raise InputError(f"{cell(differs)} could be {both}. {naming.to_choose}")

@@ -126,7 +126,8 @@ def read_delimited(path: Path, layout: Layout, expected: Sequence[str], notes: l
     if encoding == "Windows-1252" and not (layout.encoding or content.isascii()):
         notes.append(f"{path.name} is not UTF-8, so it was read as Windows-1252; data.read.encoding changes that.")
     delimiter = {"tab": "\t", "\\t": "\t"}.get(layout.delimiter or "", layout.delimiter)
-    if declared := re.match(rf'"?sep=(.)"?({_LINE_END})'.encode(), content, re.IGNORECASE):
+    declared = re.match(rf'"?sep=(.)"?({_LINE_END})'.encode(), content, re.IGNORECASE)
+    if declared:
         delimiter, content = delimiter or declared[1].decode(), content[declared.end() :]
     try:
         records = _records(path, content, delimiter or _find_delimiter(_first_lines(content), expected), layout)

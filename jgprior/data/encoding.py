@@ -237,7 +237,8 @@ class Encoding:
         """Each column once, with all that is known of it."""
         known: dict[str, Column] = {}
         for column in self.columns:
-            if (old := known.get(column.name)) is not None and old.levels is not None:
+            old = known.get(column.name)
+            if old is not None and old.levels is not None:
                 levels, shares = old.levels + (column.levels or ()), old.shares + column.shares
                 column = dataclasses.replace(old, levels=levels, shares=shares)
             known[column.name] = column
@@ -254,7 +255,8 @@ class Encoding:
 
     def inputs(self, features: pd.DataFrame, dtype: Any = np.float64) -> np.ndarray:
         """Columns are matched by name; extra ones are ignored."""
-        if absent := [name for name in self.by_name if name not in features]:
+        absent = [name for name in self.by_name if name not in features]
+        if absent:
             raise InputError(
                 f"The table lacks columns that the model uses: {', '.join(map(repr, absent[:20]))}. "
                 f"{suggest(absent[0], map(str, features.columns))}"
@@ -360,7 +362,10 @@ class Encoding:
         """A count of the missing values and unseen categories in each column."""
         found, arrays = [], columns_of(features)
         for name, column in self.by_name.items():
-            if count := int((missing := pd.isna(values := arrays[name])).sum()):
+            values = arrays[name]
+            missing = pd.isna(values)
+            count = int(missing.sum())
+            if count:
                 treatment = "as in training" if column.missing_share else "as the column's average"
                 treatment = "filled from the other inputs" if name in self.imputed else f"treated {treatment}"
                 found.append(f"Column {name!r} has {count} missing value(s), {treatment}.")

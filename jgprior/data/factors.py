@@ -22,7 +22,8 @@ def named_factors(by: Sequence[str], available: Collection[str]) -> dict[str, tu
     for entry in map(tidy, by):
         parts = [entry] if entry in available else [tidy(part) for part in entry.split("/")]
         matches = match_names(parts, list(available))
-        if unknown := [part for part in parts if matches[part] is None]:
+        unknown = [part for part in parts if matches[part] is None]
+        if unknown:
             raise InputError(f"`by` names {unknown[0]!r}, which is not a column. {suggest(unknown[0], available)}")
         path = tuple(matches[part] or "" for part in parts)
         for depth in range(1, len(path) + 1):
@@ -113,12 +114,14 @@ class Factor:
     def with_groups_of(self, labels: pd.DataFrame, place: Any) -> tuple["Factor", np.ndarray]:
         """This factor with any new groups, in the order of their labels; and each row's code. `place` names a row."""
         places, keys, codes = self._located(labels)
-        if (is_missing := places < 0).any():
+        is_missing = places < 0
+        if is_missing.any():
             raise InputError(
                 f"The group {self.name!r} is missing in {place(is_missing.argmax())}, and in {is_missing.sum():,} "
                 "row(s) in all. Give each row its group, or drop those rows."
             )
-        if not len(unknown := sorted(np.flatnonzero(codes < 0), key=keys.__getitem__)):
+        unknown = sorted(np.flatnonzero(codes < 0), key=keys.__getitem__)
+        if not len(unknown):
             return self, codes[places]
         codes[unknown], added = len(self.labels) + np.arange(len(unknown)), [keys[index] for index in unknown]
         larger = dataclasses.replace(
@@ -141,7 +144,8 @@ class Factor:
                 f"{len(unseen):,} unseen group(s) of {self.name!r} ({examples}{', …' * (len(unseen) > 3)}), with "
                 f"{np.isin(places, unseen).sum():,} row(s), are predicted by the prior for a new group."
             )
-        if count := np.sum(places < 0):
+        count = np.sum(places < 0)
+        if count:
             notes.append(
                 f"The group {self.name!r} is missing in {count:,} row(s), which are predicted as a new group's."
             )

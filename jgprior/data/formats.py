@@ -68,7 +68,8 @@ def _from_excel(path: Path, layout: Layout, expected: Sequence[str]) -> Grid:
             for title in filled
             if any(wanted & set(map(loosely, cells)) and count_filled(cells) > 1 for cells in heads[title])
         ]
-        if len(titles := [layout.sheet] if layout.sheet else matching or filled) != 1:
+        titles = [layout.sheet] if layout.sheet else matching or filled
+        if len(titles) != 1:
             raise InputError(
                 f"{path} has several sheets that could be the table: {', '.join(titles)}. Choose one with "
                 "data.read.sheet=NAME."

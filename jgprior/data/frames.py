@@ -50,10 +50,12 @@ def _days_of(values: pd.Series, known: Format | None) -> dates.Days | None:
     if values.dtype.kind in "fiub" or (known is None and isinstance(values.dtype, pd.CategoricalDtype)):
         return None
     values = values.astype(object) if isinstance(values.dtype, pd.CategoricalDtype) else values
-    if (days := dates.of_series(values)) is not None or pd.api.types.infer_dtype(values) != "string":
+    days = dates.of_series(values)
+    if days is not None or pd.api.types.infer_dtype(values) != "string":
         return days
     text = pa.array(values.mask(values == "").to_numpy(object), pa.string(), from_pandas=True)
-    if (known := known or Format(days=dates.kind_of(text))).days is None:
+    known = known or Format(days=dates.kind_of(text))
+    if known.days is None:
         return None
     naming = dates.Naming(
         lambda row: f"In column {values.name!r}, row {row} (from 0), {values.iloc[row]!r:.60}",
@@ -67,7 +69,8 @@ def with_days(frame: pd.DataFrame) -> tuple[pd.DataFrame, dict[str, Format]]:
     """With its dates and durations as numbers of days, and those columns' formats."""
     formats = {}
     for place in [place for place, dtype in enumerate(frame.dtypes) if dtype.kind not in "fiub"]:
-        if (days := _days_of(frame.iloc[:, place], None)) is not None:
+        days = _days_of(frame.iloc[:, place], None)
+        if days is not None:
             frame = frame.copy(deep=False)
             frame.isetitem(place, days.values)
             formats[tidy(str(frame.columns[place]))] = days.format
@@ -77,7 +80,8 @@ def with_days(frame: pd.DataFrame) -> tuple[pd.DataFrame, dict[str, Format]]:
 def _as_known_days(values: pd.Series, known: Format) -> np.ndarray:
     if values.isna().all() or (known.days == "duration" and holds_numbers(values)):
         return np.full(len(values), np.nan) if values.isna().all() else values.to_numpy(float, na_value=np.nan)
-    if (days := _days_of(values, known)) is None or days.format.days != known.days:
+    days = _days_of(values, known)
+    if days is None or days.format.days != known.days:
         raise InputError(
             f"Column {values.name!r} held {known.days}s when the model was fitted, but has "
             f"{values.dropna().iloc[0]!r:.60}. Give it {known.days}s."
@@ -141,8 +145,10 @@ def _without_codes(frame: pd.DataFrame, codes: Sequence[str]) -> pd.DataFrame:
 def as_known(frame: pd.DataFrame, encoding: Encoding) -> pd.DataFrame:
     """The frame's columns as a model knows them, matched by name."""
     columns = encoding.by_name
-    found = match_names(list(columns), names := [tidy(str(name)) for name in frame.columns])
-    if absent := [name for name, match in found.items() if match is None]:
+    names = [tidy(str(name)) for name in frame.columns]
+    found = match_names(list(columns), names)
+    absent = [name for name, match in found.items() if match is None]
+    if absent:
         raise InputError(
             f"X lacks columns that the model or prior uses: {', '.join(map(repr, absent[:20]))}. "
             f"{suggest(absent[0], names)}"
@@ -163,7 +169,8 @@ def as_known(frame: pd.DataFrame, encoding: Encoding) -> pd.DataFrame:
         elif columns[name].levels is None and dtype.kind != "f":
             values = frame[name].astype(object)
             numbers = pd.to_numeric(values.map(lambda text: {"True": 1, "False": 0}.get(text, text)), errors="coerce")
-            if (bad := numbers.isna() & values.notna()).any():
+            bad = numbers.isna() & values.notna()
+            if bad.any():
                 raise InputError(
                     f"Column {name!r} held numbers when the model was fitted, but row {bad.argmax()} has "
                     f"{values[bad].iloc[0]!r}. Convert it to numbers."

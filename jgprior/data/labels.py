@@ -17,7 +17,8 @@ _MOMENT = re.compile(r"\d{4}-\d\d-\d\d[ T]\d\d:\d\d(:\d\d(\.\d+)?)? ?(Z|UTC|[+-]
 
 
 def identity(label: str) -> str:
-    if whole := _WHOLE.fullmatch(label):
+    whole = _WHOLE.fullmatch(label)
+    if whole:
         return whole[1]
     if label.lower() in ("true", "false"):
         return label.lower()
@@ -39,6 +40,7 @@ def on_spellings(name: str, labels: pd.Series) -> list[str]:
     """A note, if these categories spell one group in two ways."""
     distinct = np.asarray(labels.cat.remove_unused_categories().cat.categories, str)
     pairs = zip(distinct.tolist(), spelled_alike(distinct).tolist(), strict=True)
-    if not (merged := [f"{label!r} and {first!r}" for label, first in pairs if label != first]):
+    merged = [f"{label!r} and {first!r}" for label, first in pairs if label != first]
+    if not merged:
         return []
     return [f"In {name!r}, these labels are one group: {'; '.join(merged[:5])}. To keep them apart, add a letter."]

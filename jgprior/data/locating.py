@@ -141,7 +141,8 @@ def locate(path: Path, grid: Grid, layout: Layout, wanted: Wanted, notes: list[s
     skipped = repeats | _remarks(grid, body, sample[start:], wanted.units is None)
     if skipped.any():
         notes.append(left_out(path, grid.lines[skipped], "of comments or repeated column names"))
-    if not (body := body & ~skipped).any():
+    body = body & ~skipped
+    if not body.any():
         raise InputError(f"{path} has column names but no rows of data.")
     if (body & empty).any():
         notes.append(f"Warning: {(body & empty).sum()} row(s) are empty, from line {grid.lines[body & empty][0]} on.")

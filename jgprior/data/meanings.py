@@ -32,7 +32,8 @@ def names_subjects(name: str) -> bool:
 def why_useless(name: str, values: Any) -> str | None:
     """`values` is an array of numbers, or a categorical."""
     is_number = not isinstance(values, pd.Categorical)
-    if not (count := len(values) - int(pd.isna(values).sum())):
+    count = len(values) - int(pd.isna(values).sum())
+    if not count:
         return "it is empty"
     if is_number and not (has_id_name(name) or _SERIAL_NAME.fullmatch(name)):
         return None
@@ -78,7 +79,8 @@ def check_target(data: Dataset, has_prior: bool) -> None:
 
 
 def describe(values: Any, days: str | None = None) -> str:
-    missing = f", {count} missing" if (count := int(pd.isna(values).sum())) else ""
+    count = int(pd.isna(values).sum())
+    missing = f", {count} missing" if count else ""
     if not isinstance(values, pd.Categorical):
         if count == len(values):
             return "empty"

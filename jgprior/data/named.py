@@ -36,7 +36,8 @@ def _from_scikit_learn(name: str) -> Dataset:
     import sklearn.datasets
 
     bunch = getattr(sklearn.datasets, f"load_{name}")(as_frame=True)
-    if is_classification := name != "diabetes":
+    is_classification = name != "diabetes"
+    if is_classification:
         bunch.frame["target"] = np.asarray(bunch.target_names, str)[bunch.target]
     return _dataset(bunch.frame, "target", is_classification)
 

@@ -25,7 +25,8 @@ def _wild_row(values: np.ndarray, column: Column) -> int | None:
         or max(column.high - column.mean, column.mean - column.low) < 2 * column.scale
     ):
         return None
-    if not len(present := values[~np.isnan(values)]):
+    present = values[~np.isnan(values)]
+    if not len(present):
         return None
     some = np.sort(present[:: len(present) // 1000 + 1])
     distances = np.abs(values - some[len(some) // 2])
@@ -52,7 +53,8 @@ def in_groups(data: Dataset) -> Iterator[str]:
 
 def among_labels(counts: Mapping[str, int]) -> Iterator[str]:
     """`counts` has each group's rows."""
-    if pairs := spellings.look_alikes(counts):
+    pairs = spellings.look_alikes(counts)
+    if pairs:
         listed = "; ".join(f"{a!r} ({counts[a]:,} rows) and {b!r} ({counts[b]:,})" for a, b in pairs[:5])
         yield (
             f"These groups are kept apart, though their labels differ only by case, spaces or a full stop: {listed}. "
@@ -68,7 +70,8 @@ def in_training(
     target = {encoding.target.name: as_array(data.target)} if with_target else {}
     encoding, wild_row = (encoding, _wild_row) if known is None else (known, _wild_row_under_a_prior)
     for name, values in (data.arrays | target).items():
-        if (column := encoding.target if name in target else encoding.by_name.get(name)) is None:
+        column = encoding.target if name in target else encoding.by_name.get(name)
+        if column is None:
             continue
         if column.num_rare and known is None:
             yield (
@@ -99,7 +102,8 @@ def far_values(data: Dataset, encoding: Encoding, *, is_flexible: bool = False) 
             (low, high), values = column.range, data.arrays[name]
             margin = _EDGE * (high - low) if is_flexible else _FAR * column.scale
             margin = margin or 1e-6 * abs(column.mean)
-            if not (far := (values < low - margin) | (values > high + margin)).any():
+            far = (values < low - margin) | (values > high + margin)
+            if not far.any():
                 continue
             if not (column.scale or column.is_raw):
                 advice = "It was constant there, so is not used."

@@ -29,7 +29,8 @@ Judges = Callable[[int, Any], Any]
 
 
 def _require(cells: Cells, name: str, role: str) -> str:
-    if (found := match_names([name], cells.names)[name]) is None:
+    found = match_names([name], cells.names)[name]
+    if found is None:
         headless = 2 * sum(bool(re.fullmatch(r"[-+\d.,eE]+", each)) for each in cells.names) >= len(cells.names)
         advice = "If it has no header, set data.read.header_row=0: the columns are then c1, c2, …"
         raise InputError(
@@ -50,7 +51,8 @@ def _frame(columns: Mapping[str, pd.Series], reader: ColumnReader) -> pd.DataFra
 
 def _known_features(reader: ColumnReader, encoding: Encoding, owner: str) -> pd.DataFrame:
     found = match_names(list(encoding.by_name), reader.cells.names)
-    if absent := [name for name, match in found.items() if match is None]:
+    absent = [name for name, match in found.items() if match is None]
+    if absent:
         unused = [name for name in reader.cells.names if name not in found.values()]
         raise InputError(
             f"{owner} was made for other columns: {reader.cells.path} lacks {', '.join(map(repr, absent[:20]))}. "
@@ -80,7 +82,8 @@ def read_new_rows(
     """
     extra, layout = encoding.extra if encoding.role != "event" else None, _as_before(layout, encoding.reading)
     wanted = Wanted([*encoding.by_name, *labels, *([extra.name] if extra else [])], frozenset(encoding.units))
-    reader = ColumnReader(cells := read_cells(Path(path), layout, wanted), layout)
+    cells = read_cells(Path(path), layout, wanted)
+    reader = ColumnReader(cells, layout)
     features, factors = _known_features(reader, encoding, "The model"), _labels(reader, labels)
     column = extra and _read_as(reader, _require(cells, extra.name, f"the {encoding.role}"), extra)
     by_row: Any = {"column": column, "role": encoding.role, "lines": cells.rows, "factors": factors}
@@ -116,7 +119,8 @@ def _guess_features(
     """The features, and the identifiers."""
     features, ignored = {}, {}
     for name in names:
-        if (kind := types.get(name)) == "ignore":
+        kind = types.get(name)
+        if kind == "ignore":
             notes.append(f"  {name}: ignored, as asked")
             if meanings.names_subjects(name) and reader.cells.names.count(name) == 1:
                 ignored[name] = reader.categories(name)
@@ -179,7 +183,8 @@ def _read_one(
     groups = spelled_alike(reader.categories(named["group"], exact=True)) if "group" in named else None
     judges = choose_judges(len(cells.rows), groups) if choose_judges else slice(None)
     labelling = columns_in(named_factors(by, cells.names).values()) if by else []
-    if taken := [part for part, each in named.items() if each in labelling]:
+    taken = [part for part, each in named.items() if each in labelling]
+    if taken:
         raise InputError(f"The column {named[taken[0]]!r} is the {taken[0]}, so it cannot name the groups too.")
     others = [each for each in dict.fromkeys(cells.names) if each not in (*named.values(), *labelling)]
     factors, owner, notes = _labels(reader, labelling), "model" if by else "prior", list[str]()
@@ -259,7 +264,8 @@ def _joined(parts: Sequence[Dataset], paths: Sequence[Path]) -> Dataset:
     for name in [name for name in joined if frames[0][name].dtype.kind != "f"]:
         joined[name] = joined[name].astype(object).astype("category")
         for frame, path in zip(frames, paths, strict=True):
-            if absent := sorted(set(joined[name].cat.categories) - set(frame[name].cat.categories)):
+            absent = sorted(set(joined[name].cat.categories) - set(frame[name].cat.categories))
+            if absent:
                 notes.append(
                     f"Warning: {path.name} has no {', '.join(map(repr, absent[:10]))} in column {name!r}, but another "
                     "file does."

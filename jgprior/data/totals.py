@@ -16,7 +16,8 @@ def _labels(cells: Cells) -> np.ndarray:
     """Each row's word for a total, if one of its first cells has one."""
     labels = np.full(len(cells.rows), "", object)
     for array in cells.arrays[:_LABEL_COLUMNS][::-1]:
-        if (found := matches(array, rf"(?i)\b({_SUMS}|{_MEANS})\b")).any():
+        found = matches(array, rf"(?i)\b({_SUMS}|{_MEANS})\b")
+        if found.any():
             labels[found] = pc.utf8_lower(array.filter(pa.array(found))).to_pylist()
     return labels
 
@@ -24,7 +25,8 @@ def _labels(cells: Cells) -> np.ndarray:
 def _numbers(array: pa.ChunkedArray) -> np.ndarray:
     if is_numbers(array):
         return array.to_numpy()
-    if (plain := plain_numbers(array)) is not None:
+    plain = plain_numbers(array)
+    if plain is not None:
         return plain
     found = Information.of(array, MISSING_NUMBERS)
     return found.values(max(found.fits, key=lambda mark: found.count(found.fits[mark])))

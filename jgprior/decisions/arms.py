@@ -82,7 +82,8 @@ class Arm(NamedTuple):
         links = np.sort(np.hstack([centre + error * _OFFSETS, np.tile(landmarks, (len(distinct), 1))]))
         densities = self._densities(distinct, links)
         for count in _NODES:
-            densities = self._densities(distinct, links := _respread(links, densities, count))
+            links = _respread(links, densities, count)
+            densities = self._densities(distinct, links)
         cells = _cells(links, densities)
         if not np.all(np.abs(_cells(links[:, ::2], densities[:, ::2]).sum(1) / cells.sum(1) - 1) < _TOLERANCE):
             announce(

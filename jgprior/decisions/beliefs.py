@@ -82,7 +82,8 @@ def _family(priors: list[Any], likelihood: str, sigma: float | None) -> str:
         raise InputError(f"The priors and `likelihood` must be for one outcome, but are for {sorted(stated)}.")
     if stated or sigma is not None:
         return stated.pop() if stated else "normal"
-    if not (ranges := [prior.support() for prior in priors if prior is not None]):
+    ranges = [prior.support() for prior in priors if prior is not None]
+    if not ranges:
         raise InputError("With no prior, say what the outcome is: likelihood='binomial' or 'poisson', or give `sigma`.")
     return "normal" if ranges[0][0] < 0 else "binomial" if ranges[0][1] <= 1 else "poisson"
 

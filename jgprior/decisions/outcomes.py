@@ -45,7 +45,8 @@ class Outcome:
 
     def check_values(self, name: str, values: Any) -> None:
         (low, high), array = self.values, as_numbers(name, values)
-        if not (is_valid := np.isfinite(array) & (array >= low) & (array <= high)).all():
+        is_valid = np.isfinite(array) & (array >= low) & (array <= high)
+        if not is_valid.all():
             raise InputError(
                 f"`{name}` is a true {'rate' if self.is_count else 'mean'}, so for a {self.name} outcome it must be "
                 f"finite and within [{low:g}, {high:g}], but got {array[~is_valid].flat[0]:g}."

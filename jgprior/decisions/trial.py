@@ -153,7 +153,8 @@ class TwoArmTrial:
 
     def control_values(self, levels: Any) -> np.ndarray:
         """Quantiles of the control's prior."""
-        if (quantiles := self._beliefs[1].quantiles) is None:
+        quantiles = self._beliefs[1].quantiles
+        if quantiles is None:
             raise InputError("A flat prior on an unbounded value has no average. Give the control a proper prior.")
         return self.outcome.value(quantiles(np.asarray(levels, float)))
 
@@ -190,7 +191,8 @@ class TwoArmTrial:
                 f"No size reaches a power of {power:g}: a treated value of {treated:g} is not {self.better} than "
                 f"{control:g} by more than the margin, {self.margin:g}, so any success would be a type I error."
             )
-        if small := next((size for size in range(1, _SMALL_SIZES + 1) if power_at(size) >= power), None):
+        small = next((size for size in range(1, _SMALL_SIZES + 1) if power_at(size) >= power), None)
+        if small:
             return sizes_at(small)
         short, enough = _SMALL_SIZES, 2 * _SMALL_SIZES
         while power_at(enough) < power:

@@ -29,7 +29,7 @@ class Record(BaseModel):
 class Certified(Record):
     """A certificate. Its figures are among the keys that have no field."""
 
-    predictor: Literal["randomised", "fixed"]
+    predictor: Literal["randomised", "plain"]
     kind: str
     statements: tuple[str, ...]
     units: Literal["rows", "groups"] = "rows"

@@ -156,7 +156,8 @@ def _move(
     def leapfrog(_: Any, state: Any) -> Any:
         position, gradients, momentum = state
         half = momentum + size / 2 * force(gradients)
-        gradients = target.gradients(position := position + size * times(half, scale.T))
+        position = position + size * times(half, scale.T)
+        gradients = target.gradients(position)
         return position, gradients, half + size / 2 * force(gradients)
 
     momentum = jax.random.normal(momentum_key, shape, dtype)

@@ -94,7 +94,8 @@ class Energy(eqx.Module):
 
     def _row_part(self, z: Vector, minibatch: Minibatch) -> Scalar:
         theta, posterior, energy = self.theta(z), self.posterior, jnp.zeros((), z.dtype)
-        if (rows := minibatch[0]) is not None:
+        rows = minibatch[0]
+        if rows is not None:
             total = rows.total(rows.losses(posterior.loss_fn, theta))
             energy += posterior.lam * total * (posterior.rows.count / rows.count)
         for index, (tilt, rows) in enumerate(zip(self._subsampled, minibatch[1:], strict=True)):

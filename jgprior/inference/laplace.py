@@ -24,7 +24,8 @@ MAX_FULL_COVARIANCE = 10_000
 
 
 def check_dense(init: Theta, remedy: str) -> None:
-    if (size := count_parameters(init)) > MAX_FULL_COVARIANCE:
+    size = count_parameters(init)
+    if size > MAX_FULL_COVARIANCE:
         raise InputError(f"A full covariance is limited to {MAX_FULL_COVARIANCE} parameters, not {size}. Use {remedy}.")
 
 

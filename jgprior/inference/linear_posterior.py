@@ -104,7 +104,8 @@ class Modes(NamedTuple):
         )
         means = self.prior.means + np.einsum("cij,cj->ci", self.prior.roots, self.modes)
         gaussians = Gaussians(log_weights, means, self.prior.roots @ self.roots, self.prior.like)
-        if not (is_finite := np.isfinite(log_weights)).any():
+        is_finite = np.isfinite(log_weights)
+        if not is_finite.any():
             return Approximation(gaussians, means[0], 1.0)
         return Approximation(gaussians, gaussians.take(is_finite).mean, float(gaussians.weights @ ~self.converged))
 

@@ -82,7 +82,8 @@ def _near(key: Key, posterior: Posterior) -> Any:
     prior: Any = posterior.prior
     if not (posterior.has_one_mode and hasattr(prior, "flat_gaussian") and is_concrete(key, posterior)):
         return None
-    if count_parameters(init := take_sample(prior.sample(key, 1), 0)) > MAX_DENSE or not posterior.lam:
+    init = take_sample(prior.sample(key, 1), 0)
+    if count_parameters(init) > MAX_DENSE or not posterior.lam:
         return None
     Energy(posterior, None)  # refuses a stream
     fit = Laplace().fit(key, posterior, ravel(init)[1](prior.flat_gaussian(init).centre))

@@ -34,7 +34,8 @@ class Checked(eqx.Module):
     def reported(self) -> Any:
         """The result, after raising its failure or warning of its problems. Under jit, read its fields."""
         if is_concrete(self):
-            if failure := self.failure():
+            failure = self.failure()
+            if failure:
                 raise FitError(failure)
             for problem in self.problems():
                 warnings.warn(problem, FitWarning, stacklevel=4)

@@ -85,7 +85,8 @@ def predict(model: Model, thetas: Thetas, x: Any) -> Prediction:
     """The model average's class probabilities, or its mean and standard deviation."""
     x = jax.tree.map(jnp.asarray, x)
     first, num_rows = predicted(model, take_sample(thetas, 0), x), Rows(x).count
-    if (chances := class_probabilities(first)) is not None:
+    chances = class_probabilities(first)
+    if chances is not None:
         size = chances.size if chances.ndim > 2 else num_rows
         return Prediction(
             _average(lambda t: (jnp.zeros(()), class_probabilities(model.predict(t, x))), thetas, size)[1]
@@ -126,7 +127,8 @@ def _class_totals(probabilities: Any, y: Any, weights: Any) -> dict[str, Any]:
 @precise_jit
 def _prediction_totals(model: Model, thetas: Thetas, rows: Rows) -> dict[str, Any]:
     batch, weights = rows.batch, jnp.ones(rows.count) if rows.weights is None else rows.weights
-    if (parts := labelled(model, batch)) is None:
+    parts = labelled(model, batch)
+    if parts is None:
         return {}
     x, y, real = parts
     first = predicted(model, take_sample(thetas, 0), x)

@@ -213,7 +213,8 @@ def quantile(mixture: Predictive, level: Any) -> Float[Any, "rows"]:
     guess = mean + sd * special().ndtri(level)
     for count in range(64 + _NEWTON_STEPS):
         enough = 1 if is_discrete else 1e-6 * np.fmin(sd, np.abs(low) + np.abs(high) + 1e-9)
-        if not (is_open := high - low > enough).any():
+        is_open = high - low > enough
+        if not is_open.any():
             break
         is_usable = (low < guess) & (guess < high) & (count < _NEWTON_STEPS)
         middle = np.where(is_usable, guess, np.sinh((np.arcsinh(low) + np.arcsinh(high)) / 2))

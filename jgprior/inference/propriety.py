@@ -31,7 +31,8 @@ def probe(energy: Energy, z: Vector, newton_step: Vector) -> tuple[Array, Array]
     unit = lambda v: v / jnp.maximum(jnp.linalg.norm(v), 1e-30)
     far = 10 * (1 + jnp.linalg.norm(z))
     jumps = [far * unit(z), far * unit(newton_step / jnp.maximum(jnp.abs(newton_step).max(), 1e-30))]
-    if with_hessian := len(z) <= _MAX_FOR_HESSIAN:
+    with_hessian = len(z) <= _MAX_FOR_HESSIAN
+    if with_hessian:
         hessian = energy.exactly(quadratic_model, z)[2]
         spectrum = Spectrum.of(hessian)
         jumps.append(far * jnp.linalg.eigh(hessian)[1][:, 0])

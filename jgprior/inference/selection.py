@@ -102,7 +102,8 @@ def assign_folds(key: Key, n: int, num_folds: int, groups: Any = None) -> Int[Ar
     if groups is not None and np.shape(groups) != (n,):
         raise InputError(f"`groups` needs one label for each of {n} rows, but has shape {np.shape(groups)}.")
     labels = np.arange(n) if groups is None else np.unique(np.asarray(groups), return_inverse=True)[1]
-    if (count := int(labels.max()) + 1) < num_folds:
+    count = int(labels.max()) + 1
+    if count < num_folds:
         raise InputError(f"{num_folds} folds need as many {'rows' if groups is None else 'groups'}, not {count}.")
     return jax.random.permutation(key, count)[labels] % num_folds
 

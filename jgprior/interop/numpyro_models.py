@@ -102,7 +102,8 @@ def find_row_sites(model: Callable[..., Any], data: Arguments, static: Arguments
         for name, s in given.items()
         if s.shape != more[name].shape
     }
-    if per_row := sorted(grown.keys() & latent):
+    per_row = sorted(grown.keys() & latent)
+    if per_row:
         raise InputError(
             f"The site {per_row[0]!r} has a parameter for each row, so new rows have no loss. Integrate it out."
         )

@@ -112,7 +112,8 @@ def sample_sites(prior: Any, model: NumPyroModel | None = None, *, name: str = "
             if prior.tilt_weight:
                 raise InputError("This prior has a tilt, which depends on the new rows. Pass its `.prior(data)`.")
             prior, model = prior.base, model or (prior.model if isinstance(prior.model, NumPyroModel) else None)
-        theta = (flat := as_distribution(prior)).unravel(numpyro.sample(name, flat))
+        flat = as_distribution(prior)
+        theta = flat.unravel(numpyro.sample(name, flat))
         trace = model.trace(theta, model.data) if model else {}
         values = {site: trace[site]["value"] for site in theta} if model else named_parameters(theta)
     return {site: value if site == name else numpyro.deterministic(site, value) for site, value in values.items()}

@@ -54,7 +54,8 @@ def _adapted_loss(key: Key, inner: Inner, setting: Setting, held_out: HeldOut) -
         update, following = optimizer.update(jax.grad(energy)(state[0]), state[1])
         return optax.apply_updates(state[0], update), following
 
-    if (local := inner.local(key, setting, len(held_out.support))) is not None:
+    local = inner.local(key, setting, len(held_out.support))
+    if local is not None:
         local = jax.lax.fori_loop(0, _ADAPTATION_STEPS, step, (local, optimizer.init(local)))[0]
     return query_loss(key, inner, setting, local, held_out)
 

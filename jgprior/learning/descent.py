@@ -143,11 +143,13 @@ def learn_prior(
     """
     learner = make_learner(key, model, family, source, n, lam, **options)
     if isinstance(learner, Solver):
-        if solved := learner.solve(progress):
+        solved = learner.solve(progress)
+        if solved:
             return solved[0].reported()
         learner = learner.descent()
     state, total = learner.start(), learner.total_steps
-    for begin in range(0, total, stride := 1 if progress else total):
+    stride = 1 if progress else total
+    for begin in range(0, total, stride):
         state = learner.advance(state, jnp.asarray(begin), jnp.asarray(begin + stride))
         if progress:
             jax.block_until_ready(state)

@@ -201,7 +201,8 @@ class LearnedPrior(Checked):
         problems = []
         if self.convergence is not None and not self.convergence.converged:
             why = "its objective was still falling. Raise num_steps or learning_rate"
-            if failed := len(self.convergence.failed_groups):
+            failed = len(self.convergence.failed_groups)
+            if failed:
                 why = f"in {failed} task(s), the search for the task's own parameters failed. Look for wild values"
             elif np.isfinite(self.convergence.gradient):
                 why = f"the optimum may be {self.convergence.gradient:.2g} standard errors away. Raise num_steps"

@@ -108,7 +108,8 @@ def hold_out_rows(key: Key, pool: Batch, share: float) -> tuple[Batch, Batch | N
     total, pool = count_rows(pool, "source"), jax.tree.map(jnp.asarray, pool)
     if share == 0:
         return pool, None
-    if not 2 <= (count := round(share * total)) < total:
+    count = round(share * total)
+    if not 2 <= count < total:
         raise InputError(f"A pool of {total} rows is too small to hold out a share of {share}. Use more rows.")
     order = jax.random.permutation(key, total)
     return take_rows(pool, order[count:]), take_rows(pool, order[:count])

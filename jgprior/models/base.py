@@ -43,7 +43,8 @@ def labelled(model: Any, batch: Batch) -> tuple[Any, Any, Any] | None:
 
 
 def check_model(model: Any, *methods: str) -> None:
-    if missing := [name for name in methods if not hasattr(model, name)]:
+    missing = [name for name in methods if not hasattr(model, name)]
+    if missing:
         raise InputError(
             f"A Model is needed here, but {getattr(model, '__name__', type(model).__name__)} has no `{missing[0]}`. "
             "Make one from a network or a function with jg.models.wrap(apply, params)."
@@ -53,7 +54,8 @@ def check_model(model: Any, *methods: str) -> None:
 def predicted(model: Model, theta: Theta, x: Any) -> Any:
     """`model.predict`, checked to be a distribution."""
     check_model(model, "predict")
-    if not hasattr(found := model.predict(theta, x), "log_prob"):
+    found = model.predict(theta, x)
+    if not hasattr(found, "log_prob"):
         raise InputError(
             f"The model's `predict` must return a NumPyro distribution, but returned {type(found).__name__}. "
             "jg.models.wrap(apply, params) makes such a model from a function that returns logits or means."
@@ -131,7 +133,8 @@ class Conditional(eqx.Module):
             raise InputError(f"{type(self).__name__} takes batches of the form (x, y).")
         x, y = batch
         column = self.split(x)[1]
-        if np.shape(y) != (count := count_rows(x, "x"),):
+        count = count_rows(x, "x")
+        if np.shape(y) != (count,):
             raise InputError(f"y must have shape ({count},), but has {np.shape(y)}. For a column, use y[:, 0].")
         self.likelihood.check_labels(y, column)
 

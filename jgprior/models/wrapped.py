@@ -71,7 +71,8 @@ class Wrapped(eqx.Module):
         jax.eval_shape(lambda: self.loss(self.init(), batch))
 
     def loss(self, theta: Theta, batch: Batch) -> Float[Array, "n"]:
-        if (parts := labelled(self, batch)) is None:
+        parts = labelled(self, batch)
+        if parts is None:
             raise InputError("A wrapped network takes batches of the form (x, y); for sequences, also (x, y, mask).")
         likelihood, outputs, column = self._parts(theta, batch[0])
         if outputs.ndim == 3:

@@ -271,9 +271,8 @@ def _read(path: PathLike | Archive) -> tuple[dict[str, Any], dict[str, Any]]:
         raise InputError(
             f"{path} has format version {version}, but this release reads up to {TABLE_VERSION}. Upgrade jgprior."
         )
-    if missing := [
-        key for key in ("base", "theta", "tilts", "checksums", "encoding", "source", "lam") if key not in header
-    ]:
+    missing = [key for key in ("base", "theta", "tilts", "checksums", "encoding", "source", "lam") if key not in header]
+    if missing:
         raise InputError(f"{path} is damaged: its header has no {missing[0]!r}. Save or learn the prior again.")
     return header, {name.removeprefix("base/"): array for name, array in arrays.items()}
 

@@ -100,7 +100,8 @@ class Folder:
         return self.path / "checkpoints" / f"{name}.npz"
 
     def record(self, trial_id: str) -> Record | None:
-        if not (path := self.path / "trials" / f"{trial_id}.json").is_file():
+        path = self.path / "trials" / f"{trial_id}.json"
+        if not path.is_file():
             return None
         record = _read_json(path, _RECORD, "Run the same command again, which redoes that trial.")
         record["metrics"] = {k: float(v) if v in ("nan", "inf", "-inf") else v for k, v in record["metrics"].items()}

@@ -1,5 +1,6 @@
 """Two-arm trials, beside enumerations with conjugate posteriors, closed forms and simulated trials."""
 
+import dataclasses
 import pickle
 from pathlib import Path
 
@@ -172,8 +173,8 @@ def test_elir_is_near_rbests_and_grows_by_the_sample_size(placebo, crohn):
     rates = special.expit(placebo.sample(200_000).intercept.to_numpy())
     chances, sizes = stats.binom(10, rates).pmf(np.c_[:11]).mean(1), []
     for events in range(11):
-        posterior = Regressor(placebo, trials="n").fit(pd.DataFrame({"n": [10]}), [events]).fitted_.members
-        sizes.append(placebo.with_members(posterior).effective_size())
+        posterior = Regressor(placebo, trials="n").fit(pd.DataFrame({"n": [10]}), [events]).fitted_.coefficients
+        sizes.append(dataclasses.replace(placebo, base=posterior).effective_size())
     assert chances @ sizes == pytest.approx(placebo.effective_size() + 10, rel=0.05)
     with pytest.raises(jg.InputError, match="Give `sigma`"):
         crohn.effective_size()

@@ -18,7 +18,7 @@ from sklearn.preprocessing import StandardScaler
 import jgprior as jg
 from jgprior import estimators
 from jgprior.estimators import GroupedClassifier, GroupedRegressor, Regressor
-from jgprior.grouped import posterior
+from jgprior.grouped.posterior import independent
 
 pytestmark = pytest.mark.filterwarnings("ignore::jgprior.errors.FitNote")
 
@@ -144,8 +144,8 @@ def test_updates_do_not_depend_on_the_batches_and_leave_the_population(by, learn
 
 
 def test_an_update_fits_only_the_groups_that_it_touches(learned, monkeypatch):
-    tables, states_of = [], posterior.states_of
-    monkeypatch.setattr(posterior, "states_of", lambda *given: tables.append(given[-1]) or states_of(*given))
+    tables, states_of = [], independent.states_of
+    monkeypatch.setattr(independent, "states_of", lambda *given: tables.append(given[-1]) or states_of(*given))
     x, y = sites(2, count=2, size=1, first=11)
     copy.deepcopy(learned).partial_fit(x, y)
     assert [table.sizes.tolist() for table in tables] == [[9, 1]]
@@ -267,8 +267,8 @@ def test_labels_match_however_they_were_saved(learned):
         ({"by": ["site", "twin"]}, "'site' and 'twin' coincide"),
         ({"by": "site", "varying": ["dos"]}, "Did you mean 'dose'"),
         ({"by": ["site", "item"], "varying": {"items": []}}, "the factor 'items', which is not in `by`"),
-        ({"by": ["site", "item"], "flexible": True}, "A flexible model takes one factor"),
-        ({"by": "site", "flexible": True, "prior": "ml"}, "cannot be fitted by maximum likelihood"),
+        ({"by": ["site", "item"], "flexible": True}, "A flexible mean cannot go with several factors"),
+        ({"by": "site", "flexible": True, "prior": "ml"}, "cannot go with maximum likelihood"),
         ({"by": "site", "prior": "wide"}, "None, 'ml', or a learned prior"),
     ],
 )
@@ -283,5 +283,5 @@ def test_keywords_that_a_held_prior_overrules_are_named(learned):
     x, y = sites(1)
     with pytest.warns(jg.FitWarning, match="`varying` has no effect"):
         GroupedRegressor("site", [], learned.prior_).fit(x[["dose", "site"]], y)
-    with pytest.raises(jg.InputError, match="groups of one factor"):
+    with pytest.raises(jg.InputError, match="held fixed cannot go with several factors"):
         GroupedRegressor(["site", "item"], prior=learned.prior_).fit(x, y)

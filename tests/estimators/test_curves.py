@@ -188,7 +188,7 @@ def test_a_curve_may_solve_an_ode():
         ({"covariates": {"lCl": ["Wt"]}}, "the column 'Wt'"),
         ({"start": None}, "needs a `start`"),
         ({"curve": None}, "Give the `curve` too"),
-        ({"flexible": True}, "Leave out flexible"),
+        ({"flexible": True}, "cannot go with a flexible mean"),
     ],
 )
 def test_a_faulty_curve_gets_a_message(changes, message):

@@ -13,9 +13,10 @@ from simulated import FAMILIES, patients, printed_table
 
 import jgprior as jg
 from jgprior import estimators
-from jgprior.learning import Episode, free_energy
+from jgprior.grouped.fitting.trainable import Frame, Trainable
 from jgprior.models import likelihoods
-from jgprior.priors.features import FeatureNetwork, FeaturePrior
+from jgprior.models.features import FeatureMap, FeatureNetwork
+from jgprior.models.table import Table
 
 pytestmark = pytest.mark.filterwarnings("ignore::jgprior.errors.FitNote")
 NORMAL = FAMILIES["normal"]
@@ -93,12 +94,14 @@ def test_your_own_feature_network_loads_with_like(tmp_path, key, library):
 
 
 @pytest.mark.parametrize("name", ["normal", "classes"])
-def test_an_episodes_gradient_matches_finite_differences(x64, name):
+def test_a_networks_gradient_matches_finite_differences(x64, name):
     rng, likelihood = np.random.default_rng(0), likelihoods.named(name, 2)
-    start = FeaturePrior.start(likelihood, 2, FeatureNetwork(2, width=3))
+    feature_map = FeatureMap.start(FeatureNetwork(2, width=3), 2, 1)
+    start = Trainable(np.zeros(7), np.eye(7, 3), likelihood.parameters(), -2.0, None, feature_map)
     flat, unravel = jax.flatten_util.ravel_pytree(jax.tree.map(np.float64, start))
-    rows = Episode(rng.normal(size=(12, 2)), np.float64(rng.random(12) < 0.5), np.ones(12), np.ones(12))
-    energy = jax.jit(jax.value_and_grad(lambda flat: free_energy(unravel(flat), rows)))
+    frame = Frame(likelihood, np.eye(7), np.eye(7), start, 1)
+    rows = Table.of(rng.normal(size=(12, 2)), rng.random(12) < 0.5).take(np.arange(12)[None])
+    energy = jax.jit(jax.value_and_grad(lambda flat: -frame.fits(unravel(flat), rows).log_evidence.sum()))
     point, direction = flat + rng.normal(0, 0.3, len(flat)), rng.normal(size=len(flat))
     difference = (energy(point + 1e-5 * direction)[0] - energy(point - 1e-5 * direction)[0]) / 2e-5
     assert float(energy(point)[1] @ direction) == pytest.approx(float(difference), rel=1e-5)

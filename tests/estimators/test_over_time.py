@@ -213,7 +213,7 @@ def test_a_flexible_prior_learns_the_curve_that_groups_wander_around(name):
         (lambda x: x, {"time_origin": "start"}, "'calendar' or 'first'"),
         (lambda x: x, {"time": None, "time_origin": "first"}, "name its column"),
         (lambda x: x, {"groups": None}, "orders the rows within groups"),
-        (lambda x: x, {"tilt_weight": 0.3}, "nor with a tilt"),
+        (lambda x: x, {"tilt_weight": 0.3}, "cannot go with a tilt"),
     ],
 )
 def test_what_cannot_be_a_time_is_refused(change, keywords, message):

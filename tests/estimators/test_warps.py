@@ -90,7 +90,7 @@ def test_a_zero_is_named(warped):
     y[3] = 0
     with pytest.warns(jg.FitWarning) as caught:
         model = Regressor(warped.prior_).fit(x[["hour"]], y)
-    assert any("row 3" in str(each.message) and "no warp is used" in str(each.message) for each in caught)
+    assert any("row 3" in str(each.message) and "no warp are used" in str(each.message) for each in caught)
     with pytest.warns(jg.FitWarning):
         assert np.isfinite(model.losses(x, y)).all()
     with pytest.raises(jg.InputError, match="row 3"):

@@ -46,7 +46,7 @@ def test_the_record_is_typed_and_comes_back_from_the_file(prior, tmp_path):
     assert loaded.converged
     assert loaded.record == prior.record
     assert loaded.convergence.gradient < 0.1
-    assert json.loads(json.dumps(prior.source))["log_evidence"] == prior.log_evidence
+    assert jg.priors.describe(tmp_path / "p.npz")["source"]["log_evidence"] == prior.log_evidence
 
 
 def test_the_evidence_is_just_below_that_of_maximum_likelihood(prior):

@@ -90,7 +90,7 @@ def test_the_certified_rows_change_neither_the_prior_nor_the_encoding(cli):
     frame.to_csv("a.csv", index=False)
     assert "randomised predictor" in cli("fit", "a.csv", *fit, "--out", "a").err
     settings = jg.load_run("a").config.trials[0].settings
-    certified = make_plan(settings).parts(300, None).certified
+    certified = make_plan(settings).split(300, None).certified
     frame.loc[certified, HOSTILE] *= -3
     frame.loc[certified[:9], "kind"] = "new"
     frame.loc[certified[:50], "y"] = "no"

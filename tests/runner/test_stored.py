@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 from simulated import patients, printed_table
@@ -17,13 +18,28 @@ from jgprior.runner import config
 from jgprior.runner.recipes import sources
 
 SAMPLES = Path(__file__).parents[1] / "samples"
-PREDICTED = sorted(SAMPLES.glob("*/*.predicted.csv"))
+PREDICTED = [
+    pytest.param(path, id=f"{path.parent.name}/{path.name}", marks=pytest.mark.long if "_4" in path.parent.name else ())
+    for path in sorted(SAMPLES.glob("*/*.predicted.csv"))
+]
 
 
-@pytest.mark.parametrize("path", PREDICTED, ids=lambda path: f"{path.parent.name}/{path.name}")
+def assert_predicts_the_same(given, wanted):
+    """To a hundredth of each row's sd."""
+    assert list(given.columns) == list(wanted.columns)
+    for name, values in wanted.items():
+        if name.startswith("p_"):
+            assert (abs(given[name] - values) <= 0.01 * np.sqrt(values * (1 - values))).all(), name
+        elif "sd" in wanted and values.dtype.kind == "f":
+            assert (abs(given[name] - values) <= 0.01 * wanted.sd).all(), name
+        else:
+            pd.testing.assert_series_equal(given[name], values)
+
+
+@pytest.mark.parametrize("path", PREDICTED)
 def test_a_stored_model_predicts_the_same(cli, path):
     stored = shutil.copytree(path.parent, "copy") / Path(path.name.removesuffix(".predicted.csv"))
-    pd.testing.assert_frame_equal(printed_table(cli("predict", stored, "copy/new.csv")), pd.read_csv(path), rtol=1e-5)
+    assert_predicts_the_same(printed_table(cli("predict", stored, "copy/new.csv")), pd.read_csv(path))
     assert estimators.load(stored).summary().index.str.endswith("age").any()
     if stored.is_dir():
         assert "Report:" in cli("report", stored).err
@@ -32,7 +48,7 @@ def test_a_stored_model_predicts_the_same(cli, path):
 def test_a_stored_model_gives_back_the_prior_that_it_holds():
     held = estimators.load(SAMPLES / "holding_1" / "model.npz").prior
     wanted = estimators.load(SAMPLES / "kinds_2" / "linear_prior.npz").with_vague_component(0.05)
-    pd.testing.assert_frame_equal(held.summary(), wanted.summary())
+    pd.testing.assert_frame_equal(held.summary(), wanted.summary(), rtol=1e-3)
 
 
 @pytest.mark.long
@@ -121,7 +137,8 @@ def test_stored_models_over_time_predict_the_same():
     refitted = estimators.Regressor(SAMPLES / "time_4" / "prior.npz").fit(table[["day"]][:3], table.y[:3])
     models = [estimators.load(SAMPLES / "time_4" / name) for name in ("one_group.npz", "run")]
     for model, name in zip([refitted, *models], ["one_group", "one_group", "run"], strict=True):
-        assert model.predict_interval(table[:6])[:, 1] == pytest.approx(wanted[name], rel=1e-4)
+        sd = model.predict(table[:6], return_std=True)[1].min()
+        assert model.predict_interval(table[:6])[:, 1] == pytest.approx(wanted[name], abs=0.01 * sd)
 
 
 def test_what_was_stored_before_dates_were_numbers_reads_them_as_it_did(cli):

@@ -63,7 +63,8 @@ def adopted(
     fit = TableFit(
         fitted, data, rows, lambda: rows.weights[:, None], None, prior, is_of_these_rows=study.is_of_these_rows
     )
-    if (by_fold := study.by_fold) is None or fitted.has_draws or not study.is_of_these_rows:
+    by_fold = study.by_fold
+    if by_fold is None or fitted.has_draws or not study.is_of_these_rows:
         return fit
     folds = functools.cache(lambda: jax.device_get(by_fold()))
 

@@ -131,7 +131,8 @@ def fit_by_method(
             method = NUTS(**{name: value for name, value in sampler.items() if name != "name"})
     posterior = make(chosen)
     fit = suited(method, posterior, init).fit(key, posterior, init)
-    if failure := fit.failure():
+    failure = fit.failure()
+    if failure:
         raise FitError(failure)
     thetas = thinned(fit.draws(draw_key, _defaults.NUM_AVERAGED), _defaults.NUM_AVERAGED)
     fitted = with_thetas(unfitted, thetas, rows, posterior if count_samples(thetas) == 1 else None)

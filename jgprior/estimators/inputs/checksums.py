@@ -17,7 +17,8 @@ def checksums(data: Dataset, encoding: Encoding | None) -> list[str]:
     """Of all the rows and of each group's, as a table and as encoded, so that a certificate can refuse them."""
     parts: list[Any] = [slice(None)]
     if data.groups is not None:
-        order = np.argsort(codes := np.unique(data.groups, return_inverse=True)[1], kind="stable")
+        codes = np.unique(data.groups, return_inverse=True)[1]
+        order = np.argsort(codes, kind="stable")
         parts += np.split(order, np.cumsum(np.bincount(codes))[:-1])[:_MAX_CHECKED_GROUPS]
     hashes = dataclasses.replace(data, groups=None).row_hashes
     batch = encoding.batch(data, np.float32) if encoding else [a for a in (data.features, data.target) if a is not None]

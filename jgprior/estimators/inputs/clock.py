@@ -28,7 +28,8 @@ def time_column(time: Any, encoding: Encoding) -> str:
 
 
 def check_times(data: Dataset, name: str) -> None:
-    if (is_missing := np.isnan(data.arrays[name])).any():
+    is_missing = np.isnan(data.arrays[name])
+    if is_missing.any():
         raise InputError(
             f"The time {name!r} is missing in {data.place(is_missing.argmax())} ({is_missing.sum():,} such row(s)), so "
             "that row has no place in its group's series. Fill it in, or drop the row."

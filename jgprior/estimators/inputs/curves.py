@@ -71,7 +71,8 @@ class CurveSpec:
                 and math.isfinite(value)
             ):
                 raise InputError(f"The start of {name!r} must be one finite number, but got {value!r:.60}.")
-        if not isinstance(covariates := covariates or {}, Mapping):
+        covariates = covariates or {}
+        if not isinstance(covariates, Mapping):
             raise InputError('`covariates` must list columns by parameter, as in {"log_clearance": ["weight"]}.')
         for name in covariates.keys() - start.keys():
             raise InputError(f"`covariates` names {name!r}, which is not in `start`. {suggest(str(name), start)}")

@@ -56,7 +56,8 @@ def as_frame(
     X: Any, names: Sequence[str] | None = None, *, owner: str = "The prior", allow_empty: bool = False
 ) -> pd.DataFrame:
     """An array's columns take the `names` of those that a model was fitted to, or else x0, x1, …"""
-    if isinstance(found := frames.to_pandas(X), pd.DataFrame):
+    found = frames.to_pandas(X)
+    if isinstance(found, pd.DataFrame):
         return found
     from sklearn.utils import check_array
 
@@ -75,14 +76,16 @@ def as_frame(
 
 
 def as_series(given: Any, name: str, count: int) -> pd.Series:
-    if not isinstance(found := frames.to_pandas(given), pd.Series):
+    found = frames.to_pandas(given)
+    if not isinstance(found, pd.Series):
         from sklearn.utils import column_or_1d
 
         label = found.columns[0] if found is not None and found.shape[1] == 1 else None
         found = pd.Series(column_or_1d(given if found is None else found, warn=True), name=label)
     if len(found) != count:
         raise InputError(f"X has {count} rows but `{name}` has {len(found)}: inconsistent numbers of samples.")
-    if (missing := found.isna().to_numpy()).any():
+    missing = found.isna().to_numpy()
+    if missing.any():
         raise InputError(f"`{name}` is missing (NaN) in row {missing.argmax()} (from 0). Fill it in, or drop that row.")
     return found.reset_index(drop=True).rename(name if found.name is None else tidy(str(found.name)))
 
@@ -103,7 +106,8 @@ def check_indexes(X: Any, **by_row: Any) -> None:
 
 def as_numbers(values: pd.Series) -> pd.Series:
     """Durations are in days."""
-    if (days := dates.of_series(values)) is not None and days.format.days == "duration":
+    days = dates.of_series(values)
+    if days is not None and days.format.days == "duration":
         return pd.Series(days.values, values.index, name=values.name)
     try:
         found = values.astype(float)
@@ -123,7 +127,8 @@ def as_weights(given: Any, count: int) -> np.ndarray | None:
 def weights_in(X: Any, name: str) -> pd.Series:
     """The column that a model's weights came from."""
     frame = as_frame(X)
-    if (match := match_names([name], _names_of(frame))[name]) is None:
+    match = match_names([name], _names_of(frame))[name]
+    if match is None:
         raise InputError(
             f"The model was fitted with the weights {name!r}. Add that column to X, or give sample_weight."
         )
@@ -210,7 +215,8 @@ def training_data(
         raise InputError("Fitting requires y to be passed, but the target y is None.")
     check_indexes(X, y=y, groups=groups, sample_weight=weights)
     frame = pd.DataFrame(index=range(len(y))) if X is None else as_frame(X, names, allow_empty=known is not None)
-    if len(named := {role: name for role, name in roles.items() if name is not None}) > 1:
+    named = {role: name for role, name in roles.items() if name is not None}
+    if len(named) > 1:
         raise InputError(f"A likelihood takes one such column, but {' and '.join(named)} were both given.")
     named = named or ({known.role: known.extra.name} if known and known.role and known.extra else {})
     role, label = next(((role, _column_of(frame, role, name)) for role, name in named.items()), (None, None))
@@ -302,6 +308,7 @@ def new_data(
         column = as_numbers(frame[_column_of(frame, encoding.role, encoding.extra.name)].reset_index(drop=True))
     if y is not None:
         target = (as_numbers if encoding.classes is None else frames.as_categories)(as_series(y, "y", len(frame)))
-    frames.check_finite(features := frames.as_known(frame, encoding))
+    features = frames.as_known(frame, encoding)
+    frames.check_finite(features)
     factors = group_labels(frame, labels) if labels else None
     return Dataset(features, target, column=column, role=encoding.role, factors=factors)

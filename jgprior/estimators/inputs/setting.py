@@ -40,7 +40,8 @@ def with_ordered_classes(data: Dataset, name: str, levels: Sequence[str] = ()) -
     if levels and (unknown := set(data.target.dropna()) - set(levels)):
         raise InputError(f"The target has the level {min(unknown)!r}, which is not among the levels {list(levels)}.")
     if not levels and not (is_ordinal and data.target.cat.ordered):
-        if (numbers := _as_numbers(found)) is None and is_ordinal:
+        numbers = _as_numbers(found)
+        if numbers is None and is_ordinal:
             raise InputError(
                 f"The order of the levels {found[:10]} is not known. Make the target an ordered categorical, or list "
                 "them from the lowest, as in data.levels=[low,medium,high]."
@@ -51,7 +52,8 @@ def with_ordered_classes(data: Dataset, name: str, levels: Sequence[str] = ()) -
 
 def check_weights(data: Dataset) -> None:
     if data.weights is not None:
-        if (bad := ~((data.weights >= 0) & (data.weights < np.inf))).any():
+        bad = ~((data.weights >= 0) & (data.weights < np.inf))
+        if bad.any():
             raise InputError(
                 f"The weight in {data.place(bad.argmax())} is {data.weights[bad][0]:g}, but weights must be finite "
                 "and at least 0."
@@ -116,6 +118,7 @@ def build_model(
     offered = {"num_features": num_features, "num_classes": num_classes} | (
         {"likelihood": likelihood} if likelihood else {}
     )
-    if not isinstance(model := catalog.call(function, args, **offered), Model):
+    model = catalog.call(function, args, **offered)
+    if not isinstance(model, Model):
         raise InputError(f"{name} must return an object with the methods init, loss and predict; see jg.models.wrap.")
     return model

@@ -126,7 +126,9 @@ def _groups_from(header: Mapping[str, Any], arrays: Arrays, fitted: Fitted, netw
     return IndependentGroups(likelihood, whole, history, header["lam"], header["tilt"], sampled, known)
 
 
-def _from_stored(header: Mapping[str, Any], arrays: Arrays, encoding: Encoding, source: object, like: Any, allow_code: bool) -> Fitted:
+def _from_stored(
+    header: Mapping[str, Any], arrays: Arrays, encoding: Encoding, source: object, like: Any, allow_code: bool
+) -> Fitted:
     about = About.model_validate(header["about"])
     curve = None
     if about.curve is not None:

@@ -121,9 +121,12 @@ class Pattern:
         return self.head_size + self.tail_size
 
     def indices_of(self, codes: Int[Any, "rows factors"]) -> Int[Any, "effects rows"]:
-        """−1 for an unseen group, whose code is −1."""
+        """−1 for an unseen group, whose code is negative."""
         return np.vstack(
-            [np.where(groups < 0, -1, at[:, groups]) for at, groups in zip(self._indices, codes.T, strict=True)]
+            [
+                np.where(groups < 0, -1, at[:, np.maximum(groups, 0)])
+                for at, groups in zip(self._indices, codes.T, strict=True)
+            ]
         )
 
     def matrix(self, values: Float[Any, "batch block links"], *, within_bins: bool = False) -> Any:

@@ -22,7 +22,8 @@ def threads() -> ThreadPoolExecutor:
     contexts = []
 
     def enter() -> None:
-        contexts.append(context := in_float64())
+        context = in_float64()
+        contexts.append(context)
         context.__enter__()
 
     return ThreadPoolExecutor(max(min(os.cpu_count() or 1, 8), jax.local_device_count()), initializer=enter)

@@ -84,7 +84,8 @@ def _validated(schema: type[_Section], given: Any, context: str = "") -> _Sectio
 def _with_files_own(given: dict[str, Any], known: dict[str, tuple[float, float]]) -> dict[str, Any]:
     """With the λ and the tilt weight of the prior file, wherever the config sets none. `known` keeps them."""
     prior = given.get("prior") or {}
-    if not isinstance(path := prior.get("file"), str) or given.get("task", "fit") not in ("fit", "bounds"):
+    path = prior.get("file")
+    if not isinstance(path, str) or given.get("task", "fit") not in ("fit", "bounds"):
         return given
     if path not in known:
         from jgprior.priors import describe
@@ -131,13 +132,15 @@ def build(document: Mapping[str, Any], version: int = FORMAT_VERSION) -> Config:
     )
     base = overridden({}, {key: value for key, value in document.items() if key.split(".")[0] in Settings.model_fields})
     arms, grids = study.arms or {"": {}}, study.grid or [{}]
-    if (count := len(arms) * sum(math.prod(map(len, grid.values())) for grid in grids)) > MAX_TRIALS:
+    count = len(arms) * sum(math.prod(map(len, grid.values())) for grid in grids)
+    if count > MAX_TRIALS:
         raise InputError(f"The grid has {count:,} trials; the limit is {MAX_TRIALS:,}. Split the study.")
     trials, files = {}, dict(study.prior_files)
     for grid in grids:
         for (arm, changes), values in itertools.product(arms.items(), itertools.product(*grid.values())):
             point = grid_point(dict(zip(grid, values, strict=True)))
-            if clash := sorted(point.keys() & flattened(changes).keys()):
+            clash = sorted(point.keys() & flattened(changes).keys())
+            if clash:
                 raise InputError(f"Bad config: {clash[0]} is set by both the grid and the arm {arm!r}. Keep one.")
             given = overridden(base, {**flattened(changes), **point})
             given = _with_files_own(given, files) if rules.has_estimators else given
@@ -171,7 +174,8 @@ def _paying_for_the_grid(trials: list[Trial], rules: FolderRules) -> Iterator[Tr
     rivals = Counter(rows(trial.settings) for trial in trials)
     for trial in trials:
         choices = trial.settings.choices
-        paid = max(choices, rivals[key]) if (key := rows(trial.settings)) else choices
+        key = rows(trial.settings)
+        paid = max(choices, rivals[key]) if key else choices
         yield dataclasses.replace(trial, settings=trial.settings.model_copy(update={"choices": paid}))
 
 
@@ -211,7 +215,8 @@ def shipped() -> dict[str, Path]:
 def find(name: str) -> Path:
     if Path(name).is_file():
         return Path(name)
-    if (stem := name.removeprefix("configs/").removesuffix(".yaml")) not in shipped():
+    stem = name.removeprefix("configs/").removesuffix(".yaml")
+    if stem not in shipped():
         raise InputError(f"{name} is neither a file nor a shipped config. {suggest(stem, shipped())}")
     return shipped()[stem]
 
@@ -267,7 +272,8 @@ def _apply(document: dict[str, Any], override: str) -> dict[str, Any]:
             raise InputError(f"There is no arm {arm!r}. {suggest(arm, arms)}")
         changes = {**flattened(arms[arm] or {}), **flattened({inner: value})} if inner else value
         return {**document, "arms": {**arms, arm: changes}}
-    for name, each in (changes := flattened({key: value})).items():
+    changes = flattened({key: value})
+    for name, each in changes.items():
         # The grid would otherwise overwrite it without a word.
         grids = [{**grid, name: [each]} if name in grid else grid for grid in grids]
         if arms and all(name in flattened(arm or {}) for arm in arms.values()):
@@ -286,7 +292,8 @@ def assemble(
     """A config from a mapping whose paths are relative to `folder`, and from `KEY=VALUE` overrides."""
     document, overrides = _anchored(dict(document), folder), list(overrides)
     keys = [override.partition("=")[0] for override in overrides]
-    if twice := [key for key in keys if keys.count(key) > 1]:
+    twice = [key for key in keys if keys.count(key) > 1]
+    if twice:
         raise InputError(f"The key {twice[0]!r} is given twice on the command line. Keep one.")
     arms = document.get("arms") or {}
     if not isinstance(arms, dict) or not all(isinstance(arm or {}, dict) for arm in arms.values()):

@@ -61,7 +61,8 @@ class ShardJob:
             _leave(signal.SIGUSR2 in stop.seen)
         failed = ended.result()
         with folder.lock():
-            write_results(found := load_run(folder.path))
+            found = load_run(folder.path)
+            write_results(found)
             if len(found.records) == len(config.trials):
                 write_report(found, exports=False)
         if failed:

@@ -21,18 +21,21 @@ def configure(run: Run, *, for_tables: bool = False) -> str:
     jax.config.update("jax_enable_x64", run.x64)
     jax.config.update("jax_default_matmul_precision", run.matmul_precision)
     if run.compilation_cache and not jax.config.values["jax_compilation_cache_dir"]:
-        cache.tidy(folder := cache_folder() / "compiled")
+        folder = cache_folder() / "compiled"
+        cache.tidy(folder)
         jax.config.update("jax_compilation_cache_dir", str(folder))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
     if run.device == "cpu":
         jax.config.update("jax_platforms", "cpu")
-    if run.device not in ("auto", found := jax.default_backend()):
+    found = jax.default_backend()
+    if run.device not in ("auto", found):
         raise InputError(
             f"run.device is {run.device}, but JAX found only the {found}. Install jgprior's "
             f"{_EXTRAS.get(run.device)} on a machine that has one, or set run.device=cpu."
         )
     if for_tables and found == "tpu" and run.device == "auto":
-        jax.config.update("jax_default_device", host := jax.devices("cpu")[0])
+        host = jax.devices("cpu")[0]
+        jax.config.update("jax_default_device", host)
         return f"1 × {host.device_kind}"
     if run.x64 and found == "tpu":
         raise InputError("TPUs have no float64 arithmetic of their own. Set run.x64=false, or run.device=cpu.")

@@ -43,7 +43,8 @@ class RunFolder(Folder):
 
     def check(self, config: Config) -> None:
         """Refuse a folder that holds anything but this study, or a smaller grid of it."""
-        if (earlier := self._earlier()) is None:
+        earlier = self._earlier()
+        if earlier is None:
             visible = self.path.is_dir() and [path for path in self.path.iterdir() if not path.name.startswith(".")]
             if self.path.is_file() or (visible and self._earlier() is None):
                 raise InputError(f"{self.path} already holds other files. Give --out a new or empty folder.")
@@ -55,7 +56,8 @@ class RunFolder(Folder):
             if (old := getattr(stored.study.run, key)) != (new := getattr(config.study.run, key))
         ]
         current = {trial.id for trial in config.trials}
-        if lost := next((trial for trial in stored.trials if trial.id not in current), None):
+        lost = next((trial for trial in stored.trials if trial.id not in current), None)
+        if lost:
             changes += _differences(lost, config)
         if changes:
             raise InputError(

@@ -24,7 +24,8 @@ def record_jobs(folder: Folder, jobs: Mapping[str, str]) -> None:
 
 def job_states(folder: Folder) -> dict[str, tuple[str, str | None]]:
     """By trial: its job, and `running`, `queued`, or None once it has left the queue. Empty if SLURM cannot say."""
-    if not (jobs := _submitted(folder)) or not shutil.which("squeue"):
+    jobs = _submitted(folder)
+    if not jobs or not shutil.which("squeue"):
         return {}
     listed = subprocess.run(
         ["squeue", "--noheader", "--array", "--format=%i %T"], capture_output=True, text=True, check=False

@@ -74,13 +74,15 @@ def prepare(
     for family in planning.families(shard_trials(config, shard)):
         first, task, widths = family[0].settings, _task(family[0]), planning.Widths()
         try:
-            if (found := sources.checksums(first)).keys() - checksums.keys():
+            found = sources.checksums(first)
+            if found.keys() - checksums.keys():
                 checksums |= found
                 for note in sources.notes(first):
                     say(note)
             if all(folder.is_done(trial.id) for trial in family):
                 continue
-            if sizes := task.check(first):
+            sizes = task.check(first)
+            if sizes:
                 widths = planning.widths(
                     config.study.run, sizes[0], sizes[1], jax.default_backend(), jax.local_device_count()
                 )
@@ -102,7 +104,8 @@ class _Worker:
         return self.folder.checkpoint_path(digest([trial.id for trial in lanes]))
 
     def _has_checkpoint(self, lanes: Sequence[Trial]) -> bool:
-        return any((path := self._checkpoint(lanes)).parent.glob(f"{path.stem}.*npz"))
+        path = self._checkpoint(lanes)
+        return any(path.parent.glob(f"{path.stem}.*npz"))
 
     def run(self, chunk: Chunk) -> None:
         from jgprior.runner.execution.job import Job

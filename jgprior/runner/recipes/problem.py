@@ -157,15 +157,13 @@ def make_model(settings: Settings, batch: Batch, num_classes: int | None) -> Mod
             "The model linear needs a numeric target, but this one is classes. Use logistic or softmax, or set "
             "data.types."
         )
-    likelihood = asked_likelihood(settings, num_classes, role := _role(settings))
+    role = _role(settings)
+    likelihood = asked_likelihood(settings, num_classes, role)
     model = setting.build_model(
         described.model_dump(), (*np.shape(batch[0]), 1)[1] - bool(role), num_classes, likelihood
     )
-    if (
-        (file := settings.prior.file)
-        and hasattr(model, "free_params")
-        and priors.describe(file)["source"].get("params")
-    ):
+    file = settings.prior.file
+    if file and hasattr(model, "free_params") and priors.describe(file)["source"].get("params"):
         raise InputError(
             f"{file} holds a NumPyro program's learned `param` sites, which a run cannot apply. Open it in Python, "
             "with jg.learning.load."
@@ -236,7 +234,8 @@ def _reference(settings: Settings, batches: Batches, model: Model, init: Theta) 
         reference = None
     elif choice == "held_out":
         n = count_rows(train)
-        if not 0 < (kept := n - round(settings.prior.held_out * n)) < n:
+        kept = n - round(settings.prior.held_out * n)
+        if not 0 < kept < n:
             raise InputError(f"prior.held_out leaves no rows on one side of {n}. Change it, or raise data.n.")
         train, reference = take_rows(train, slice(kept)), take_rows(train, slice(kept, None))
     elif (reference := batches.simulator if choice == "simulator" else batches.pool) is None:

@@ -90,13 +90,15 @@ class Chart:
         self.paths.append({"steps": steps, "colour": colour, "width": width, "opacity": opacity, "dashes": dashes})
 
     def line(self, pairs: Pairs, colour: str, width: float = 1.5, dashes: str = "none") -> None:
-        if len(points := self._points(pairs)) > 1:
+        points = self._points(pairs)
+        if len(points) > 1:
             self._add("M" + "L".join(points), colour, width, dashes=dashes)
         elif points:
             self._add(f"M{points[0]}h0", colour, 8)
 
     def band(self, lower: Pairs, upper: Pairs, colour: str) -> None:
-        if len(points := [*self._points(lower), *self._points(upper)[::-1]]) > 2:
+        points = [*self._points(lower), *self._points(upper)[::-1]]
+        if len(points) > 2:
             self._add("M" + "L".join(points) + "Z", colour, 0)
             self.paths[-1]["fill"] = colour
 

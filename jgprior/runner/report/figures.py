@@ -60,7 +60,8 @@ def _draw_metric(
     axes: Any, frame: pd.DataFrame, x: str | None, metric: str, colours: dict[str, int], log_y: bool
 ) -> None:
     if x is None or frame[x].nunique() == 1:
-        for place, (series, row) in enumerate((stats := _finite_stats(frame, "series", metric)).iterrows()):
+        stats = _finite_stats(frame, "series", metric)
+        for place, (series, row) in enumerate(stats.iterrows()):
             if row.infinite:
                 axes.text(0.98, place, "infinite", ha="right", va="center", transform=axes.get_yaxis_transform())
             else:
@@ -86,7 +87,8 @@ def _draw_metric(
         if frame[x].min() > 0 and frame[x].max() >= 10 * frame[x].min():
             _log_scale(axes.xaxis)
         if frame[x].nunique() <= _MAX_TICKS:
-            axes.set_xticks(positions := frame[x].dropna().unique(), [f"{position:g}" for position in positions])
+            positions = frame[x].dropna().unique()
+            axes.set_xticks(positions, [f"{position:g}" for position in positions])
             axes.tick_params("x", which="minor", bottom=False, labelbottom=False)
         axes.set(xlabel=_label(x), ylabel=_label(metric))
     if log_y and (frame[metric].dropna() > 0).all():
@@ -135,7 +137,8 @@ def _describe(run: Run, row: Any) -> str:
 
 
 def _calibration(run: Run) -> Iterator[Drawing]:
-    if not len(frame := _with_detail(run, "reliability")):
+    frame = _with_detail(run, "reliability")
+    if not len(frame):
         return
     others = [axis for axis in run.axes if axis != "arm"]
     points = groups(frame, others)
@@ -159,7 +162,8 @@ def _calibration(run: Run) -> Iterator[Drawing]:
 
 
 def _coefficients(run: Run) -> Iterator[Drawing]:
-    if not len(frame := _with_detail(run, "coefficients")):
+    frame = _with_detail(run, "coefficients")
+    if not len(frame):
         return
     by_trial = {trial: run.records[trial]["details"]["coefficients"] for trial in frame.index}
     with_intervals = [trial for trial, rows in by_trial.items() if rows[0][2] != rows[0][3]]
@@ -204,7 +208,8 @@ def _cov_yx(run: Run) -> Iterator[Drawing]:
 
 
 def _bound_terms(run: Run) -> Iterator[Drawing]:
-    if not len(frame := _with_detail(run, "terms")):
+    frame = _with_detail(run, "terms")
+    if not len(frame):
         return
     found = groups(frame, run.axes)[:40]
     figure, (axes,) = _panels(1, 1, 7.0, 1.0 + 0.25 * len(found))

@@ -40,7 +40,8 @@ def _is_table(settings: Settings) -> bool:
 def _table_arguments(settings: Settings) -> tuple[Any, ...]:
     data: Any = load_source(settings)
     prior, model = prior_files.carried(settings, data), None
-    if (chosen := prior_files.stored_model(settings)) != Model():
+    chosen = prior_files.stored_model(settings)
+    if chosen != Model():
         num_classes = None if data.target.dtype.kind == "f" else data.target.nunique()
         model = (chosen if chosen.name != "auto" else describe_model(settings, ((), ()), num_classes)).model_dump()
     return data, make_plan(settings), settings.likelihood, prior, model, settings.data.levels

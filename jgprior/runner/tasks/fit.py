@@ -176,7 +176,8 @@ def _finish(inputs: _Inputs, state: tuple[_Choice, Any]) -> tuple[_Choice, Any]:
 
 def _before_fitting(settings: Settings, batches: Batches, job: Job) -> _Inputs:
     """The steps that need concrete numbers."""
-    problem = (inputs := _prepare(settings, batches)).problem
+    inputs = _prepare(settings, batches)
+    problem = inputs.problem
     if settings.select.by == "marginal" and settings.select.strength:
         make = lambda strength: _posterior(problem, problem.lam, as_float(strength))
         chosen = select_by_marginal(
@@ -280,7 +281,8 @@ def _as_table_fit(
 
 def _outcome(settings: Settings, batches: Batches, inputs: _Inputs, choice: _Choice, fit: Any) -> Outcome:
     checked = [result for result in (choice.validation, fit) if result is not None]
-    if failures := [failure for result in checked if (failure := result.failure())]:
+    failures = [failure for result in checked if (failure := result.failure())]
+    if failures:
         return Outcome(error=failures[0])
     problem, (draw_key, marginal_key) = inputs.problem, jax.random.split(jax.random.fold_in(inputs.key, 1))
     thetas = _averaged(choice.validation, problem.init, False) if fit is None else fit.draws(draw_key, settings.draws)

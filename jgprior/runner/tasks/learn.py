@@ -87,7 +87,8 @@ def run(settings: Settings, job: Job) -> Outcome:
     )
     if learned.held_out is not None:
         outcome.metrics["validation_loss"] = float(learned.held_out.learned) + shift
-    if (comparison := on_test or learned.held_out) is not None:
+    comparison = on_test or learned.held_out
+    if comparison is not None:
         losses = [float(loss) + shift for loss in comparison]
         outcome.metrics |= {"no_pooling_loss": losses[1], "complete_pooling_loss": losses[2]} | (
             {"test_loss": losses[0]} if test else {}
@@ -104,7 +105,8 @@ def run(settings: Settings, job: Job) -> Outcome:
         convergence=learned.convergence if learned.doubt is not None else None,
     )
     base = with_vague_component(learned.base, settings.learn.vague) if settings.learn.vague else learned.base
-    known = () if isinstance(data := load_source(settings), Simulator) else tuple(checksums(data, encoding))
+    data = load_source(settings)
+    known = () if isinstance(data, Simulator) else tuple(checksums(data, encoding))
     outcome.warnings += oddities.in_groups(data) if isinstance(data, Dataset) else ()
     outcome.save_prior = CarriedPrior(
         base, encoding, float(learned.lam), float(learned.tilt_weight), checksums=known, record=record

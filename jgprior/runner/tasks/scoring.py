@@ -49,7 +49,8 @@ def score(settings: Settings, model: Model, thetas: Thetas, batches: Batches) ->
     outcome.arrays = {f"theta/{name}": np.asarray(leaf) for name, leaf in named_parameters(thetas).items()}
     outcome.details |= {"num_classes": batches.num_classes, "encoding": encoding and encoding.to_json()}
     outcome.details["model"] = describe_model(settings, batches.train, batches.num_classes).model_dump(mode="json")
-    if asked := asked_likelihood(settings, batches.num_classes, encoding.role if encoding else None):
+    asked = asked_likelihood(settings, batches.num_classes, encoding.role if encoding else None)
+    if asked:
         outcome.details["likelihood"] = asked.name
     if trait(model, "is_linear"):
         outcome.details["coefficients"] = largest_weights(np.asarray(thetas["weight"]) * unit, encoding)
