@@ -36,7 +36,7 @@ plugins:
           options:
             docstring_options: {warnings: false}
             docstring_section_style: list
-            extensions: [docs/generate.py:FencedDoctests, docs/generate.py:ListedFields]
+            extensions: [docs/generate.py:FencedDoctests]
             filters: ["!^_"]
             heading_level: 3
             merge_init_into_class: true

@@ -1,36 +1,51 @@
 """MkDocs hooks that fill in the home page from the README, and the two references from the code."""
 
 import inspect
+import itertools
 import json
+import operator
 import re
 import typing
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import griffe
 from pydantic.fields import FieldInfo
 
 import jgprior
-from jgprior.certificates.certificate import Certificate
-from jgprior.certificates.hold_out import HoldOutCertificate
-from jgprior.certificates.statements import Statement
-from jgprior.grouped.fitting.arrays import Fit
-from jgprior.inference import annealing, chains, ensemble, laplace, marginal, nuts, prediction, selection, vi
-from jgprior.inference.map import MAPFit
-from jgprior.learning.learned import LearnedPrior
-from jgprior.learning.transfer import FineTuned
-from jgprior.regularizers import running
 from jgprior.runner.config import schema
-from jgprior.runner.report import results
 
-RESULTS = (
-    *(MAPFit, ensemble.EnsembleFit, laplace.GaussianFit, laplace.LaplaceFit, vi.VIFit),
-    *(chains.Samples, chains.Diagnostics, nuts.NUTSDiagnostics, marginal.LogMarginal, annealing.AnnealingRun),
-    *(selection.CrossValidation, prediction.Prediction, prediction.Evaluation, running.Monitor),
-    *(jgprior.bounds.kinds.Bound, Statement, Certificate, HoldOutCertificate, LearnedPrior, FineTuned, results.Run),
-    Fit,
-)
+ROOT = Path(__file__).parents[1]
+_NAME = re.compile(r"([^\s(]+)(?:\((.*?)\))?", re.DOTALL)
+
+
+class Promise(NamedTuple):
+    arguments: str | None
+    members: dict[str, str | None]
+    """Of a class, or of what a function returns; each with any arguments."""
+
+
+def promised() -> dict[str, Promise]:
+    text = re.sub(r"(?m)^#.*", "", (ROOT / "tests" / "samples" / "public_names.txt").read_text("utf-8"))
+    promises = {}
+    for entry in re.split(r"\n(?=\S)", text.strip()):
+        (name, arguments), *members = (match.groups() for match in _NAME.finditer(entry))
+        promises[name] = Promise(arguments, dict(members))
+    return promises
+
+
+def resolve(name: str) -> Any:
+    return operator.attrgetter(name.removeprefix("jg."))(jgprior)
+
+
+def exported(module: Any) -> Iterator[tuple[str, Any]]:
+    for name in module.__all__:
+        item = getattr(module, name)
+        if inspect.ismodule(item):
+            yield from exported(item)
+        else:
+            yield f"{module.__name__.replace('jgprior', 'jg')}.{name}", item
 
 
 class FencedDoctests(griffe.Extension):
@@ -41,35 +56,23 @@ class FencedDoctests(griffe.Extension):
             obj.docstring.value = re.sub(r"(?m)^(>>> .*(?:\n.+)*)", r"```pycon\n\1\n```", obj.docstring.value)
 
 
-class ListedFields(griffe.Extension):
-    """A field with no docstring would be left out."""
-
-    def on_attribute_instance(self, *, attr: griffe.Attribute, **_: Any) -> None:
-        owners = {each.__name__ for each in (*RESULTS, annealing.Annealing)}
-        if attr.parent and attr.parent.name in owners and attr.annotation and not attr.docstring:
-            attr.docstring = griffe.Docstring("", parent=attr)
-
-
-_INHERITED = {
-    "regularizers": "[auxiliary, minibatch, reference, init, __call__, update]",
-    "estimators.scikit": "[losses, summary, sample, sample_y, profile, likelihood_parameters_, save, to_arviz]",
-}
-
-
-def _entry(item: Any) -> str:
-    members = next((names for part, names in _INHERITED.items() if part in item.__module__), "false")
-    return f"::: {item.__module__}.{item.__qualname__}\n    options: {{inherited_members: {members}}}\n"
+def _entry(item: Any, members: Iterable[str]) -> str:
+    options = {"members": list(members) or False, "inherited_members": True, "show_if_no_docstring": True}
+    return f"::: {item.__module__}.{item.__qualname__}\n    options: {json.dumps(options)}\n"
 
 
 def api() -> Iterator[str]:
-    members = lambda module: [getattr(module, name) for name in module.__all__]
-    for module in (jgprior, *filter(inspect.ismodule, members(jgprior))):
-        yield f"## `{module.__name__.replace('jgprior', 'jg')}`\n"
-        for item in members(module):
-            if not inspect.ismodule(item):
-                yield _entry(item)
+    promises = {name: promise for name, promise in promised().items() if name.startswith("jg.")}
+    results = {}
+    for module, names in itertools.groupby(promises, lambda name: name.rpartition(".")[0]):
+        yield f"## `{module}`\n"
+        for name in names:
+            item, members = resolve(name), promises[name].members
+            yield _entry(item, members if inspect.isclass(item) else ())
+            if members and not inspect.isclass(item):
+                results[inspect.signature(item).return_annotation] = members
     yield "## Results\n\nThe functions above return these. Read their fields; there is no need to import them.\n"
-    yield from map(_entry, RESULTS)
+    yield from itertools.starmap(_entry, results.items())
 
 
 def _sections(field: FieldInfo) -> list[Any]:
@@ -93,9 +96,12 @@ def _tables(section: Any, title: str, prefix: str = "") -> Iterator[str]:
     yield f"\n## {title}\n\n{section.__doc__ or ''}\n\n| key | default | meaning |\n| --- | --- | --- |"
     yield from _rows(section, prefix)
     for name, field in section.model_fields.items():
-        for each in (found := _sections(field)):
-            names = typing.get_args(each.model_fields["name"].annotation) if len(found) > 1 else ()
-            yield from _tables(each, f"`{prefix}{name}`" + f": {', '.join(names)}" * bool(names), f"{prefix}{name}.")
+        sections = _sections(field)
+        for each in sections:
+            title = f"`{prefix}{name}`"
+            if len(sections) > 1:
+                title += f": {', '.join(typing.get_args(each.model_fields['name'].annotation))}"
+            yield from _tables(each, title, f"{prefix}{name}.")
 
 
 def config_keys() -> Iterator[str]:
@@ -105,10 +111,10 @@ def config_keys() -> Iterator[str]:
 
 
 def readme() -> Iterator[str]:
-    text = (Path(__file__).parents[1] / "README.md").read_text("utf-8").replace("](docs/", "](")
+    text = (ROOT / "README.md").read_text("utf-8").replace("](docs/", "](")
     yield re.sub(r"\[([^]]+)\]\((LICENSE|CITATION\.cff|CHANGELOG\.md)\)", r"\1", text)
 
 
 def on_page_markdown(markdown: str, **_: Any) -> str:
     generators = {"api": api, "config_keys": config_keys, "readme": readme}
-    return re.sub(r"<!-- generate (\w+) -->", lambda found: "\n".join(generators[found[1]]()), markdown)
+    return re.sub(r"<!-- generate (\w+) -->", lambda match: "\n".join(generators[match[1]]()), markdown)

@@ -73,14 +73,14 @@ def resolve(name: str, built_in: Mapping[str, str] | None = None) -> Callable[..
     """The function behind a built-in name, `module:function` or `file.py:function`."""
     where, _, attributes = (built_in or {}).get(name, name).rpartition(":")
     try:
-        found: Any = _module_from_file(where) if where.endswith(".py") else importlib.import_module(where)
+        target: Any = _module_from_file(where) if where.endswith(".py") else importlib.import_module(where)
     except (ImportError, SyntaxError) as error:
         raise InputError(f"{name} could not be imported: {error}.") from error
     for attribute in attributes.split("."):
-        if not hasattr(found, attribute):
-            raise InputError(f"{where} has no {attribute!r}. {suggest(attribute, dir(found))}")
-        found = getattr(found, attribute)
-    return found
+        if not hasattr(target, attribute):
+            raise InputError(f"{where} has no {attribute!r}. {suggest(attribute, dir(target))}")
+        target = getattr(target, attribute)
+    return target
 
 
 def parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:

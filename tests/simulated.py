@@ -106,7 +106,7 @@ def kernel(times, amplitudes, lengths):
 
 
 def visits(seed, count, size, amplitudes=(0.0, 1.0), lengths=(1.0, 3.0), span=20):
-    """Irregular times `t` of `count` groups `g`, and each row's wandering."""
+    """Irregular times `t` of `count` groups `g`, and the process at each row."""
     rng = np.random.default_rng(seed)
     times = np.sort(rng.uniform(0, span, (count, size)))
     roots = np.linalg.cholesky([kernel(each, amplitudes, lengths) + 1e-9 * np.eye(size) for each in times])

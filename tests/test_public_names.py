@@ -1,74 +1,55 @@
-"""What a release has offered stays. To record new names, run this file as a script."""
+"""The promise to users is `public_names.txt`, which is edited by hand. All that it lists must go on working."""
 
-import importlib
 import inspect
 import re
 import typing
-from pathlib import Path
 
 import pytest
 import typer
-from jgprior._moved import MOVED
 
 import jgprior as jg
+from docs.generate import exported, promised, resolve
 from jgprior import cli
 from jgprior.learning.descent import make_learner
 from jgprior.runner.config import schema
 
-RELEASED = Path(__file__).parent / "samples" / "public_names.txt"
+PROMISED = promised()
 # These pass their `**options` on to another function.
 FORWARDS = {
-    "jgprior.learn_prior": make_learner,
-    "jgprior.learning.optimal_prior": jg.learning.informative_prior,
-    "jgprior.learning.iterate_prior": jg.learning.informative_prior,
+    jg.learn_prior: make_learner,
+    jg.learning.optimal_prior: jg.learning.informative_prior,
+    jg.learning.iterate_prior: jg.learning.informative_prior,
 }
 
 
-def is_ours(item):
-    return getattr(item, "__module__", "").startswith("jgprior")
-
-
-def arguments(path, function):
+def arguments(function):
+    """The positional ones in order, and the keyword-only ones."""
     parameters = [each for each in inspect.signature(function).parameters.values() if each.name not in ("self", "cls")]
-    for index, parameter in enumerate(parameters):
-        if parameter.kind is parameter.KEYWORD_ONLY:
-            yield f"{path}({parameter.name}=)"
-        elif parameter.kind is parameter.POSITIONAL_OR_KEYWORD:
-            yield f"{path}({index}: {parameter.name})"
+    positional = [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
+    keywords = [each.name for each in parameters if each.kind is each.KEYWORD_ONLY]
+    return positional, keywords + (arguments(FORWARDS[function])[1] if function in FORWARDS else [])
 
 
-def members(path, kind):
-    """Methods with their arguments, fields, and the attributes that an estimator's `fit` sets."""
-    owners = list(filter(is_ours, kind.__mro__))
-    names = {name for owner in owners for name in (*vars(owner), *inspect.get_annotations(owner))}
-    if hasattr(kind, "get_params"):
-        names |= {name for owner in owners for name in re.findall(r"self\.(\w+_)\b", inspect.getsource(owner))}
-    for name in names:
-        if not name.startswith("_") and not name.startswith("set_"):  # scikit-learn makes `set_fit_request`
-            yield f"{path}.{name}"
-            if inspect.isfunction(method := getattr(kind, name, None)) or inspect.ismethod(method):
-                yield from arguments(f"{path}.{name}", method)
+def assert_takes(function, listed):
+    positional, keywords = (re.findall(r"\w+", half) for half in listed.partition("*")[::2])
+    given_positional, given_keywords = arguments(function)
+    assert given_positional[: len(positional)] == positional
+    assert set(keywords) <= {*given_positional, *given_keywords}
 
 
-def python_names(module):
-    for name in module.__all__:
-        if inspect.ismodule(item := getattr(module, name)):
-            yield from python_names(item)
-            continue
-        yield (path := f"{module.__name__}.{name}")
-        if inspect.isclass(item):
-            yield from arguments(path, item.__init__)
-            yield from members(path, item)
-            continue
-        yield from arguments(path, item)
-        if path in FORWARDS:
-            yield from (name for name in arguments(path, FORWARDS[path]) if name.endswith("=)"))
-        result = inspect.signature(item).return_annotation
-        if inspect.isclass(result) and is_ours(result) and result.__name__ not in module.__all__:
-            yield from members(f"{path}()", result)
+def constructor(kind):
+    return kind.__new__ if issubclass(kind, tuple) else kind.__init__
 
 
-def config_keys(section, prefix="config "):
+def has_member(kind, name):
+    """A method, a field, or an attribute that an estimator's `fit` sets."""
+    owners = [owner for owner in kind.__mro__ if owner.__module__.startswith("jgprior")]
+    if hasattr(kind, name) or any(name in inspect.get_annotations(owner) for owner in owners):
+        return True
+    return any(re.search(rf"self\.{name}\b", inspect.getsource(owner)) for owner in owners)
+
+
+def config_keys(section, prefix=""):
     yield from (f"{prefix}name={name}" for name in getattr(section, "built_in", ()))
     for name, field in section.model_fields.items():
         yield prefix + name
@@ -79,26 +60,29 @@ def config_keys(section, prefix="config "):
                 yield from config_keys(option, f"{prefix}{name}.")
 
 
-def offered():
-    commands = typer.main.get_command(cli.app).commands.items()
-    flags = [f"jgprior {name} {flag}" for name, command in commands for each in command.params for flag in each.opts]
-    return {*python_names(jg), *config_keys(schema.Settings), *config_keys(schema.Study), *flags}
+def test_every_exported_name_is_listed():
+    listed = [resolve(name) for name in PROMISED if name.startswith("jg.")]
+    assert [name for name, item in exported(jg) if item not in listed] == []
 
 
-def test_nothing_released_is_gone():
-    assert set(RELEASED.read_text("utf-8").splitlines()) - offered() == set()
+@pytest.mark.parametrize("name", [name for name in PROMISED if name.startswith("jg.")])
+def test_a_name_keeps_its_arguments_and_members(name):
+    item, (listed, members) = resolve(name), PROMISED[name]
+    if listed is not None:
+        assert_takes(constructor(item) if inspect.isclass(item) else item, listed)
+    kind = item if inspect.isclass(item) else inspect.signature(item).return_annotation
+    for member, listed in members.items():
+        assert has_member(kind, member), member
+        if listed is not None:
+            assert_takes(getattr(kind, member), listed)
 
 
-def test_every_name_is_recorded():
-    assert offered() - set(RELEASED.read_text("utf-8").splitlines()) == set()
+def test_commands_keep_their_flags():
+    commands = typer.main.get_command(cli.app).commands
+    for name in filter(lambda name: name.startswith("jgprior:"), PROMISED):
+        flags = {flag for each in commands[name.removeprefix("jgprior:")].params for flag in each.opts}
+        assert set(PROMISED[name].members) <= flags
 
 
-@pytest.mark.parametrize(("old", "new"), MOVED.items())
-def test_a_module_that_moved_imports_from_its_old_path(old, new):
-    with pytest.warns(DeprecationWarning, match=f"is now jgprior.{new}"):
-        assert importlib.import_module(f"jgprior.{old}") is importlib.import_module(f"jgprior.{new}")
-
-
-if __name__ == "__main__":
-    names = offered() | set(RELEASED.read_text("utf-8").splitlines())
-    RELEASED.write_text("".join(f"{name}\n" for name in sorted(names)), "utf-8")
+def test_configs_keep_their_keys():
+    assert set(PROMISED["config"].members) <= {*config_keys(schema.Settings), *config_keys(schema.Study)}

@@ -1,6 +1,6 @@
-"""Mixed models beside lme4, glmmTMB and a bare fit in JAX, with every slope varying and correlated.
+"""Mixed models beside lme4, glmmTMB, glmm and a bare fit in JAX, with every slope varying and correlated.
 
-Each time is of one fit in a new process, after its imports, with nothing compiled or cached. The peers run if
+Each time is of one fit in a new process, after its imports, with nothing compiled or cached, unless it says so. The R peers run if
 `Rscript` is on the PATH with both packages, which conda-forge has as r-lme4 and r-glmmtmb. A peer is stopped after
 five minutes.
 """
@@ -13,6 +13,7 @@ import warnings
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+import glmm
 import numpy as np
 import pandas as pd
 
@@ -22,6 +23,7 @@ from experiments.benchmarks.common import Timing, timed
 from jgprior.models import likelihoods
 
 _REAL = {"hsb82": ["minrty", "sx", "ses"], "contraception": ["age", "urban"], "verbagg": ["btype", "situ", "mode"]}
+_METHODS = "bare JAX", "glmm", "grouped.fit", "learn_prior", "estimator", "estimator, compiled"
 _PEER_SECONDS = 300
 _REPEATS = 3
 
@@ -46,12 +48,23 @@ def _ours(table: pd.DataFrame, method: str) -> tuple[Timing, float]:
     inputs, is_binary = table.drop(columns=["y", "g"]), table.y.nunique() == 2
     x, y, groups = np.column_stack([np.ones(len(table)), inputs]), table.y.to_numpy(), table.g.to_numpy()
     fit, learn_prior = jg.grouped.fit, jg.estimators.learn_prior
-    with warnings.catch_warnings(action="ignore", category=jg.FitNote), timed() as timing:
+    kind = jg.estimators.GroupedClassifier if is_binary else jg.estimators.GroupedRegressor
+    estimator, is_cold = lambda: kind("g", prior="ml"), method != "estimator, compiled"
+    if not is_cold:
+        _ours(table, "estimator")
+    with warnings.catch_warnings(action="ignore", category=jg.FitNote), timed(cold=is_cold) as timing:
         if method == "bare JAX":
             log_evidence = bare_mixed_model.fit(x, y, groups, is_binary=is_binary)
         elif method == "grouped.fit":
             likelihood = likelihoods.named("classes" if is_binary else "normal", 2)
             log_evidence = fit(likelihood, x[:, 1:], y, groups, num_nodes=1).log_evidence
+        elif method == "glmm":
+            terms = " + ".join(f"x{index}" for index in range(inputs.shape[1]))
+            columns = {f"x{index}": values for index, values in enumerate(x.T[1:])} | {"y": y, "g": groups}
+            options = {"family": "binomial"} if is_binary else {"reml": False}
+            log_evidence = glmm.fit(columns, f"y ~ {terms} + (1 + {terms} | g)", **options).loglik
+        elif method.startswith("estimator"):
+            log_evidence = estimator().fit(table.drop(columns="y"), y).log_evidence_
         else:
             log_evidence = learn_prior(inputs, y, groups).log_evidence
     return timing, log_evidence
@@ -81,14 +94,16 @@ def main(quick: bool = False) -> None:
     for name in ["hsb82"] if quick else [*_REAL, "large normal", "large binary"]:
         table, seconds = table_of(name), {}
         print(name)
-        for method in ("bare JAX", "grouped.fit", "learn_prior"):
+        for method in _METHODS[:4] if quick else _METHODS:
             timing, log_evidence = ours(table, method, 1 if quick else _REPEATS)
             seconds[method] = timing.seconds
-            print(f"  {method:12} {timing.seconds:6.2f} s: {timing}; ln evidence {log_evidence:.2f}", flush=True)
+            print(f"  {method:20} {timing.seconds:6.2f} s: {timing}; ln evidence {log_evidence:.2f}", flush=True)
         print(f"  learn_prior takes {seconds['learn_prior'] / seconds['bare JAX']:.1f}× the bare fit's time")
+        for method in [method for method in seconds if method not in _METHODS[:2]]:
+            print(f"  {method} takes {seconds[method] / seconds['glmm']:.2g}× glmm's time")
         if shutil.which("Rscript") and not quick:
             for package in ("lme4", "glmmTMB"):
                 seconds[package], log_evidence = peer(table, package)
-                print(f"  {package:12} {seconds[package]:6.2f} s; ln evidence {log_evidence:.2f}", flush=True)
+                print(f"  {package:20} {seconds[package]:6.2f} s; ln evidence {log_evidence:.2f}", flush=True)
             ratio = min(seconds["lme4"], seconds["glmmTMB"]) / seconds["grouped.fit"]
-            print(f"  grouped.fit is {ratio:.2g}× as fast as the faster peer")
+            print(f"  grouped.fit is {ratio:.2g}× as fast as the faster R peer")

@@ -17,12 +17,12 @@ class Gaussian(eqx.Module):
     centre: Vector
     root: Float[Array, "..."]
 
-    def spread(self, noise: Any) -> Any:
+    def offset(self, noise: Any) -> Any:
         """The deviation from the centre that standard noise, along the last axis, stands for."""
         return noise @ self.root.T if self.root.ndim == 2 else noise * self.root
 
     def colour(self, noise: Any) -> Any:
-        return self.centre + self.spread(noise)
+        return self.centre + self.offset(noise)
 
     def pull_back(self, gradient: Any) -> Any:
         """A gradient in θ, as a gradient in the noise."""

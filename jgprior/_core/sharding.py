@@ -20,7 +20,7 @@ def shard(tree: Any, devices: Sequence[Any] | None = None) -> Any:
     devices = jax.devices() if devices is None else devices
     sharding = NamedSharding(Mesh(np.array(devices), ("shards",)), PartitionSpec("shards"))
 
-    def place(leaf: Any) -> Any:
+    def put(leaf: Any) -> Any:
         if not eqx.is_array(leaf):
             return leaf
         if leaf.ndim == 0 or len(leaf) % len(devices):
@@ -32,4 +32,4 @@ def shard(tree: Any, devices: Sequence[Any] | None = None) -> Any:
             leaf = leaf.astype(jax.dtypes.canonicalize_dtype(leaf.dtype), copy=False)
         return jax.device_put(leaf, sharding)
 
-    return jax.tree.map(place, tree)
+    return jax.tree.map(put, tree)

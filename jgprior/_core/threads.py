@@ -1,4 +1,4 @@
-"""On one CPU, threads beat vmap for work of unequal length: no lane waits for another, and every core works."""
+"""On one CPU, threads beat vmap for work of unequal length: no task waits for another, and every core works."""
 
 import os
 from concurrent.futures import ThreadPoolExecutor

@@ -105,8 +105,8 @@ def choose(condition: Any, if_true: Any, if_false: Any) -> Any:
 def from_named(named: Mapping[str, Any], like: Theta, leading_axes: int = 0) -> Theta:
     """The inverse of `named_parameters`."""
     wanted = {name: leaf.shape for name, leaf in named_parameters(like).items()}
-    found = {name: leaf.shape[leading_axes:] for name, leaf in named.items()}
-    if wanted != found:
-        raise InputError(f"The stored parameters have shapes {found}, but `like` has {wanted}. Match the model.")
+    shapes = {name: leaf.shape[leading_axes:] for name, leaf in named.items()}
+    if wanted != shapes:
+        raise InputError(f"The stored parameters have shapes {shapes}, but `like` has {wanted}. Match the model.")
     fill = lambda path, leaf: jnp.asarray(named[path_name(path)]) if eqx.is_inexact_array(leaf) else leaf
     return jax.tree.map_with_path(fill, like)

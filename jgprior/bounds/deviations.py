@@ -49,10 +49,10 @@ def deviation_bound(
     if lam is not None:
         lam = checked_scalar("lam", lam, positive=True)
         terms = {"jensen_gap": gap_under(reference, loss_fn, lam)(theta) / lam, "confidence": level / lam}
-    elif (
-        isinstance(gap := getattr(found := gap_under(reference, loss_fn, 1.0), "gap", found), JensenGap)
-        and not gap.rows.is_stream
-    ):
+        return Bound(terms, jnp.zeros(()), kind, delta, ())
+    penalty = gap_under(reference, loss_fn, 1.0)
+    gap = getattr(penalty, "gap", penalty)
+    if isinstance(gap, JensenGap) and not gap.rows.is_stream:
         terms = {"inverse_rate": inverse_rate(gap.rows.losses(gap.loss_fn, theta), level, weights=gap.rows.weights)}
     else:  # any λ gives a true bound, so a fine grid errs only upward
         at = lambda lam: (gap_under(reference, loss_fn, lam)(theta) + level) / lam

@@ -57,15 +57,15 @@ def _kl_inverse_jvp(primals: Any, tangents: Any) -> tuple[Values, Values]:
     inside = (p < 1) & (p > q)
     safe_q, safe_p = jnp.where(inside, q, 0.25), jnp.where(inside, p, 0.5)
     up, down = _log_ratios(safe_q, safe_p)
-    slope = jnp.where(inside, safe_p * (1 - safe_p) / (safe_p - safe_q), 0)
-    return p, slope * ((up - down) * tangents[0] + tangents[1])
+    derivative = jnp.where(inside, safe_p * (1 - safe_p) / (safe_p - safe_q), 0)
+    return p, derivative * ((up - down) * tangents[0] + tangents[1])
 
 
 _compiled_kl_inverse = jax.jit(_kl_inverse)
 
 
 def kl_inverse(q: ArrayLike, budget: ArrayLike) -> Values:
-    """The largest p with kl(q ‖ p) ≤ budget, rounded up. It is differentiable, with finite slopes at the edges.
+    """The largest p with kl(q ‖ p) ≤ budget, rounded up. It is differentiable, with finite derivatives at the edges.
 
     >>> round(float(kl_inverse(0.0, 1.0)), 4)  # 1 − 1/e
     0.6321

@@ -77,8 +77,8 @@ def _tail_ratio(key: Key, base: Any, log_factor: Penalty) -> Scalar:
         optimizer = optax.adam(optax.cosine_decay_schedule(0.3, 150), eps=1e-20)
 
         def step(_: Any, state: Any) -> Any:
-            slope = jax.grad(lambda u: -jnp.arcsinh(ratio(u, radius)))(state[0])
-            update, following = optimizer.update(jnp.where(jnp.isfinite(slope).all(), slope, 0), state[1])
+            gradient = jax.grad(lambda u: -jnp.arcsinh(ratio(u, radius)))(state[0])
+            update, following = optimizer.update(jnp.where(jnp.isfinite(gradient).all(), gradient, 0), state[1])
             return state[0] + update, following
 
         return jax.lax.fori_loop(0, 150, step, (direction, optimizer.init(direction)))[0]

@@ -60,8 +60,8 @@ def _gap_of(posterior: Posterior, reference: Batch | Simulator | None) -> Any:
         return gap_under(reference, posterior.loss_fn, posterior.lam)
     gap = getattr(posterior.prior, "regularizer", None)
     if isinstance(gap, JensenGap | SimulatedGap):
-        own, wanted = (gap.loss_fn, gap.lam), (posterior.loss_fn, posterior.lam)
-        if not is_concrete(own, wanted) or is_same(own, wanted):
+        given, wanted = (gap.loss_fn, gap.lam), (posterior.loss_fn, posterior.lam)
+        if not is_concrete(given, wanted) or is_same(given, wanted):
             return gap
     raise InputError(
         "Pass a `reference`: this prior is not tilted by the Jensen gap of the posterior's own loss and λ."
@@ -123,8 +123,8 @@ class _ManyRuns(Checked):
     runs: AnnealingRun
 
     def problems(self) -> list[str]:
-        spread = jnp.where(jnp.isnan(self.runs.value), jnp.inf, self.runs.spread)
-        worst = int(jnp.argsort(spread)[-1 if jnp.isinf(spread).any() else int(0.9 * len(spread))])
+        sd = jnp.where(jnp.isnan(self.runs.value), jnp.inf, self.runs.spread)
+        worst = int(jnp.argsort(sd)[-1 if jnp.isinf(sd).any() else int(0.9 * len(sd))])
         return jax.tree.map(lambda leaf: leaf[worst], self.runs).problems()
 
 

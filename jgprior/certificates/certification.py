@@ -103,8 +103,8 @@ def certify(
     init = model.init(init_key)
     risk = Risk.of(model, loss, floor, init, data)
     if prior is None:
-        own, certified = map(np.asarray, split_for_certificate(split_key, count_rows(data), prior_fraction, groups))
-        parts = take_rows(data, own), take_rows(data, certified), None if groups is None else groups[certified]
+        fitting, certified = map(np.asarray, split_for_certificate(split_key, count_rows(data), prior_fraction, groups))
+        parts = take_rows(data, fitting), take_rows(data, certified), None if groups is None else groups[certified]
         return certifier.certify_rows(key, risk, init, *parts).reported()
     if isinstance(prior, str | os.PathLike):
         header = priors.describe(prior)

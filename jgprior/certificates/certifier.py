@@ -106,7 +106,7 @@ class Certifier(eqx.Module):
             prior = Gaussian(centre, vectors * jnp.sqrt(jnp.maximum(values, 1e-6 * values[-1])))
         # At scale 1, a linear model's logits get unit noise, and any other model's parameters do.
         if trait(model, "is_linear"):
-            outputs = lambda noise: model.outputs(ravel(init)[1](prior.spread(noise)), rows[0])
+            outputs = lambda noise: model.outputs(ravel(init)[1](prior.offset(noise)), rows[0])
             size = jnp.sqrt(jnp.mean(jax.vmap(outputs)(jax.random.normal(key, (64, len(centre)), centre.dtype)) ** 2))
         else:
             size = jnp.sqrt(jnp.sum(prior.root**2) / len(centre))
@@ -195,10 +195,10 @@ class Certifier(eqx.Module):
         def score(arguments: Any) -> tuple[Any, Scalar, Scalar]:
             prior, move = Gaussian(unit_prior.centre, arguments[0] * unit_prior.root), arguments[1]
             if closed_form:
-                found = training_risk(risk, like, prior, rows)(move, choice_key)
+                measured = training_risk(risk, like, prior, rows)(move, choice_key)
             else:
-                found = risk_by_draws(choice_key, risk, like, moved(prior, move), rows, 1)[0]
-            return move, found, bound(jnp.minimum(found, 1), move.kl)
+                measured = risk_by_draws(choice_key, risk, like, moved(prior, move), rows, 1)[0]
+            return move, measured, bound(jnp.minimum(measured, 1), move.kl)
 
         fits = jax.lax.map(score, (candidates, moves))
         best = jnp.argmin(jnp.nan_to_num(fits[2], nan=jnp.inf))
@@ -258,8 +258,8 @@ class Certifier(eqx.Module):
             rehearser = dataclasses.replace(self, scales=(0.7,))
             rehearsal = rehearser.train(prior_key, risk, init, prior, *_units(prior_rows, None), "same")
             prior = Gaussian(flatten(rehearsal.posterior.loc), prior.root)
-        found = self.train(key, risk, init, prior, *_units(rows, groups), "same" if same else "split")
-        return dataclasses.replace(found, repeated_share=repeated_share(rows, None if same else prior_rows))
+        trained = self.train(key, risk, init, prior, *_units(rows, groups), "same" if same else "split")
+        return dataclasses.replace(trained, repeated_share=repeated_share(rows, None if same else prior_rows))
 
     def certify_outside(
         self, key: Key, risk: Risk, init: Theta, prior: Any, rows: Batch, groups: Any = None
@@ -271,8 +271,8 @@ class Certifier(eqx.Module):
             )
         prior.log_prob(init)  # checks the shapes
         gaussian = jax.tree.map(lambda leaf: jnp.asarray(leaf, flatten(init).dtype), prior.flat_gaussian(init))
-        found = self.train(key, risk, init, gaussian, *_units(rows, groups), "outside")
-        return dataclasses.replace(found, repeated_share=repeated_share(rows))
+        trained = self.train(key, risk, init, gaussian, *_units(rows, groups), "outside")
+        return dataclasses.replace(trained, repeated_share=repeated_share(rows))
 
 
 def _units(batch: Batch, groups: Any) -> tuple[Rows, int]:

@@ -34,10 +34,14 @@ class HoldOutCertificate(Statement):
         in_range, mean = ((risks >= 0) & (risks <= 1)).all(), risk.unit * np.average(risks, weights=shares)
         majority = float(majority_error(labels, shares)) if risk.name == "error" else None
         kind: Any = "objective" if saw_data else "certificate"
-        found = cls(
+        certificate = cls(
             math.nan, mean, majority, in_range, m, delta, choices, kind, risk.name, risk.unit, groups is not None
         )
-        return dataclasses.replace(found, risk_bound=found.test_bound(mean, choices)) if in_range else found
+        return (
+            dataclasses.replace(certificate, risk_bound=certificate.test_bound(mean, choices))
+            if in_range
+            else certificate
+        )
 
     def caveats(self) -> list[str]:
         floor = f" Every probability is first mixed up to at least {math.exp(-self.unit):.2g}."
@@ -45,7 +49,7 @@ class HoldOutCertificate(Statement):
             "It covers the fixed predictor, as plain `predict` gives it, and assumes that these rows had no part in "
             "training or choosing it." + floor * (self.loss == "log_loss")
         )
-        return super().caveats() + [covers] * (self.kind == "certificate")
+        return super().caveats() + ([covers] if self.kind == "certificate" else [])
 
     def statements(self) -> list[str]:
         first = (
@@ -90,7 +94,7 @@ def certify_hold_out(
         check_not_trained_on(model, rows)
     risk = Risk.of(model, loss, floor, theta, rows)
     labels = rows[1] if risk.name == "error" else None
-    found = HoldOutCertificate.of(
+    certificate = HoldOutCertificate.of(
         risk(theta, rows), risk, labels, groups, delta=delta, choices=choices, saw_data=saw_data
     )
-    return dataclasses.replace(found, repeated_share=repeated_share(rows)).reported()
+    return dataclasses.replace(certificate, repeated_share=repeated_share(rows)).reported()

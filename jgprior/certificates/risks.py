@@ -36,7 +36,7 @@ class Risk(eqx.Module):
     model: Model
     name: str = eqx.field(static=True)
     floor: float = eqx.field(static=True)
-    own: LossFn | None = None
+    custom: LossFn | None = None
 
     @classmethod
     def of(cls, model: Model, loss: str | LossFn, floor: float, theta: Theta, data: Batch) -> "Risk":
@@ -61,8 +61,8 @@ class Risk(eqx.Module):
         return -math.log(self.floor) if self.name == "log_loss" else 1.0
 
     def __call__(self, theta: Theta, batch: Batch, *, smooth: bool = False) -> Risks:
-        if self.own is not None:
-            return Rows(batch).losses(self.own, theta)
+        if self.custom is not None:
+            return Rows(batch).losses(self.custom, theta)
         chances = class_probabilities(self.model.predict(theta, batch[0]))
         if chances.ndim == 2:
             return self.of_probabilities(chances, batch[1], smooth=smooth)

@@ -72,11 +72,15 @@ class Statement(Checked):
         return f"with probability {chance}, {what} is at most {up(bound)} for {predictor}"
 
     def repeats(self) -> list[str]:
-        return [
-            f"Caution: {self.repeated_share:.0%} of the certified rows equal other rows. If they are copies, or the "
-            "same subjects again, this figure says nothing about new subjects: name the group column. In a table of "
-            "a few categories, such repeats are innocent."
-        ] * (self.repeated_share >= MANY_REPEATS and not self.grouped)
+        return (
+            [
+                f"Caution: {self.repeated_share:.0%} of the certified rows equal other rows. If they are copies, or the "
+                "same subjects again, this figure says nothing about new subjects: name the group column. In a table "
+                "of a few categories, such repeats are innocent."
+            ]
+            if self.repeated_share >= MANY_REPEATS and not self.grouped
+            else []
+        )
 
     def caveats(self) -> list[str]:
         """What it covers and assumes."""

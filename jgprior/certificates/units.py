@@ -58,11 +58,11 @@ def repeated_share(rows: Batch, earlier: Batch | None = None) -> float:
     """The share of `rows` that equal one of `earlier`; without those, an earlier one of themselves."""
     if not is_concrete(rows, earlier):
         return 0.0
-    own = row_bytes(rows)
+    hashes = row_bytes(rows)
     if earlier is None:
-        return 1 - len(set(own)) / len(own)
+        return 1 - len(set(hashes)) / len(hashes)
     known = set(row_bytes(earlier))
-    return sum(row in known for row in own) / len(own)
+    return sum(row in known for row in hashes) / len(hashes)
 
 
 def check_unseen(data: Batch, checksums: Iterable[str], owner: object) -> None:

@@ -36,7 +36,9 @@ Event = Annotated[str | None, _column("1 if a time's event was seen, 0 if it is 
 Stderr = Annotated[str | None, _column("Each estimate's known standard error.")]
 Weight = Annotated[str | None, _column("How many times each row counts.")]
 Flexible = Annotated[bool, typer.Option("--flexible", help="Learn curves and features too.")]
-Time = Annotated[str | None, _column("The time along which each group wanders: numbers, dates or durations.")]
+Time = Annotated[
+    str | None, _column("The time along which each group has a Gaussian process: numbers, dates or durations.")
+]
 TimeOrigin = Annotated[
     str | None, typer.Option(metavar="calendar|first", help="`first` counts the time from each group's first row.")
 ]
@@ -96,7 +98,7 @@ def _curve(curve: str | None, start: str | None, covariate: list[str] | None) ->
     if len(dict(starts)) < len(starts):
         raise InputError("--start names a parameter twice. Keep one.")
     links = _pairs("--covariate", "PARAMETER=COL", covariate or [])
-    covariates = {name: [column for own, column in links if own == name] for name, _ in links}
+    covariates = {name: [column for parameter, column in links if parameter == name] for name, _ in links}
     return {"learn.curve": curve, "learn.start": dict(starts) or None, "learn.covariates": covariates or None}
 
 

@@ -68,17 +68,17 @@ def report(folder: RunFolder, *, exports: bool) -> None:
 
     folder.manifest  # noqa: B018 - refuses anything but a run folder before a lock is made in it
     with folder.lock():
-        found = load_run(folder.path)
-        write_results(found)
-    if len(found.done):
-        show_table(*tables.summary(found, tables.headline(found)))
-    for line in tables.statements(found):
+        loaded = load_run(folder.path)
+        write_results(loaded)
+    if len(loaded.done):
+        show_table(*tables.summary(loaded, tables.headline(loaded)))
+    for line in tables.statements(loaded):
         say(line)
-    for line in tables.advice(found):
+    for line in tables.advice(loaded):
         say(line, "cyan")
-    for line in tables.notices(found):
+    for line in tables.notices(loaded):
         say(line, "yellow")
-    say(f"Report: {write_report(found, exports=exports)}")
+    say(f"Report: {write_report(loaded, exports=exports)}")
 
 
 def status(folder: RunFolder) -> None:

@@ -40,7 +40,7 @@ def _spelled_out(request: Request, settings: schema.Settings, data: Any, cells: 
     is_classification = family.has_classes and family.is_convex
     if settings.prior.file:
         is_network = prior_files.stored_model(settings).name in ("mlp", "cnn") and request.has_estimators
-        found: dict[str, Any] = {
+        contents: dict[str, Any] = {
             "inference": "vi"
             if is_network
             else "map"
@@ -48,18 +48,18 @@ def _spelled_out(request: Request, settings: schema.Settings, data: Any, cells: 
             else "laplace"
         }
     elif settings.model.name not in ("auto", "linear", "logistic", "softmax") or settings.model.args:
-        found = {"prior": "l2", "inference": "map"}
+        contents = {"prior": "l2", "inference": "map"}
     else:
-        found = as_settings(is_classification, cells, family.parameters())
+        contents = as_settings(is_classification, cells, family.parameters())
     if settings.prior.name != "none" or request.keys & {"prior", "prior.name", "prior.strength"}:
-        found.pop("select", None)
-    elif "select" in found:
-        found["select"] |= {"average": settings.inference.name == "map", "folds": max(2, min(5, len(data)))}
-    found = flattened(found)
+        contents.pop("select", None)
+    elif "select" in contents:
+        contents["select"] |= {"average": settings.inference.name == "map", "folds": max(2, min(5, len(data)))}
+    contents = flattened(contents)
     asked = {key.removeprefix("inference.") for key in request.keys if key.startswith("inference.")} - {"name"}
-    if not asked <= schema.METHODS[found.get("inference.name", "map")].model_fields.keys():
-        return {key: value for key, value in found.items() if not key.startswith("inference.")}
-    return found
+    if not asked <= schema.METHODS[contents.get("inference.name", "map")].model_fields.keys():
+        return {key: value for key, value in contents.items() if not key.startswith("inference.")}
+    return contents
 
 
 def fit(table: Path, out: Path, options: Mapping[str, Any], overrides: list[str]) -> int:

@@ -88,10 +88,10 @@ class Cells(NamedTuple):
     units: tuple[str, ...] = ()
     """The cells of a second header row."""
     spell: Callable[[int, np.ndarray], Any] | None = None
-    """From the place of a column of plain numbers and some lines, the cells as they were written."""
+    """From the index of a column of plain numbers and some lines, the cells as they were written."""
 
-    def _place(self, name: str) -> int:
-        first, *others = (place for place, each in enumerate(self.names) if each == name)
+    def _index(self, name: str) -> int:
+        first, *others = (index for index, each in enumerate(self.names) if each == name)
         if others:
             raise InputError(
                 f"{self.path} has two columns called {name!r}; the second is column {others[0] + 1}. Rename one."
@@ -99,12 +99,12 @@ class Cells(NamedTuple):
         return first
 
     def column(self, name: str) -> Any:
-        return self.arrays[self._place(name)]
+        return self.arrays[self._index(name)]
 
     def as_written(self, name: str) -> Any:
         """1.10 and 1.1 are one number, but two labels."""
         column = self.column(name)
-        return self.spell(self._place(name), self.rows) if self.spell and is_numbers(column) else column
+        return self.spell(self._index(name), self.rows) if self.spell and is_numbers(column) else column
 
     def where(self, name: str, index: Any) -> str:
         text = str(self.as_written(name)[int(index)].as_py())
@@ -120,7 +120,7 @@ class Cells(NamedTuple):
 def left_out(path: Path, lines: Any, reason: str) -> str:
     runs = np.split(lines, np.flatnonzero(np.diff(lines) != 1) + 1)
     listed = [", ".join(map(str, run)) if len(run) < 4 else f"{run[0]}–{run[-1]}" for run in runs[:100]]
-    more = f", and {sum(map(len, runs[100:])):,} more" * (len(runs) > 100)
+    more = f", and {sum(map(len, runs[100:])):,} more" if len(runs) > 100 else ""
     return f"Warning: {path.name}: left out {len(lines):,} row(s) {reason}: line(s) {', '.join(listed)}{more}."
 
 
@@ -155,7 +155,7 @@ def match_names(wanted: Sequence[str], available: Sequence[str]) -> dict[str, st
     present, near = set(available), dict[str, set[str]]()
     for name in present - set(wanted):
         near.setdefault(loosely(name), set()).add(name)
-    only = lambda found: next(iter(found)) if len(found) == 1 else None
+    only = lambda candidates: next(iter(candidates)) if len(candidates) == 1 else None
     return {name: name if name in present else only(near.get(loosely(name), ())) for name in wanted}
 
 

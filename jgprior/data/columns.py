@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 from jgprior.data import dates, spellings
 from jgprior.data.cells import Cells, Layout, is_numbers, matches, tidy
 from jgprior.data.dataset import Format
-from jgprior.data.numbers import MISSING, MISSING_NUMBERS, Information, listed_numbers, plain_numbers
+from jgprior.data.numbers import MISSING, MISSING_NUMBERS, NumberScan, listed_numbers, plain_numbers
 from jgprior.errors import InputError
 
 MAX_NUMBER = 1e150
@@ -37,9 +37,7 @@ class ColumnReader:
         self.cells, self.layout = cells, layout
         self.formats: dict[str, Format] = {}
         # One column at a time, because each holds a copy of its cells.
-        self.survey = functools.lru_cache(1)(
-            lambda name: Information.of(self._text(name), self._missing(MISSING_NUMBERS))
-        )
+        self.scan = functools.lru_cache(1)(lambda name: NumberScan.of(self._text(name), self._missing(MISSING_NUMBERS)))
         self._plain = functools.lru_cache(1)(self._read_plainly)
 
     def _missing(self, defaults: Sequence[str]) -> list[str]:
@@ -66,10 +64,10 @@ class ColumnReader:
             return column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
         # Arrow would take 1.234 for a decimal, so it serves only where some cell shows that it is one.
         text = self._text(name)
-        if _MARKS.get(self.layout.decimal or "", self.layout.decimal) == "," or (found := plain_numbers(text)) is None:
+        if _MARKS.get(self.layout.decimal or "", self.layout.decimal) == "," or (parsed := plain_numbers(text)) is None:
             return None
         is_clear = matches(text[:1000], r"\.(\d{0,2}|\d{4,})$|^-?0\.").any() or not matches(text, r"\.").any()
-        return found if is_clear else None
+        return parsed if is_clear else None
 
     def _filled(self, name: str, rows: Any = slice(None)) -> Any:
         """As text, with nulls for what is missing."""
@@ -114,8 +112,8 @@ class ColumnReader:
             plain = self._plain(name)
             if plain is not None:
                 return np.isnan(plain) | np.isin(plain, listed_numbers(self.layout.missing))
-            found = self.survey(name)
-            return ~found.present[found.codes] | np.isin(found.values("."), listed_numbers(self.layout.missing))
+            scan = self.scan(name)
+            return ~scan.present[scan.codes] | np.isin(scan.values("."), listed_numbers(self.layout.missing))
         return self.categories(name, exact=True).isna().to_numpy()
 
     def looks_numeric(self, name: str, rows: Any = slice(None)) -> bool:
@@ -135,51 +133,49 @@ class ColumnReader:
         return bool(matches(cells, r"^\s*0\d+\s*$")[rows].any()) and not matches(cells, r"\d[.,]\d")[rows].any()
 
     def _is_mostly_numbers(self, name: str, rows: Any) -> bool:
-        found = self.survey(name)
-        codes = found.codes[rows]
-        is_list = self.cells.delimiter != ";" and found.may_be_lists and "," not in self._marks_elsewhere
-        return 2 * found.numeric[codes].sum() >= found.present[codes].sum() and (
-            bool(self.layout.decimal) or not is_list
-        )
+        scan = self.scan(name)
+        codes = scan.codes[rows]
+        is_list = self.cells.delimiter != ";" and scan.may_be_lists and "," not in self._marks_elsewhere
+        return 2 * scan.numeric[codes].sum() >= scan.present[codes].sum() and (bool(self.layout.decimal) or not is_list)
 
     @functools.cached_property
     def _marks_elsewhere(self) -> set[str]:
         columns = [] if self.cells.is_typed else self.cells.arrays
         marks = {"." for column in columns if is_numbers(column)}
         for column in itertools.filterfalse(is_numbers, columns):
-            found = Information.of(column[:10_000], self._missing(MISSING_NUMBERS))
-            if (found.numeric | ~found.present).mean() >= 0.5 and not found.may_be_lists:
-                marks |= found.evidence
+            scan = NumberScan.of(column[:10_000], self._missing(MISSING_NUMBERS))
+            if (scan.numeric | ~scan.present).mean() >= 0.5 and not scan.may_be_lists:
+                marks |= scan.evidence
         return marks
 
-    def _decimal_mark(self, name: str, found: Information, known: Format) -> str | None:
+    def _decimal_mark(self, name: str, scan: NumberScan, known: Format) -> str | None:
         """None if no cell depends on it."""
         if self.layout.decimal:
             return _MARKS.get(self.layout.decimal, self.layout.decimal)
-        if found.evidence:
-            return max(found.fits, key=lambda mark: found.count(found.fits[mark]))
-        if not found.doubtful.any():
+        if scan.evidence:
+            return max(scan.fits, key=lambda mark: scan.count(scan.fits[mark]))
+        if not scan.ambiguous.any():
             return None
-        has_commas = bool(matches(found.text, ",")[found.doubtful].any())
+        has_commas = bool(matches(scan.text, ",")[scan.ambiguous].any())
         usual = {"."} if self.cells.delimiter != ";" and not has_commas else set()
         votes = self._marks_elsewhere | (usual if self.cells.delimiter == "," else set())
         votes = (votes | {known.decimal or ""}) - {""} or usual
         if len(votes) == 1:
             return votes.pop()
         raise InputError(
-            f"{self.cells.where(name, found.first_row(found.doubtful))} could have a decimal mark or a thousands mark. "
+            f"{self.cells.where(name, scan.first_row(scan.ambiguous))} could have a decimal mark or a thousands mark. "
             "Say which is the decimal mark: data.read.decimal=point or data.read.decimal=comma."
         )
 
-    def _unit(self, name: str, found: Information) -> str:
-        units = set(found.units[found.present])
+    def _unit(self, name: str, scan: NumberScan) -> str:
+        units = set(scan.units[scan.present])
         if "%" in units and len(units) > 1:
-            where = self.cells.where(name, found.first_row(found.present & (found.units != "%")))
+            where = self.cells.where(name, scan.first_row(scan.present & (scan.units != "%")))
             raise InputError(f"{where} has no %, but other cells do. Write them all one way.")
         signs = sorted(units - {""})
         if len(signs) > 1:
             raise InputError(
-                f"{self.cells.where(name, found.first_row(found.units == signs[1]))} is in {signs[1]}, but other "
+                f"{self.cells.where(name, scan.first_row(scan.units == signs[1]))} is in {signs[1]}, but other "
                 f"cells are in {signs[0]}. Convert them to one currency, or set data.types.{name}=category or =ignore."
             )
         return str(signs[0]) if signs else ""
@@ -189,39 +185,39 @@ class ColumnReader:
         if plain is not None:
             has_point = not self.cells.is_typed and bool((np.modf(plain[:1000])[0] != 0).any())
             return plain, Format("." if has_point else None, None if self.cells.is_typed else "")
-        found = self.survey(name)
-        mark = self._decimal_mark(name, found, known)
-        values, bad = found.values(mark or "."), found.present & ~found.fits[mark or "."]
+        scan = self.scan(name)
+        mark = self._decimal_mark(name, scan, known)
+        values, bad = scan.values(mark or "."), scan.present & ~scan.fits[mark or "."]
         if bad.any():
-            truths = pc.utf8_lower(found.text).filter(found.present).to_pylist()
+            truths = pc.utf8_lower(scan.text).filter(scan.present).to_pylist()
             if set(truths) <= {"true", "false"}:
-                values = np.full(len(found.present), np.nan)
-                values[found.present] = np.equal(truths, "true")
-                return values[found.codes], _UNKNOWN
-            other = " with this column's decimal mark" * bool(found.numeric[found.codes[found.first_row(bad)]])
+                values = np.full(len(scan.present), np.nan)
+                values[scan.present] = np.equal(truths, "true")
+                return values[scan.codes], _UNKNOWN
+            other = " with this column's decimal mark" if scan.numeric[scan.codes[scan.first_row(bad)]] else ""
             raise InputError(
-                f"{self.cells.where(name, found.first_row(bad))} is not a number{other} ({found.count(bad)} such "
+                f"{self.cells.where(name, scan.first_row(bad))} is not a number{other} ({scan.count(bad)} such "
                 f"cell(s)). Correct it, list it in data.read.missing=[...], or set data.types.{name}=category or "
                 "=ignore."
             )
-        return values, Format(mark, self._unit(name, found))
+        return values, Format(mark, self._unit(name, scan))
 
     def numbers(self, name: str, known: Format = _UNKNOWN) -> pd.Series:
         """`known` is how the model's own table had them."""
         if known.days:
             return self.days(name, known)
-        values, found = self._parsed(name, known)
-        units = {known.unit, found.unit}
+        values, parsed_format = self._parsed(name, known)
+        units = {known.unit, parsed_format.unit}
         if None not in units and len(units) > 1 and ("%" in units or "" not in units) and not np.isnan(values).all():
             raise InputError(
-                f"{self.cells.where(name, np.isnan(values).argmin())} has {found.unit or 'no unit'}, but the model's "
-                f"own table had {known.unit or 'none'} there. Write them as that table did."
+                f"{self.cells.where(name, np.isnan(values).argmin())} has {parsed_format.unit or 'no unit'}, but the "
+                f"model's own table had {known.unit or 'none'} there. Write them as that table did."
             )
         row = too_large(values)
         if row is not None:
             where = self.cells.where(name, row)
             raise InputError(f"{where} is infinite or too large. Correct it, or leave it empty.")
-        self.formats[name] = found
+        self.formats[name] = parsed_format
         codes = listed_numbers(self.layout.missing)
         return pd.Series(np.where(np.isin(values, codes), np.nan, values) if codes else values, name=name, copy=False)
 
@@ -247,8 +243,8 @@ class ColumnReader:
                 f"In {name!r}, read {', '.join(strays[:5])}. To keep them apart, set data.types.{name}=category."
             )
         labels = [None if text.lower() in missing and text not in known else spelling[text] for text in texts]
-        found = [label for label in dict.fromkeys(labels) if label is not None]
-        levels = pd.Index(found if is_ordered else sorted(found), dtype=object)
+        present = [label for label in dict.fromkeys(labels) if label is not None]
+        levels = pd.Index(present if is_ordered else sorted(present), dtype=object)
         codes = np.append(levels.get_indexer(pd.Index(labels, dtype=object)), -1)[indices]
         self.formats[name] = dataclasses.replace(_UNKNOWN, exact=exact)
         return pd.Series(pd.Categorical.from_codes(codes, levels, is_ordered and column.type.ordered), name=name)

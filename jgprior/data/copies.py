@@ -33,14 +33,14 @@ def _parts(data: Dataset) -> list[Any]:
 
 def _are_copies(parts: list[Any], kinds: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """For each row, whether it repeats more than chance explains. Its own copies do not count as evidence."""
-    own, total = np.bincount(kinds, weights)[kinds], weights.sum()
-    repeats = own > 1
+    of_kind, total = np.bincount(kinds, weights)[kinds], weights.sum()
+    repeats = of_kind > 1
     if not repeats.any():
         return repeats
-    others, log_chance = np.maximum(total - own[repeats], 1), 0.0
+    others, log_chance = np.maximum(total - of_kind[repeats], 1), 0.0
     for part in parts:
         codes = pd.factorize(part, use_na_sentinel=False)[0]
-        log_chance += np.log((np.bincount(codes, weights)[codes][repeats] - own[repeats] + 0.01) / others)
+        log_chance += np.log((np.bincount(codes, weights)[codes][repeats] - of_kind[repeats] + 0.01) / others)
     repeats[repeats] = log_chance + np.log(total) < np.log(_BY_CHANCE)
     return repeats
 
@@ -69,9 +69,9 @@ def fold_weights(data: Dataset, labels: np.ndarray, num_folds: int, seed: int) -
     units = np.where(whole, np.append(kinds[1:] != kinds[:-1], True), weights[order]).astype(np.int64)
     ahead = (np.arange(num_folds) - (np.cumsum(units) - units)[:, None]) % num_folds
     dealt = np.where(whole[:, None], (ahead == 0) * weights[order, None], -((ahead - units[:, None]) // num_folds))
-    found = np.empty(dealt.shape)
-    found[order] = dealt
-    return found
+    by_row = np.empty(dealt.shape)
+    by_row[order] = dealt
+    return by_row
 
 
 def copy_labels(data: Dataset) -> np.ndarray | None:

@@ -77,7 +77,7 @@ class Dataset:
     imputes: bool = True
     """An encoding that is fitted to it fills a missing input from the others, and not with its column's average."""
 
-    def place(self, index: Any) -> str:
+    def locate(self, index: Any) -> str:
         return f"row {index} (from 0)" if self.lines is None else f"row {self.lines[index]}"
 
     @property

@@ -24,9 +24,11 @@ _LINE_END = r"\r\n|\r|\n"
 def _find_delimiter(lines: list[str], expected: Sequence[str]) -> str:
     """The library chooses among the separators that leave the most expected columns whole."""
     wanted, lines = set(map(loosely, expected)), [line for line in lines if line.strip()]
-    found = lambda cells: len(wanted & {loosely(cell.strip(' "')) for cell in cells}) * (len(cells) > 1)
-    hits = {each: max((found(line.split(each)) for line in lines[:50]), default=0) for each in _DELIMITERS + " "}
-    if len(wanted) == 1 and lines and not any(hits[each] for each in _DELIMITERS) and found([lines[0], ""]):
+    count_matches = lambda cells: len(wanted & {loosely(cell.strip(' "')) for cell in cells}) * (len(cells) > 1)
+    hits = {
+        each: max((count_matches(line.split(each)) for line in lines[:50]), default=0) for each in _DELIMITERS + " "
+    }
+    if len(wanted) == 1 and lines and not any(hits[each] for each in _DELIMITERS) and count_matches([lines[0], ""]):
         return ";"  # one column, whose commas are then decimal
     allowed = [each for each in _DELIMITERS if hits[each] == max(hits[each] for each in _DELIMITERS)]
     if hits[" "] > hits[allowed[0]] or not any(each in line for each in allowed for line in lines):
@@ -53,9 +55,10 @@ def _check_quotes(path: Path, grid: Grid, spanning: np.ndarray, is_open: bool, l
         lines = re.split(_LINE_END, delimiter.join(cells).rstrip("\r\n"))
         like_rows = width > 1 and len(lines) > 1 and all(line.count(delimiter) >= width - 1 for line in lines if line)
         if (like_rows and layout.quotes is None) or (is_open and index == len(grid.lines) - 1):
-            place = next(place for place, cell in enumerate(cells) if re.search(_LINE_END, cell))
+            position = next(position for position, cell in enumerate(cells) if re.search(_LINE_END, cell))
             raise InputError(
-                f"{path}, row {grid.lines[index]}, column {place + 1}: a quoted cell runs on over lines that look like "
+                f"{path}, row {grid.lines[index]}, column {position + 1}: a quoted cell runs on over lines that look "
+                "like"
                 'rows. If that " is a ditto mark or is never closed, set data.read.quotes=text; if it is one cell, '
                 "data.read.quotes=enclose."
             )

@@ -77,15 +77,15 @@ class Column:
         seen = order if declared else order[shares[order] > 0]
         commonest = seen if declared else seen[np.argsort(-shares[seen], kind="stable")[:MAX_LEVELS]]
         kept = seen[np.isin(seen, commonest)]
-        found = cls(name, tuple(names[kept]), tuple(shares[kept].tolist()), missing_share=missing)
+        column = cls(name, tuple(names[kept]), tuple(shares[kept].tolist()), missing_share=missing)
         return dataclasses.replace(
-            found, first=names[kept.min()] if len(kept) else None, num_rare=len(seen) - len(kept)
+            column, first=names[kept.min()] if len(kept) else None, num_rare=len(seen) - len(kept)
         )
 
     @property
     def feature_names(self) -> list[str]:
         names = [self.name] if self.levels is None else [f"{self.name} = {level}" for level in self.levels]
-        return names + [f"{self.name} is missing"] * (self.missing_share > 0)
+        return names + ([f"{self.name} is missing"] if self.missing_share > 0 else [])
 
     @property
     def num_values(self) -> int:
@@ -162,8 +162,8 @@ class Encoding:
             )
 
         def column(name: str, values: Any, declared: bool, weights: Any = data.weights) -> Column:
-            found = Column.fit(name, values, declared, weights)
-            return dataclasses.replace(found, format=data.formats[name]) if name in data.formats else found
+            fitted = Column.fit(name, values, declared, weights)
+            return dataclasses.replace(fitted, format=data.formats[name]) if name in data.formats else fitted
 
         features, weights = (data.arrays, data.weights) if inputs is None else (columns_of(inputs), None)
         # In order of name, so that the order of a file's columns changes nothing.
@@ -251,7 +251,9 @@ class Encoding:
     def spans(self) -> Iterator[tuple[Column, slice]]:
         start = 0
         for column in self.columns:
-            yield column, slice(start, start := start + len(column.feature_names))
+            end = start + len(column.feature_names)
+            yield column, slice(start, end)
+            start = end
 
     def inputs(self, features: pd.DataFrame, dtype: Any = np.float64) -> np.ndarray:
         """Columns are matched by name; extra ones are ignored."""
@@ -314,8 +316,8 @@ class Encoding:
         """True for the features whose values are missing, as [rows, features]."""
         by_column = [pd.isna(arrays[column.name][rows]) for column in self.columns]
         is_missing = np.zeros((len(by_column[0]), self.num_features), bool)
-        for (column, span), own in zip(self.spans(), by_column, strict=True):
-            is_missing[:, span.start : span.start + column.num_values] = own[:, None]
+        for (column, span), of_column in zip(self.spans(), by_column, strict=True):
+            is_missing[:, span.start : span.start + column.num_values] = of_column[:, None]
         return is_missing
 
     @functools.cached_property
@@ -360,7 +362,7 @@ class Encoding:
 
     def surprises(self, features: pd.DataFrame) -> list[str]:
         """A count of the missing values and unseen categories in each column."""
-        found, arrays = [], columns_of(features)
+        notes, arrays = [], columns_of(features)
         for name, column in self.by_name.items():
             values = arrays[name]
             missing = pd.isna(values)
@@ -368,14 +370,14 @@ class Encoding:
             if count:
                 treatment = "as in training" if column.missing_share else "as the column's average"
                 treatment = "filled from the other inputs" if name in self.imputed else f"treated {treatment}"
-                found.append(f"Column {name!r} has {count} missing value(s), {treatment}.")
+                notes.append(f"Column {name!r} has {count} missing value(s), {treatment}.")
             if column.levels is not None and len(unseen := values[(column.codes(values) < 0) & ~missing]):
                 examples = ", ".join(map(repr, pd.unique(unseen)[:5]))
-                found.append(
+                notes.append(
                     f"Column {name!r} has {len(unseen)} value(s) in unseen categories ({examples}), "
                     "treated as the column's average."
                 )
-        return found
+        return notes
 
     def to_json(self) -> dict[str, Any]:
         without_default = lambda pairs: {key: value for key, value in pairs if key not in _OPTIONAL or value}

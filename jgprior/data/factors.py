@@ -41,19 +41,19 @@ def columns_in(factors: Collection[Sequence[str]]) -> list[str]:
 
 
 def _keys(labels: pd.DataFrame, columns: Sequence[str]) -> tuple[np.ndarray, list[str]]:
-    """Each row's place among the distinct labels, or −1 if any part of its own is missing; and those labels."""
+    """Each row's index among the distinct labels, or −1 if any part of its own is missing; and those labels."""
     parts = [labels[name].array for name in columns]
-    places = np.zeros(len(labels), int)
+    indices = np.zeros(len(labels), int)
     is_missing = np.zeros(len(labels), bool)
     for part in parts:
         is_missing |= np.append(part.categories == "", True)[part.codes]
-        places = pd.factorize(places * (len(part.categories) + 1) + part.codes)[0]
-    places[~is_missing], distinct = pd.factorize(places[~is_missing])
-    places[is_missing] = -1
+        indices = pd.factorize(indices * (len(part.categories) + 1) + part.codes)[0]
+    indices[~is_missing], distinct = pd.factorize(indices[~is_missing])
+    indices[is_missing] = -1
     examples = np.zeros(len(distinct) + 1, int)
-    examples[places] = np.arange(len(places))
+    examples[indices] = np.arange(len(indices))
     texts = (np.asarray(part.categories[part.codes[examples[:-1]]], object) for part in parts)
-    return places, list(map(_JOINT.join, zip(*texts, strict=True)))
+    return indices, list(map(_JOINT.join, zip(*texts, strict=True)))
 
 
 def _identity(label: str) -> str:
@@ -63,7 +63,7 @@ def _identity(label: str) -> str:
 def _respelled(labels: Sequence[str], first_code: int) -> dict[str, int]:
     """The codes of the labels that are not their own identity, by that."""
     identities = enumerate(map(_identity, labels))
-    return {same: first_code + place for place, same in identities if same != labels[place]}
+    return {same: first_code + index for index, same in identities if same != labels[index]}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -72,7 +72,7 @@ class Factor:
     columns: tuple[str, ...]
     """Its own, after those of any factors that it is nested in."""
     labels: pd.Index
-    """A group's code is its place here."""
+    """A group's code is its index here."""
     is_text: bool = False
     """Labels such as "7" came as text, and so are given back as text."""
 
@@ -87,48 +87,48 @@ class Factor:
     def _codes_of(self, keys: Sequence[str]) -> np.ndarray:
         codes = self.labels.get_indexer(pd.Index(keys, dtype=object))
         if len(self.labels) and len(unknown := np.flatnonzero(codes < 0)):
-            identities = [_identity(keys[place]) for place in unknown.tolist()]
+            identities = [_identity(keys[index]) for index in unknown.tolist()]
             near = self.labels.get_indexer(pd.Index(identities, dtype=object))
             codes[unknown] = np.where(near < 0, [self._by_identity.get(each, -1) for each in identities], near)
         return codes
 
     def _located(self, labels: pd.DataFrame) -> tuple[np.ndarray, list[str], np.ndarray]:
         """As `_keys`, with one key for the spellings of an unseen group; and each key's code, or −1."""
-        places, keys = _keys(labels, self.columns)
+        indices, keys = _keys(labels, self.columns)
         codes, same, first = self._codes_of(keys), np.arange(len(keys)), dict[str, int]()
-        for place in sorted(np.flatnonzero(codes < 0).tolist(), key=keys.__getitem__):
-            same[place] = first.setdefault(_identity(keys[place]), place)
+        for index in sorted(np.flatnonzero(codes < 0).tolist(), key=keys.__getitem__):
+            same[index] = first.setdefault(_identity(keys[index]), index)
         kept, renumbered = np.unique(same, return_inverse=True)
-        return np.append(renumbered, -1)[places], [keys[place] for place in kept.tolist()], codes[kept]
+        return np.append(renumbered, -1)[indices], [keys[index] for index in kept.tolist()], codes[kept]
 
     def codes(self, labels: pd.DataFrame, *, apart: bool = False) -> np.ndarray:
         """−1 where the group is unseen, or its label is missing. With `apart`, each such has its own negative code."""
-        places, keys, by_key = self._located(labels)
-        codes = np.append(by_key, -1)[places]
+        indices, keys, by_key = self._located(labels)
+        codes = np.append(by_key, -1)[indices]
         return (
-            np.where(codes < 0, -1 - np.where(places < 0, len(keys) + np.arange(len(places)), places), codes)
+            np.where(codes < 0, -1 - np.where(indices < 0, len(keys) + np.arange(len(indices)), indices), codes)
             if apart
             else codes
         )
 
-    def with_groups_of(self, labels: pd.DataFrame, place: Any) -> tuple["Factor", np.ndarray]:
-        """This factor with any new groups, in the order of their labels; and each row's code. `place` names a row."""
-        places, keys, codes = self._located(labels)
-        is_missing = places < 0
+    def with_groups_of(self, labels: pd.DataFrame, locate: Any) -> tuple["Factor", np.ndarray]:
+        """This factor with any new groups, in the order of their labels; and each row's code. `locate` names a row."""
+        indices, keys, codes = self._located(labels)
+        is_missing = indices < 0
         if is_missing.any():
             raise InputError(
-                f"The group {self.name!r} is missing in {place(is_missing.argmax())}, and in {is_missing.sum():,} "
+                f"The group {self.name!r} is missing in {locate(is_missing.argmax())}, and in {is_missing.sum():,} "
                 "row(s) in all. Give each row its group, or drop those rows."
             )
         unknown = sorted(np.flatnonzero(codes < 0), key=keys.__getitem__)
         if not len(unknown):
-            return self, codes[places]
+            return self, codes[indices]
         codes[unknown], added = len(self.labels) + np.arange(len(unknown)), [keys[index] for index in unknown]
         larger = dataclasses.replace(
             self, labels=pd.Index(np.append(self.labels, np.array(added, object)), dtype=object)
         )
         vars(larger)["_by_identity"] = _respelled(added, len(self.labels)) | self._by_identity
-        return larger, codes[places]
+        return larger, codes[indices]
 
     @property
     def shown(self) -> list[str]:
@@ -136,15 +136,15 @@ class Factor:
 
     def on_unseen(self, labels: pd.DataFrame) -> list[str]:
         """How many of these rows' groups are."""
-        places, keys, codes = self._located(labels)
+        indices, keys, codes = self._located(labels)
         unseen, notes = np.flatnonzero(codes < 0), []
         if len(unseen):
             examples = ", ".join(repr(keys[index].replace(_JOINT, "/")) for index in unseen[:3])
             notes.append(
                 f"{len(unseen):,} unseen group(s) of {self.name!r} ({examples}{', …' * (len(unseen) > 3)}), with "
-                f"{np.isin(places, unseen).sum():,} row(s), are predicted by the prior for a new group."
+                f"{np.isin(indices, unseen).sum():,} row(s), are predicted by the prior for a new group."
             )
-        count = np.sum(places < 0)
+        count = np.sum(indices < 0)
         if count:
             notes.append(
                 f"The group {self.name!r} is missing in {count:,} row(s), which are predicted as a new group's."

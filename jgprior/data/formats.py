@@ -30,7 +30,9 @@ def _excel_text(cell: Any) -> str:
     unit = next((sign for sign in "%€£¥$" if sign in style.replace("[$", "")), "")
     number = float(f"{100 * value:.15g}") if unit == "%" else value
     # The exponent marks it as a true number, whatever the decimal mark of text cells.
-    return (str(int(number)) if number == int(number) else repr(number) + "e0" * ("e" not in repr(number))) + unit
+    return (
+        str(int(number)) if number == int(number) else repr(number) + ("e0" if "e" not in repr(number) else "")
+    ) + unit
 
 
 def _excel_records(path: Path, values: Any, formulas: Any) -> Iterator[list[str]]:
@@ -38,10 +40,10 @@ def _excel_records(path: Path, values: Any, formulas: Any) -> Iterator[list[str]
         sheet.reset_dimensions()
     for number, (row, written) in enumerate(zip(values.rows, formulas.values, strict=True), start=1):
         check_size(path, number, len(row))
-        for place, (cell, formula) in enumerate(zip(row, written, strict=True)):
+        for index, (cell, formula) in enumerate(zip(row, written, strict=True)):
             if cell.value is None and formula is not None and '""' not in str(formula):
                 raise InputError(
-                    f"{path}, row {number}, column {place + 1} is a formula with no stored result. Open the file in a "
+                    f"{path}, row {number}, column {index + 1} is a formula with no stored result. Open the file in a "
                     "spreadsheet and save it."
                 )
         yield list(map(_excel_text, row))
@@ -130,8 +132,8 @@ def _from_npz(path: Path) -> Cells:
             array = _in_arrow_units(array, f"The array {name!r} in {path}")
         matrix = array.reshape(len(array), -1) if array.size else np.empty((0, 1))
         check_size(path, *matrix.shape)
-        for place, column in enumerate(matrix.T):
-            columns[name if matrix.shape[1] == 1 else f"{name}_{place}"] = pa.chunked_array([pa.array(column)])
+        for index, column in enumerate(matrix.T):
+            columns[name if matrix.shape[1] == 1 else f"{name}_{index}"] = pa.chunked_array([pa.array(column)])
     return _from_typed(path, list(columns), list(columns.values()))
 
 

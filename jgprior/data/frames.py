@@ -68,12 +68,12 @@ def _days_of(values: pd.Series, known: Format | None) -> dates.Days | None:
 def with_days(frame: pd.DataFrame) -> tuple[pd.DataFrame, dict[str, Format]]:
     """With its dates and durations as numbers of days, and those columns' formats."""
     formats = {}
-    for place in [place for place, dtype in enumerate(frame.dtypes) if dtype.kind not in "fiub"]:
-        days = _days_of(frame.iloc[:, place], None)
+    for index in [index for index, dtype in enumerate(frame.dtypes) if dtype.kind not in "fiub"]:
+        days = _days_of(frame.iloc[:, index], None)
         if days is not None:
             frame = frame.copy(deep=False)
-            frame.isetitem(place, days.values)
-            formats[tidy(str(frame.columns[place]))] = days.format
+            frame.isetitem(index, days.values)
+            formats[tidy(str(frame.columns[index]))] = days.format
     return frame, formats
 
 
@@ -107,8 +107,8 @@ def to_pandas(given: Any) -> Any:
         return None
     import narwhals
 
-    found = narwhals.from_native(given, eager_only=True, allow_series=True, pass_through=True)
-    return None if found is given else found.to_pandas()
+    wrapped = narwhals.from_native(given, eager_only=True, allow_series=True, pass_through=True)
+    return None if wrapped is given else wrapped.to_pandas()
 
 
 def check_finite(features: pd.DataFrame) -> None:
@@ -135,10 +135,10 @@ def declared_formats(frame: pd.DataFrame) -> dict[str, Format]:
 def _without_codes(frame: pd.DataFrame, codes: Sequence[str]) -> pd.DataFrame:
     """With NaN for each of the codes for a missing value."""
     frame, texts, numbers = frame.copy(deep=False), {code.lower() for code in codes}, listed_numbers(codes)
-    for place in range(frame.shape[1]):
-        values = frame.iloc[:, place]
+    for index in range(frame.shape[1]):
+        values = frame.iloc[:, index]
         is_code = values.isin(numbers) if holds_numbers(values) else values.astype(str).str.lower().isin(texts)
-        frame.isetitem(place, values.mask(is_code))
+        frame.isetitem(index, values.mask(is_code))
     return frame
 
 
@@ -146,23 +146,23 @@ def as_known(frame: pd.DataFrame, encoding: Encoding) -> pd.DataFrame:
     """The frame's columns as a model knows them, matched by name."""
     columns = encoding.by_name
     names = [tidy(str(name)) for name in frame.columns]
-    found = match_names(list(columns), names)
-    absent = [name for name, match in found.items() if match is None]
+    matched = match_names(list(columns), names)
+    absent = [name for name, match in matched.items() if match is None]
     if absent:
         raise InputError(
             f"X lacks columns that the model or prior uses: {', '.join(map(repr, absent[:20]))}. "
             f"{suggest(absent[0], names)}"
         )
-    used = set(found.values())
-    frame = frame.iloc[:, [place for place, name in enumerate(names) if name in used]]
+    used = set(matched.values())
+    frame = frame.iloc[:, [index for index, name in enumerate(names) if name in used]]
     frame = _without_codes(frame, encoding.reading.missing) if encoding.reading.missing else frame
-    formats = {found[name]: column.format for name, column in columns.items() if column.format.days}
-    for place, name in enumerate(name for name in names if name in used):
+    formats = {matched[name]: column.format for name, column in columns.items() if column.format.days}
+    for index, name in enumerate(name for name in names if name in used):
         if name in formats:
             frame = frame.copy(deep=False)
-            frame.isetitem(place, _as_known_days(frame.iloc[:, place], formats[name]))
+            frame.isetitem(index, _as_known_days(frame.iloc[:, index], formats[name]))
     frame = typed(frame)
-    frame = frame.rename(columns={match: name for name, match in found.items()})
+    frame = frame.rename(columns={match: name for name, match in matched.items()})
     for name, dtype in frame.dtypes.items():
         if columns[name].levels is not None and dtype.kind == "f":
             frame[name] = as_categories(frame[name])

@@ -31,9 +31,9 @@ def identity(label: str) -> str:
 
 def spelled_alike(labels: Iterable[str]) -> np.ndarray:
     """Each label as the first, in sorted order, of those that are the same group."""
-    distinct, places = np.unique(np.asarray(labels, str), return_inverse=True)
+    distinct, indices = np.unique(np.asarray(labels, str), return_inverse=True)
     first: dict[str, str] = {}
-    return np.array([first.setdefault(identity(label), label) for label in distinct.tolist()], str)[places]
+    return np.array([first.setdefault(identity(label), label) for label in distinct.tolist()], str)[indices]
 
 
 def on_spellings(name: str, labels: pd.Series) -> list[str]:

@@ -38,7 +38,9 @@ def _is_number(cell: str) -> bool:
 
 def _find_header(sample: list[list[str]], expected: Sequence[str]) -> int:
     """The first row that is about as wide as the body and, if any is, names an expected column."""
-    width = len({place for cells in sample[len(sample) // 2 :] for place, cell in enumerate(cells) if cell.strip()})
+    width = len(
+        {position for cells in sample[len(sample) // 2 :] for position, cell in enumerate(cells) if cell.strip()}
+    )
     wanted = set(map(loosely, expected))
     hits = [len(wanted & set(map(loosely, cells))) * (2 * count_filled(cells) >= width) for cells in sample[:50]]
     if max(hits):
@@ -64,11 +66,11 @@ def _holds_units(body: list[list[str]], known: frozenset[str] | None) -> bool:
 
 def _all_rows(columns: list[pa.ChunkedArray], candidates: np.ndarray, patterns: Sequence[str]) -> np.ndarray:
     """Of the candidates, those that match a pattern in every column. Few outlast the first, so this is cheap."""
-    found = candidates.copy()
+    is_match = candidates.copy()
     for column, pattern in zip(columns, patterns, strict=False):
-        if found.any():
-            found[found] = matches(kept_rows(column, found), pattern)
-    return found
+        if is_match.any():
+            is_match[is_match] = matches(kept_rows(column, is_match), pattern)
+    return is_match
 
 
 def _remarks(grid: Grid, body: np.ndarray, sample: list[list[str]], is_training: bool) -> np.ndarray:
@@ -86,15 +88,15 @@ def _remarks(grid: Grid, body: np.ndarray, sample: list[list[str]], is_training:
 
 
 def _check_widths(path: Path, grid: Grid, body: np.ndarray, header: list[str]) -> None:
-    named = max(place + 1 for place, name in enumerate(header) if name)
+    named = max(index + 1 for index, name in enumerate(header) if name)
     wrong = body & ((grid.widths < named) | np.isin(np.arange(len(body)), list(grid.overflow)))
     wrong |= body & ~_all_rows(grid.columns[len(header) :], body, [r"^\s*$"] * len(grid.columns))
     if wrong.any():
         count = grid.widths[wrong.argmax()]
-        place = f"no {header[count]!r}" if count < named else f"a cell after {header[named - 1]!r}"
+        index = f"no {header[count]!r}" if count < named else f"a cell after {header[named - 1]!r}"
         raise InputError(
             f"{path}, row {grid.lines[wrong.argmax()]} has {count} cells, but the header has {named}: there is "
-            f"{place}. Add the missing delimiter, or quote the cell that holds one. If all rows are like it, set "
+            f"{index}. Add the missing delimiter, or quote the cell that holds one. If all rows are like it, set "
             "data.read.delimiter."
         )
 
@@ -111,17 +113,17 @@ def locate(path: Path, grid: Grid, layout: Layout, wanted: Wanted, notes: list[s
     empty[list(grid.overflow)] = False
     if empty.all():
         raise InputError(f"{path} is empty. It needs a row of column names, then rows of data.")
-    places = np.flatnonzero(~empty)[:SAMPLE_ROWS]
-    sample, lines = grid.head(places), grid.lines[places].tolist()
+    indices = np.flatnonzero(~empty)[:SAMPLE_ROWS]
+    sample, lines = grid.head(indices), grid.lines[indices].tolist()
     if layout.header_row == 0:
-        header, start, last = [f"c{place + 1}" for place in range(len(sample[0]))], 0, -1
+        header, start, last = [f"c{index + 1}" for index in range(len(sample[0]))], 0, -1
     else:
         if layout.header_row is not None and layout.header_row not in lines:
             raise InputError(f"Row {layout.header_row} of {path} is blank or too far down to be its header.")
         start = 1 + (
             _find_header(sample, wanted.names) if layout.header_row is None else lines.index(layout.header_row)
         )
-        header, last = list(map(tidy, sample[start - 1])), places[start - 1]
+        header, last = list(map(tidy, sample[start - 1])), indices[start - 1]
         if start > 1:
             grid = grid.as_text()  # its names may be numbers
             notes.append(f"{path.name}: the column names are in row {lines[start - 1]}; the rows above were skipped.")
@@ -132,7 +134,7 @@ def locate(path: Path, grid: Grid, layout: Layout, wanted: Wanted, notes: list[s
     units: tuple[str, ...] = ()
     if layout.header_row != 0 and _holds_units(sample[start:], wanted.units):
         notes.append(f"Warning: {path.name}: row {lines[start]} was skipped, as units or a second header.")
-        units, last, start = tuple(map(tidy, sample[start])), places[start], start + 1
+        units, last, start = tuple(map(tidy, sample[start])), indices[start], start + 1
     # An empty line is no row; a row of empty cells is one to predict for.
     body = (np.arange(total) > last) & ~(empty & ((grid.widths < min(width, 2)) | (wanted.units is None)))
     literals = [name.replace("\\", r"\E\\\Q") for name in header]
@@ -149,10 +151,10 @@ def locate(path: Path, grid: Grid, layout: Layout, wanted: Wanted, notes: list[s
     _check_widths(path, grid, body & ~empty, header)
     check_size(path, int(body.sum()), len(header))
     arrays = [kept_rows(column, body) for column in grid.columns[: len(header)]]
-    used = [place for place, array in enumerate(arrays) if header[place] or not matches(array, r"^\s*$").all()]
-    names = [header[place] or f"Unnamed: {place}" for place in used]
-    cells = Cells(path, names, [arrays[place] for place in used], grid.lines[body], notes, grid.delimiter, units=units)
+    used = [index for index, array in enumerate(arrays) if header[index] or not matches(array, r"^\s*$").all()]
+    names = [header[index] or f"Unnamed: {index}" for index in used]
+    cells = Cells(path, names, [arrays[index] for index in used], grid.lines[body], notes, grid.delimiter, units=units)
     if grid.spelling is None:
         return cells
     whole, every_line = grid.spelling.whole, grid.lines
-    return cells._replace(spell=lambda place, lines: whole()[used[place]].take(np.searchsorted(every_line, lines)))
+    return cells._replace(spell=lambda index, lines: whole()[used[index]].take(np.searchsorted(every_line, lines)))

@@ -93,5 +93,5 @@ def describe(values: Any, days: str | None = None) -> str:
             else f"numbers from {low:g} to {high:g}{missing}"
         )
     levels = list(values.categories)
-    examples = ", ".join(level[:20] for level in levels[:4]) + ", …" * (len(levels) > 4)
+    examples = ", ".join(level[:20] for level in levels[:4]) + (", …" if len(levels) > 4 else "")
     return f"{len(levels)} categories ({examples}){missing}"

@@ -53,7 +53,7 @@ def plain_numbers(text: Any) -> np.ndarray | None:
         return None
 
 
-class Information(NamedTuple):
+class NumberScan(NamedTuple):
     """Of a column's distinct cells; `codes` says which of them each row has."""
 
     codes: np.ndarray
@@ -63,7 +63,7 @@ class Information(NamedTuple):
     units: np.ndarray
 
     @classmethod
-    def of(cls, column: Any, missing: Sequence[str]) -> "Information":
+    def of(cls, column: Any, missing: Sequence[str]) -> "NumberScan":
         encoded = pc.fill_null(column, "").combine_chunks().dictionary_encode()
         text = pc.utf8_trim_whitespace(encoded.dictionary)
         present = ~pc.is_in(pc.utf8_lower(text), pa.array(missing, pa.string())).to_numpy(zero_copy_only=False)
@@ -92,7 +92,7 @@ class Information(NamedTuple):
         return {mark for mark, other in (".,", ",.") if (self.fits[mark] & ~self.fits[other]).any()}
 
     @property
-    def doubtful(self) -> np.ndarray:
+    def ambiguous(self) -> np.ndarray:
         """Cells such as 1,234 or 1.234, which are numbers either way, but not the same one."""
         return self.fits["."] & self.fits[","] & matches(self.text, "^[^eE]*[.,][^eE]*$")
 

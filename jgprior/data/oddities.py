@@ -81,7 +81,7 @@ def in_training(
         if column.levels is None and (row := wild_row(values, column)) is not None:
             mark = f"set data.read.missing=[{values[row]:g}]" if data.lines is not None else "make it NaN"
             yield (
-                f"In {data.place(row)}, column {name!r} has {values[row]:g}, far beyond all its other values, and "
+                f"In {data.locate(row)}, column {name!r} has {values[row]:g}, far beyond all its other values, and "
                 f"that cell rules the fit. If it means missing, {mark}; else correct it, or transform the column."
             )
         if (
@@ -114,7 +114,7 @@ def far_values(data: Dataset, encoding: Encoding, *, is_flexible: bool = False) 
             yield (
                 f"Column {name!r} has {far.sum()} value(s) {'far ' * (not is_flexible)}outside the training rows' "
                 f"{column.shown(low)} to {column.shown(high)}, such as {column.shown(values[far.argmax()])} in "
-                f"{data.place(far.argmax())}. {advice}"
+                f"{data.locate(far.argmax())}. {advice}"
             )
 
 

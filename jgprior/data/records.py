@@ -35,10 +35,10 @@ def _with_odd_records(columns: list[Any], odd: dict[int, list[str]], delimiter: 
         widths[list(odd)] = list(map(len, odd.values()))
         is_odd = np.isin(np.arange(total), list(odd))
         order = np.where(is_odd, len(columns[0]) + np.cumsum(is_odd), np.cumsum(~is_odd)) - 1
-        for place in range(width):
-            own = pa.array([cells[place] if place < len(cells) else "" for cells in odd.values()], pa.string())
-            columns[place] = pa.chunked_array([*columns[place].chunks, own]).take(order)
-    overflow = {place: cells[width:] for place, cells in odd.items() if count_filled(cells[width:])}
+        for index in range(width):
+            replacement = pa.array([cells[index] if index < len(cells) else "" for cells in odd.values()], pa.string())
+            columns[index] = pa.chunked_array([*columns[index].chunks, replacement]).take(order)
+    overflow = {index: cells[width:] for index, cells in odd.items() if count_filled(cells[width:])}
     return Grid(columns, np.arange(total) + 1, widths, overflow, delimiter)
 
 
@@ -50,7 +50,7 @@ class Records:
     has_quotes: bool
 
     def _columns(self, numeric: Collection[int] = (), skipped: int = 0, on_odd_record: Any = None) -> list[Any]:
-        types = {str(place): pa.float64() if place in numeric else pa.string() for place in range(self.width)}
+        types = {str(index): pa.float64() if index in numeric else pa.string() for index in range(self.width)}
         body = self.content.find(b"\n") if skipped else 0
         return pyarrow.csv.read_csv(
             pa.BufferReader(self.content),
@@ -77,7 +77,7 @@ class Records:
             columns = self._columns()
         except pa.ArrowInvalid:
             columns = self._columns(on_odd_record=lambda row: odd.update({row.number - 1: row.text}) or "skip")
-        cells = {place: next(split(text, self.delimiter, self.has_quotes), [""]) for place, text in odd.items()}
+        cells = {index: next(split(text, self.delimiter, self.has_quotes), [""]) for index, text in odd.items()}
         return _with_odd_records(columns, cells, self.delimiter)
 
     def with_numbers(self) -> Grid:
@@ -88,14 +88,14 @@ class Records:
         try:
             # The last of these records may have been cut short.
             top = [column[:-1] for column in dataclasses.replace(self, content=first_lines[0])._columns()]
-            numeric = {place for place, column in enumerate(top) if _starts_plainly(column)}
+            numeric = {index for index, column in enumerate(top) if _starts_plainly(column)}
             if not numeric or any(matches(column[:1], r"[\r\n]").any() for column in top):
                 return self.as_text()
             body = self._columns(numeric, skipped=1)
         except pa.ArrowInvalid:
             return self.as_text()
         # NaN stands for a name, which is filled but no number.
-        names = [[pa.array([np.nan])] if place in numeric else column[:1].chunks for place, column in enumerate(top)]
+        names = [[pa.array([np.nan])] if index in numeric else column[:1].chunks for index, column in enumerate(top)]
         columns = [pa.chunked_array([*name, *column.chunks]) for name, column in zip(names, body, strict=True)]
         spelling = Spelling(top, functools.cache(lambda: self.as_text().columns))
         return _with_odd_records(columns, {}, self.delimiter)._replace(spelling=spelling)

@@ -151,8 +151,8 @@ def _download(file: File, target: Path) -> None:
 
 def fetch(file: File, installed: Path | None = None) -> Path:
     """The file from $JGPRIOR_DATA, a system package or the cache, else downloaded. It is always checked."""
-    cached, own = cache_folder() / "data" / file.path, os.environ.get("JGPRIOR_DATA")
-    if own and (path := Path(own) / file.path).is_file():
+    cached, data_folder = cache_folder() / "data" / file.path, os.environ.get("JGPRIOR_DATA")
+    if data_folder and (path := Path(data_folder) / file.path).is_file():
         if not _is_intact(path, file):
             raise InputError(f"{path} is not the published file: its sha256 differs. Replace it with {file.url}.")
         return path

@@ -54,7 +54,7 @@ def look_alikes(counts: Mapping[str, int]) -> list[tuple[str, str]]:
 
 
 def recognised(texts: Sequence[str], levels: Sequence[str], *, exact: bool = False) -> list[int]:
-    """The place of each text among the levels, or −1. Another spelling counts if only one level could be meant."""
+    """The index of each text among the levels, or −1. Another spelling counts if only one level could be meant."""
     is_truth = len(levels) <= 2 and all(level.casefold() in _TRUTH for level in levels)
     case_matters = len({level.casefold() for level in levels}) < len(levels)
 
@@ -65,10 +65,10 @@ def recognised(texts: Sequence[str], levels: Sequence[str], *, exact: bool = Fal
             return int(whole(text))
         return text if exact or case_matters or len(text) < 2 else text.casefold()
 
-    places, near = {level: place for place, level in enumerate(levels)}, defaultdict(list)
-    if all(text in places for text in texts):
-        return [places[text] for text in texts]
-    for place, level in enumerate(levels):
-        near[identity(level)].append(place)
-    only = lambda found: found[0] if len(found) == 1 else -1
-    return [places[text] if text in places else only(near[identity(text)]) for text in texts]
+    indices, near = {level: index for index, level in enumerate(levels)}, defaultdict(list)
+    if all(text in indices for text in texts):
+        return [indices[text] for text in texts]
+    for index, level in enumerate(levels):
+        near[identity(level)].append(index)
+    only = lambda candidates: candidates[0] if len(candidates) == 1 else -1
+    return [indices[text] if text in indices else only(near[identity(text)]) for text in texts]

@@ -29,14 +29,14 @@ Judges = Callable[[int, Any], Any]
 
 
 def _require(cells: Cells, name: str, role: str) -> str:
-    found = match_names([name], cells.names)[name]
-    if found is None:
+    matched = match_names([name], cells.names)[name]
+    if matched is None:
         headless = 2 * sum(bool(re.fullmatch(r"[-+\d.,eE]+", each)) for each in cells.names) >= len(cells.names)
         advice = "If it has no header, set data.read.header_row=0: the columns are then c1, c2, …"
         raise InputError(
             f"{cells.path} has no column {name!r} ({role}). {advice if headless else suggest(name, cells.names)}"
         )
-    return found
+    return matched
 
 
 def _read_as(reader: ColumnReader, name: str, column: Column) -> pd.Series:
@@ -50,15 +50,17 @@ def _frame(columns: Mapping[str, pd.Series], reader: ColumnReader) -> pd.DataFra
 
 
 def _known_features(reader: ColumnReader, encoding: Encoding, owner: str) -> pd.DataFrame:
-    found = match_names(list(encoding.by_name), reader.cells.names)
-    absent = [name for name, match in found.items() if match is None]
+    matched = match_names(list(encoding.by_name), reader.cells.names)
+    absent = [name for name, match in matched.items() if match is None]
     if absent:
-        unused = [name for name in reader.cells.names if name not in found.values()]
+        unused = [name for name in reader.cells.names if name not in matched.values()]
         raise InputError(
             f"{owner} was made for other columns: {reader.cells.path} lacks {', '.join(map(repr, absent[:20]))}. "
             + (f"It has {', '.join(map(repr, unused[:20]))} instead. Rename or add them." if unused else "Add them.")
         )
-    return _frame({name: _read_as(reader, found[name] or "", each) for name, each in encoding.by_name.items()}, reader)
+    return _frame(
+        {name: _read_as(reader, matched[name] or "", each) for name, each in encoding.by_name.items()}, reader
+    )
 
 
 def _as_before(layout: Layout, reading: Reading) -> Layout:
@@ -132,7 +134,7 @@ def _guess_features(
         is_guess = kind is None and not reader.is_declared(name)
         is_number = kind == "number" or (is_guess and reader.looks_numeric(name, judges))
         if is_guess and is_number and meanings.has_id_name(name):  # such a column may mix letters and digits
-            is_number = not (reader.survey(name).present & ~reader.survey(name).numeric).any()
+            is_number = not (reader.scan(name).present & ~reader.scan(name).numeric).any()
         values = reader.numbers(name) if is_number else reader.categories(name, exact=not is_guess)
         if is_guess and (reason := meanings.why_useless(name, as_array(values)[judges])):
             notes.append(f"  {name}: ignored, because {reason}")

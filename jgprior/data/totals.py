@@ -5,7 +5,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from jgprior.data.cells import Cells, is_numbers, matches
-from jgprior.data.numbers import MISSING_NUMBERS, Information, plain_numbers
+from jgprior.data.numbers import MISSING_NUMBERS, NumberScan, plain_numbers
 
 _SUMS = r"(sub-?)?(totals?|totale|totaal|totalt|sum|suma|somme|summe|gesamt|all|overall)"
 _MEANS = r"(average|avg|mean|mittelwert|moyenne)"
@@ -16,9 +16,9 @@ def _labels(cells: Cells) -> np.ndarray:
     """Each row's word for a total, if one of its first cells has one."""
     labels = np.full(len(cells.rows), "", object)
     for array in cells.arrays[:_LABEL_COLUMNS][::-1]:
-        found = matches(array, rf"(?i)\b({_SUMS}|{_MEANS})\b")
-        if found.any():
-            labels[found] = pc.utf8_lower(array.filter(pa.array(found))).to_pylist()
+        is_total = matches(array, rf"(?i)\b({_SUMS}|{_MEANS})\b")
+        if is_total.any():
+            labels[is_total] = pc.utf8_lower(array.filter(pa.array(is_total))).to_pylist()
     return labels
 
 
@@ -28,17 +28,17 @@ def _numbers(array: pa.ChunkedArray) -> np.ndarray:
     plain = plain_numbers(array)
     if plain is not None:
         return plain
-    found = Information.of(array, MISSING_NUMBERS)
-    return found.values(max(found.fits, key=lambda mark: found.count(found.fits[mark])))
+    scan = NumberScan.of(array, MISSING_NUMBERS)
+    return scan.values(max(scan.fits, key=lambda mark: scan.count(scan.fits[mark])))
 
 
 def _agrees(values: np.ndarray, marked: np.ndarray, is_mean: np.ndarray) -> np.ndarray:
     """For each way to total and each marked row: is its number the total of the rows before it, after it, or of all?"""
-    kept, places = ~marked & np.isfinite(values), np.flatnonzero(marked)
+    kept, indices = ~marked & np.isfinite(values), np.flatnonzero(marked)
     sums, counts = (np.r_[0, np.cumsum(each)] for each in (np.where(kept, values, 0), kept))
-    before, after, zero = np.r_[0, places[:-1]], np.r_[places[1:], len(values)], 0 * places
-    first, last = np.array([before, places, zero, zero]), np.array([places, after, places, zero + len(values)])
-    count, stated = counts[last] - counts[first], values[places]
+    before, after, zero = np.r_[0, indices[:-1]], np.r_[indices[1:], len(values)], 0 * indices
+    first, last = np.array([before, indices, zero, zero]), np.array([indices, after, indices, zero + len(values)])
+    count, stated = counts[last] - counts[first], values[indices]
     wanted = (sums[last] - sums[first]) / np.where(is_mean, np.maximum(count, 1), 1)
     # A total is rounded to the digits that it shows.
     shown = np.sum([np.abs(np.round(stated, digits) - stated) > 1e-12 for digits in range(8)], axis=0)

@@ -25,7 +25,7 @@ _TOLERANCE = 2e-3
 def _interpolated(points: np.ndarray, nodes: np.ndarray, values: np.ndarray) -> np.ndarray:
     """`np.interp`, row by row, in one call: the rows are laid end to end."""
     start, width = nodes[:, :1], nodes[:, -1:] - nodes[:, :1]
-    in_line = lambda places: (np.clip((places - start) / width, 0, 1) + 2 * np.arange(len(nodes))[:, None]).ravel()
+    in_line = lambda indices: (np.clip((indices - start) / width, 0, 1) + 2 * np.arange(len(nodes))[:, None]).ravel()
     return np.interp(in_line(points), in_line(nodes), values.ravel()).reshape(points.shape)
 
 
@@ -47,12 +47,12 @@ def _respread(links: np.ndarray, densities: np.ndarray, count: int) -> np.ndarra
     return _interpolated(levels, shares, links)
 
 
-class GroupFits(NamedTuple):
+class Posteriors(NamedTuple):
     links: Float[np.ndarray, "results nodes"]
     below: Float[np.ndarray, "results nodes"]
 
-    def take(self, places: Any) -> "GroupFits":
-        return GroupFits(self.links[places], self.below[places])
+    def take(self, indices: Any) -> "Posteriors":
+        return Posteriors(self.links[indices], self.below[indices])
 
     @property
     def middles(self) -> np.ndarray:
@@ -75,8 +75,8 @@ class Arm(NamedTuple):
         logs = self.belief.log_density(links) + self.outcome.log_likelihood(results, self.size, links)
         return np.exp(logs - logs.max(1, keepdims=True))
 
-    def posteriors(self, results: Float[np.ndarray, "results"]) -> GroupFits:
-        distinct, places = np.unique(results, return_inverse=True)
+    def posteriors(self, results: Float[np.ndarray, "results"]) -> Posteriors:
+        distinct, indices = np.unique(results, return_inverse=True)
         distinct, landmarks = distinct[:, None], self.belief.landmarks
         centre, error = self.outcome.estimate(distinct, self.size or 1)
         links = np.sort(np.hstack([centre + error * _OFFSETS, np.tile(landmarks, (len(distinct), 1))]))
@@ -90,11 +90,11 @@ class Arm(NamedTuple):
                 ["An arm's posterior could not be integrated well, so these chances are rough. Use a smoother prior."],
                 [],
             )
-        return GroupFits(links, _running(cells)).take(places)
+        return Posteriors(links, _running(cells)).take(indices)
 
 
 @np.errstate(divide="ignore")
-def _chance_below(outcome: Outcome, first: GroupFits, second: GroupFits, margin: float) -> np.ndarray:
+def _chance_below(outcome: Outcome, first: Posteriors, second: Posteriors, margin: float) -> np.ndarray:
     """P(first < second + margin), as an integral over the second."""
     links = second.middles
     links = outcome.link(np.clip(outcome.value(links) + margin, *outcome.values)) if margin else links
@@ -102,7 +102,7 @@ def _chance_below(outcome: Outcome, first: GroupFits, second: GroupFits, margin:
 
 
 def chance_above(
-    outcome: Outcome, control: GroupFits, treated: GroupFits, margin: float
+    outcome: Outcome, control: Posteriors, treated: Posteriors, margin: float
 ) -> Float[np.ndarray, "results"]:
     """P(treated − control > margin). It integrates over the narrower arm, across which the other's cdf is smooth."""
     control_width, treated_width = (np.median(np.diff(arm.quantiles([0.25, 0.75]))) for arm in (control, treated))

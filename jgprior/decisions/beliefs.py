@@ -33,14 +33,14 @@ def _of_scipy(distribution: Any, outcome: Outcome) -> Belief:
             f"The prior {distribution.dist.name} covers [{low:g}, {high:g}], but a {outcome.name} outcome's values "
             f"lie within [{least:g}, {most:g}]. Give a prior on the rate or mean itself, such as a beta or a gamma."
         )
-    within = lambda links: distribution.logpdf(outcome.value(links)) + outcome.log_slope(links)
+    within = lambda links: distribution.logpdf(outcome.value(links)) + outcome.log_derivative(links)
 
     @np.errstate(all="ignore")
     def log_density(links: np.ndarray) -> np.ndarray:
         """Where rates round to 0 or 1 it goes on as a line, as a beta's or a gamma's does."""
         inner, ends = np.clip(links, *outcome.links), np.array(outcome.links)
-        slopes = np.nan_to_num(within(ends) - within(ends - np.sign(ends)), nan=-1.0, neginf=-1.0)
-        return within(inner) + np.abs(links - inner) * np.where(links < inner, *slopes)
+        gradients = np.nan_to_num(within(ends) - within(ends - np.sign(ends)), nan=-1.0, neginf=-1.0)
+        return within(inner) + np.abs(links - inner) * np.where(links < inner, *gradients)
 
     @np.errstate(divide="ignore")
     def quantiles(levels: np.ndarray) -> np.ndarray:
@@ -51,7 +51,7 @@ def _of_scipy(distribution: Any, outcome: Outcome) -> Belief:
 
 def _belief(prior: Any, outcome: Outcome) -> Belief:
     if prior is None:
-        return _of_scipy(stats.uniform(), outcome) if outcome.values[1] == 1 else Belief(outcome.log_slope)
+        return _of_scipy(stats.uniform(), outcome) if outcome.values[1] == 1 else Belief(outcome.log_derivative)
     if isinstance(prior, Marginal):
         return Belief(prior.log_density, prior.quantiles, prior.quantiles(_LANDMARKS))
     return _of_scipy(prior, outcome)
@@ -69,7 +69,9 @@ def _opened(prior: Any, at: Mapping[str, Any] | None) -> Any:
         )
     if prior.lam != 1 or prior.tilt_weight:
         raise InputError("A trial needs a prior with λ = 1 and no tilt, as learn_prior gives by default. Learn one.")
-    announce(["This prior did not converge when it was learned. Learn it again."] * (prior.converged is False), [])
+    announce(
+        (["This prior did not converge when it was learned. Learn it again."] if prior.converged is False else []), []
+    )
     return marginal(prior.without_rows(), at)
 
 

@@ -27,7 +27,7 @@ class Outcome:
     def value(self, links: Any) -> Any:
         raise NotImplementedError
 
-    def log_slope(self, links: Any) -> Any:
+    def log_derivative(self, links: Any) -> Any:
         """ln d value/d link, which is also the flat prior's log density."""
         raise NotImplementedError
 
@@ -69,7 +69,7 @@ class Binomial(Outcome):
     def value(self, links: Any) -> Any:
         return special.expit(links)
 
-    def log_slope(self, links: Any) -> Any:
+    def log_derivative(self, links: Any) -> Any:
         return links - 2 * np.logaddexp(0, links)
 
     def log_likelihood(self, results: Any, size: float, links: Any) -> Any:
@@ -92,7 +92,7 @@ class Poisson(Outcome):
     def value(self, links: Any) -> Any:
         return np.exp(np.minimum(links, self.links[1]))
 
-    def log_slope(self, links: Any) -> Any:
+    def log_derivative(self, links: Any) -> Any:
         return links
 
     def log_likelihood(self, results: Any, size: float, links: Any) -> Any:
@@ -117,7 +117,7 @@ class Normal(Outcome):
     def value(self, links: Any) -> Any:
         return links
 
-    def log_slope(self, links: Any) -> Any:
+    def log_derivative(self, links: Any) -> Any:
         return np.zeros_like(links)
 
     def log_likelihood(self, results: Any, size: float, links: Any) -> Any:

@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Float
 from scipy import special
 
-from jgprior.decisions.arms import Arm, GroupFits, chance_above
+from jgprior.decisions.arms import Arm, Posteriors, chance_above
 from jgprior.errors import InputError
 
 MAX_RESULTS = 100_000
@@ -60,7 +60,7 @@ class Rule(NamedTuple):
     margin: float
     sign: int
 
-    def probability(self, control: GroupFits, treated: GroupFits) -> np.ndarray:
+    def probability(self, control: Posteriors, treated: Posteriors) -> np.ndarray:
         above = chance_above(self.control.outcome, control, treated, self.sign * self.margin)
         return np.clip(above if self.sign > 0 else 1 - above, 0, 1)
 
@@ -90,17 +90,17 @@ class Rule(NamedTuple):
         blocks = np.array_split(lattice, len(lattice) // _RESULTS_AT_ONCE + 1)
         boundaries = np.concatenate([self._boundaries(block, low.min(), high.max()) for block in blocks])
 
-        def of_values(places: np.ndarray) -> np.ndarray:
+        def of_values(indices: np.ndarray) -> np.ndarray:
             if outcome.is_count:
-                results = firsts[places, None] + np.arange(np.max(lasts[places] - firsts[places]) + 1)
-                weights = outcome.results(control[places, None], size).pmf(results)
+                results = firsts[indices, None] + np.arange(np.max(lasts[indices] - firsts[indices]) + 1)
+                weights = outcome.results(control[indices, None], size).pmf(results)
             else:
-                results, weights = control[places, None] + _SCORES * step / _STEP, np.exp(-(_SCORES**2) / 2)
-            own, boundary = (
-                outcome.results(treated[places, None], self.treated.size),
+                results, weights = control[indices, None] + _SCORES * step / _STEP, np.exp(-(_SCORES**2) / 2)
+            arm, boundary = (
+                outcome.results(treated[indices, None], self.treated.size),
                 np.interp(results, lattice, boundaries),
             )
-            chances = own.sf(boundary) if self.sign > 0 else own.cdf(boundary)
+            chances = arm.sf(boundary) if self.sign > 0 else arm.cdf(boundary)
             return np.sum(weights * chances, axis=-1) / weights.sum(-1)
 
         return np.concatenate([*map(of_values, np.array_split(np.arange(len(control)), len(control) // 128 + 1))])

@@ -12,7 +12,7 @@ from scipy import optimize
 
 from jgprior import _defaults
 from jgprior._core.checks import as_numbers, check_numbers, check_range
-from jgprior.decisions.arms import Arm, GroupFits, chance_above
+from jgprior.decisions.arms import Arm, Posteriors, chance_above
 from jgprior.decisions.beliefs import beliefs_of
 from jgprior.decisions.outcomes import Outcome
 from jgprior.decisions.rule import Rule
@@ -50,7 +50,7 @@ def _checked_sizes(sizes: Any, outcome: Outcome) -> Sizes:
     return Sizes(*sizes)
 
 
-def _summary(outcome: Outcome, control: GroupFits, treated: GroupFits, mass: float) -> pd.DataFrame:
+def _summary(outcome: Outcome, control: Posteriors, treated: Posteriors, mass: float) -> pd.DataFrame:
     levels, rows = [(1 - mass) / 2, (1 + mass) / 2], {}
     for name, arm in {"control": control, "treated": treated}.items():
         values, masses = outcome.value(arm.middles[0]), arm.masses[0]
@@ -169,7 +169,7 @@ class TwoArmTrial:
         note = (
             f"For {share:.0%} of the prior, that effect takes the treated rate out of range, so it is held at the end."
         )
-        announce([note] * bool(share > 0.5), [note] * bool(0.01 < share <= 0.5))
+        announce(([note] if share > 0.5 else []), ([note] if 0.01 < share <= 0.5 else []))
         return self.success(control, possible).mean(-1)
 
     def sample_size(self, control: float, treated: float, power: float = _defaults.Trial.power) -> Sizes:
@@ -183,7 +183,7 @@ class TwoArmTrial:
         if np.ndim(control) or np.ndim(treated):
             raise InputError("`sample_size` takes one true value for each arm.")
         values = [value[None] for value in self._values(control, treated)]
-        sizes_at = lambda size: Sizes(*(math.ceil(size * own / max(self.sizes) - 1e-9) for own in self.sizes))
+        sizes_at = lambda size: Sizes(*(math.ceil(size * planned / max(self.sizes) - 1e-9) for planned in self.sizes))
         power_at = functools.cache(lambda size: self._rule(sizes_at(size)).success(*values)[0])
         advantage = self.sign * (treated - control)
         if advantage <= self.margin or math.isclose(advantage, self.margin):

@@ -42,7 +42,10 @@ class Option(enum.Enum):
 
 
 _ONE_FACTOR = "It takes one factor. Keep the main one, and use the others as inputs."
-_ITS_SOLVER = "Such a prior has a solver of its own. Leave out `method` and the keys of model, prior and inference, or learn a linear prior."
+_ITS_SOLVER = (
+    "Such a prior has a solver of its own. Leave out `method` and the keys of model, prior and inference, or learn a "
+    "linear prior."
+)
 _HOLD_OUT = "PAC-Bayes needs a linear prior. Use the method hold_out."
 REFUSED: Mapping[tuple[Option, Option], str] = {
     (Option.FLEXIBLE, Option.FACTORS): _ONE_FACTOR,

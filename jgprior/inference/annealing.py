@@ -98,7 +98,7 @@ class _Target(NamedTuple):
         return self._both(jax.grad, positions)
 
 
-class _State(NamedTuple):
+class AnnealingState(NamedTuple):
     particles: _Particles
     beta: Scalar
     log_estimates: Any
@@ -178,29 +178,31 @@ def _target(key: Key, base: Any, log_factor: Penalty, settings: Annealing) -> _T
 
 
 @precise_jit
-def _start(key: Key, base: Any, log_factor: Penalty, settings: Annealing) -> _State:
+def _start(key: Key, base: Any, log_factor: Penalty, settings: Annealing) -> AnnealingState:
     runs, target = settings.num_runs + _PILOT_RUNS, _target(key, base, log_factor, settings)
     positions = flatten_samples(base.sample(jax.random.split(key)[0], runs * settings.num_particles))
     particles, zero = target.at(positions, target.gradients(positions)), jnp.zeros((), positions.dtype)
-    return _State(particles, zero, jnp.zeros(runs, zero.dtype), zero + _MAX_STEP_SIZE, zero, jnp.zeros((), int))
+    return AnnealingState(particles, zero, jnp.zeros(runs, zero.dtype), zero + _MAX_STEP_SIZE, zero, jnp.zeros((), int))
 
 
 @precise_jit
-def _advance(key: Key, base: Any, log_factor: Penalty, settings: Annealing, state: _State, end: Any) -> _State:
+def _advance(
+    key: Key, base: Any, log_factor: Penalty, settings: Annealing, state: AnnealingState, end: Any
+) -> AnnealingState:
     runs, size = settings.num_runs + _PILOT_RUNS, settings.num_particles
     pilot, target, key = slice(_PILOT_RUNS * size), _target(key, base, log_factor, settings), jax.random.split(key)[1]
 
-    def stage(state: _State) -> _State:
+    def stage(state: AnnealingState) -> AnnealingState:
         resample_key, move_key = jax.random.split(jax.random.fold_in(key, state.stage))
         increment = _next_increment(state.particles.factor[pilot], 1 - state.beta)
         beta = jnp.where(increment >= 1 - state.beta, 1, state.beta + increment)
-        part, scale = (beta - state.beta) / settings.num_moves, population_scale(state.particles.position[pilot])
+        beta_step, scale = (beta - state.beta) / settings.num_moves, population_scale(state.particles.position[pilot])
 
         # Each move takes its own part of the increment, which gives less noisy weights at no extra cost.
         def move(index: Any, carry: Any) -> Any:
             particles, log_weights, step_size, acceptance = carry
-            log_weights += jnp.where(jnp.isneginf(particles.factor), -jnp.inf, part * particles.factor)
-            reached = state.beta + (index + 1) * part
+            log_weights += jnp.where(jnp.isneginf(particles.factor), -jnp.inf, beta_step * particles.factor)
+            reached = state.beta + (index + 1) * beta_step
             particles, chance = _move(jax.random.fold_in(move_key, index), target, particles, reached, scale, step_size)
             rate = jnp.mean(chance[pilot], where=jnp.isfinite(log_weights[pilot]))
             step_size = jnp.minimum(step_size * jnp.exp(rate - 0.75), _MAX_STEP_SIZE)
@@ -212,7 +214,7 @@ def _advance(key: Key, base: Any, log_factor: Penalty, settings: Annealing, stat
         chosen = jax.vmap(_resample)(jax.random.split(resample_key, runs), log_weights)
         particles = take_sample(particles, (chosen + size * jnp.arange(runs)[:, None]).ravel())
         log_estimates = state.log_estimates + jax.nn.logsumexp(log_weights, axis=1) - math.log(size)
-        return _State(particles, beta, log_estimates, step_size, acceptance, state.stage + 1)
+        return AnnealingState(particles, beta, log_estimates, step_size, acceptance, state.stage + 1)
 
     return jax.lax.while_loop(lambda s: (s.beta < 1) & (s.stage < end), stage, state)
 
@@ -226,7 +228,7 @@ def anneal(key: Key, base: Any, log_factor: Penalty, settings: Annealing) -> Ann
 
 
 @eqx.filter_jit
-def _finish(last: _State, settings: Annealing) -> AnnealingRun:
+def _finish(last: AnnealingState, settings: Annealing) -> AnnealingRun:
     size = settings.num_particles
     estimates, finished = last.log_estimates[_PILOT_RUNS:], ~(last.beta < 1)
     value = jax.nn.logsumexp(estimates) - math.log(settings.num_runs)

@@ -67,20 +67,20 @@ class Diagnostics(eqx.Module):
     def problems(self) -> list[str]:
         if not np.isfinite(self.chains).all():
             return ["The chains reached NaN or infinity. Check the data and `init`, and lower any step size."]
-        found = []
+        problems = []
         if not self.r_hat.max() <= MAX_R_HAT:
-            found.append(
+            problems.append(
                 f"The chains have not mixed: R-hat is {self.r_hat.max():.3f}, above {MAX_R_HAT}. Run them for "
                 "longer. If that does not help, the posterior has several modes or is improper."
             )
         if self.ess.min() < MIN_ESS:
-            found.append(f"The smallest effective sample size is {self.ess.min():.0f}, under {MIN_ESS}. Draw more.")
+            problems.append(f"The smallest effective sample size is {self.ess.min():.0f}, under {MIN_ESS}. Draw more.")
         if self.divergences:
-            found.append(
+            problems.append(
                 f"{self.divergences} of {self.diverging.size} transitions diverged, so the draws may be biased. "
                 "Raise target_accept, or reparameterise the model."
             )
-        return found
+        return problems
 
 
 class Samples(Fit):
@@ -95,5 +95,5 @@ class Samples(Fit):
         return self.thetas
 
     def summary(self) -> dict[str, Any]:
-        found = self.diagnostics
-        return {"r_hat": found.r_hat.max(), "ess": found.ess.min(), "divergences": found.divergences}
+        diagnostics = self.diagnostics
+        return {"r_hat": diagnostics.r_hat.max(), "ess": diagnostics.ess.min(), "divergences": diagnostics.divergences}

@@ -78,8 +78,8 @@ class Ensemble(Method):
         if self.make_init is not None:
             return flatten(self.make_init(key))
         size = lambda leaf: jnp.full_like(leaf, jnp.where(leaf.any(), jnp.sqrt(jnp.mean(leaf**2)), 0.1))
-        spread = flatten(jax.tree.map(size, split_parameters(like)[0]))
-        return flatten(like) + spread * jax.random.normal(key, spread.shape, spread.dtype)
+        sds = flatten(jax.tree.map(size, split_parameters(like)[0]))
+        return flatten(like) + sds * jax.random.normal(key, sds.shape, sds.dtype)
 
     def start(self, key: Key, energy: Energy) -> Any:
         def one(key: Key) -> Any:

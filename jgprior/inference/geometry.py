@@ -59,9 +59,9 @@ def dense_geometry(key: Key, energy: Energy, max_steps: int = 2000) -> Geometry:
 
 @precise_jit
 def _polish(energy: Energy, z: Vector, max_steps: int) -> Geometry:
-    found = newton(lambda z: energy(z), NewtonState.at(z), max_steps)
-    root, scale = found.factor.inverse_root(), found.factor.scale
-    return Geometry(found.z, root, scale, found.value, found.converged, found.factor.is_positive_definite)
+    last = newton(lambda z: energy(z), NewtonState.at(z), max_steps)
+    root, scale = last.factor.inverse_root(), last.factor.scale
+    return Geometry(last.z, root, scale, last.value, last.converged, last.factor.is_positive_definite)
 
 
 def diagonal_geometry(key: Key, energy: Energy, max_steps: int = 2000) -> Geometry:

@@ -61,7 +61,7 @@ class MAPFit(Fit):
         return {"converged": self.converged, "steps": self.num_steps}
 
 
-class _State(NamedTuple):
+class MAPState(NamedTuple):
     z: Vector
     optimizer: Any
     num_steps: Array
@@ -105,18 +105,20 @@ class MAP(Method):
             return z
         return eqx.filter(energy.theta(z), eqx.is_inexact_array)
 
-    def start(self, key: Key, energy: Energy) -> _State:
+    def start(self, key: Key, energy: Energy) -> MAPState:
         return self.start_at(key, energy, energy.extend(energy.like))
 
     @eqx.filter_jit
-    def start_at(self, key: Key, energy: Energy, z: Vector) -> _State:
+    def start_at(self, key: Key, energy: Energy, z: Vector) -> MAPState:
         if self.is_lbfgs and (smoothed := smooth_l1(energy)):
             z = smoothed.lift(z)
         state = self._optimizer().init(self._variables(energy, z))
-        return strongly_typed(_State(z, state, jnp.asarray(0), jnp.asarray(0), key))
+        return strongly_typed(MAPState(z, state, jnp.asarray(0), jnp.asarray(0), key))
 
     @eqx.filter_jit
-    def advance(self, energy: Energy, state: _State, begin: Any, end: Any, block: Minibatch | None = None) -> _State:
+    def advance(
+        self, energy: Energy, state: MAPState, begin: Any, end: Any, block: Minibatch | None = None
+    ) -> MAPState:
         if not self.is_lbfgs:
             descend = lambda i, state, rows: self.descend(
                 energy, state, energy.draw(jax.random.fold_in(state.key, i), rows)
@@ -125,7 +127,7 @@ class MAP(Method):
         f, optimizer = _as_function(smooth_l1(energy) or energy), self._optimizer()
         tolerance = max(self.tolerance, 1e-8 if state.z.dtype == jnp.float32 else 1e-11)
 
-        def step(state: _State) -> _State:
+        def step(state: MAPState) -> MAPState:
             value, gradient = optax.value_and_grad_from_state(f)(state.z, state=state.optimizer)
             update, following = optimizer.update(
                 gradient, state.optimizer, state.z, value=value, grad=gradient, value_fn=f
@@ -133,34 +135,39 @@ class MAP(Method):
             gain = -gradient @ update
             calm = jnp.where(gain > tolerance, 0, jnp.where(jnp.isfinite(gain), state.calm + 1, _CALM_STEPS))
             z = jnp.where(jnp.isfinite(gain), state.z + update, state.z)
-            return _State(z, following, state.num_steps + 1, calm, state.key)
+            return MAPState(z, following, state.num_steps + 1, calm, state.key)
 
         return jax.lax.while_loop(lambda s: (s.num_steps < end) & (s.calm < _CALM_STEPS), step, state)
 
-    def descend(self, energy: Energy, state: _State, minibatch: Minibatch | None) -> _State:
+    def descend(self, energy: Energy, state: MAPState, minibatch: Minibatch | None) -> MAPState:
         # Per row, so that learning rates mean what they do in ordinary training.
         f = lambda z: energy(z, minibatch) / energy.posterior.rows.count
         value, gradient = jax.value_and_grad(f)(state.z)
         size = energy.num_parameters
         extend = lambda variables: jnp.concatenate([flatten(variables), state.z[size:]])[: len(state.z)]
-        slope, variables = self._variables(energy, gradient), self._variables(energy, state.z)
+        variable_gradient, variables = self._variables(energy, gradient), self._variables(energy, state.z)
         update, following = self._optimizer().update(
-            slope, state.optimizer, variables, value=value, grad=slope, value_fn=lambda v: f(extend(v))
+            variable_gradient,
+            state.optimizer,
+            variables,
+            value=value,
+            grad=variable_gradient,
+            value_fn=lambda v: f(extend(v)),
         )
         z = extend(optax.apply_updates(variables, update))
         if self.optimizer is not None and len(z) > size:
             # The auxiliary scalars stay out of the user's optimizer and its weight decay.
             z = z.at[size:].add(-0.1 * jnp.clip(gradient[size:] / energy.auxiliary_curvature(), -10, 10))
-        return _State(z, following, state.num_steps + 1, state.calm, state.key)
+        return MAPState(z, following, state.num_steps + 1, state.calm, state.key)
 
-    def position(self, energy: Energy, state: _State) -> Vector:
+    def position(self, energy: Energy, state: MAPState) -> Vector:
         smoothed = smooth_l1(energy) if self.is_lbfgs else None
         return smoothed.lower(state.z) if smoothed else state.z
 
-    def finish(self, energy: Energy, state: _State) -> MAPFit:
+    def finish(self, energy: Energy, state: MAPState) -> MAPFit:
         return (MAP._finish if energy.is_stream else eqx.filter_jit(MAP._finish))(self, energy, state)
 
-    def _finish(self, energy: Energy, state: _State) -> MAPFit:
+    def _finish(self, energy: Energy, state: MAPState) -> MAPFit:
         z = state.z
         if energy.is_stream:
             value, gradient = energy.exactly(curvature.value_and_gradient, z)
@@ -208,8 +215,8 @@ class Newton(Method):
         unbounded = flat = jnp.asarray(False)
         if not is_proper(energy.posterior.prior):
             unbounded, flat = propriety.probe(energy, state.z, state.step)
-        found = -energy(state.z), state.converged & ~unbounded, state.decrement, state.num_steps
-        return MAPFit(energy.theta(state.z), *found, unbounded, flat)
+        outcome = -energy(state.z), state.converged & ~unbounded, state.decrement, state.num_steps
+        return MAPFit(energy.theta(state.z), *outcome, unbounded, flat)
 
 
 def suited(method: Any, posterior: Posterior, init: Theta) -> Any:

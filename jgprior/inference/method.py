@@ -90,7 +90,7 @@ class Method(eqx.Module):
         """The parts of the state that have a leading axis of independent chains or members."""
         return ()
 
-    def spread(self, state: Any, devices: Sequence[Any] | None) -> Any:
+    def sharded(self, state: Any, devices: Sequence[Any] | None) -> Any:
         if devices is None or not jax.tree.leaves(self.chains(state)):
             return state
         return eqx.tree_at(self.chains, state, shard(self.chains(state), devices))
@@ -111,7 +111,7 @@ class Method(eqx.Module):
         self, key: Key, energy: Energy, progress: Progress | None = None, devices: Sequence[Any] | None = None
     ) -> Any:
         """The last state."""
-        total, state = self.total_steps, self.spread(self.start(key, energy), devices)
+        total, state = self.total_steps, self.sharded(self.start(key, energy), devices)
         stride = _STREAM_BLOCK_STEPS if energy.is_stream else total // _PROGRESS_UPDATES if progress else total
         stride = max(stride, 1)
         for begin, block in zip(range(0, total, stride), energy.blocks(stride), strict=False):

@@ -63,7 +63,7 @@ class _Chain(NamedTuple):
     num_gradients: Array
 
 
-class _State(NamedTuple):
+class NUTSState(NamedTuple):
     geometry: Geometry
     fallback: Array
     chains: _Chain
@@ -134,13 +134,13 @@ class NUTS(Method):
             rng_key=key,
         )
 
-    def start(self, key: Key, energy: Energy) -> _State:
+    def start(self, key: Key, energy: Energy) -> NUTSState:
         cells = energy.posterior.rows.count * energy.num_parameters
         is_small = trait(energy.posterior.loss_fn, "is_linear") and cells <= _MAX_CELLS_UNOPTIMISED
         return (_start_unoptimised if is_small and on_one_cpu(key, energy) else _start)(self, key, energy)
 
     @precisely
-    def _start(self, key: Key, energy: Energy) -> _State:
+    def _start(self, key: Key, energy: Energy) -> NUTSState:
         start = flatten(energy.like)
         noise_key, chain_key = jax.random.split(key)
         noise = jax.random.normal(noise_key, (max(self.num_chains, 8), len(start)), start.dtype)
@@ -151,20 +151,20 @@ class NUTS(Method):
             fallback = jnp.select([~geometry.converged, ~geometry.positive_definite, ~close], [3, 4, 5], 0)
             geometry = geometry.or_identity(fallback == 0, start)
             # Chains start spread out, but not where the posterior is far below the Gaussian.
-            spread = jnp.where(fallback == 0, jnp.where(rise < 2 * len(start) + 10, 1.0, 0.1), 0.3)[:, None]
+            jitter = jnp.where(fallback == 0, jnp.where(rise < 2 * len(start) + 10, 1.0, 0.1), 0.3)[:, None]
         else:
             ones, no = jnp.ones_like(start), jnp.asarray(False)
             geometry = Geometry(start, ones, ones, ones[0], no, no)
-            fallback, spread = jnp.asarray(2 if self.whiten else 1), jnp.asarray(0.3)
+            fallback, jitter = jnp.asarray(2 if self.whiten else 1), jnp.asarray(0.3)
 
         def begin(position: Vector, key: Key) -> _Chain:
             kernel = self._first(position, *jax.value_and_grad(lambda z: energy(geometry.colour(z)))(position), key)
             draws = jnp.zeros((self.num_samples, len(start)), start.dtype)
             return _Chain(kernel, draws, jnp.zeros(self.num_samples, bool), jnp.zeros(self.num_samples, jnp.int32))
 
-        positions = (spread * noise)[: self.num_chains].astype(start.dtype)
+        positions = (jitter * noise)[: self.num_chains].astype(start.dtype)
         chains = jax.vmap(begin)(positions, jax.random.split(chain_key, self.num_chains))
-        return strongly_typed(_State(geometry, fallback, chains))
+        return strongly_typed(NUTSState(geometry, fallback, chains))
 
     def _advance_chain(self, energy: Energy, geometry: Geometry, chain: _Chain, begin: Any, end: Any) -> _Chain:
         transition = lambda kernel: self._transition(lambda noise: energy(geometry.colour(noise)), kernel)
@@ -177,17 +177,19 @@ class NUTS(Method):
         return strongly_typed(jax.lax.fori_loop(begin, end, step, chain))
 
     @quick_jit(precise=True)
-    def _advance_one(self, energy: Energy, state: _State, begin: Any, end: Any, index: Any) -> _Chain:
+    def _advance_one(self, energy: Energy, state: NUTSState, begin: Any, end: Any, index: Any) -> _Chain:
         return self._advance_chain(
             energy, state.geometry, jax.tree.map(lambda leaf: leaf[index], state.chains), begin, end
         )
 
     @quick_jit(precise=True)
-    def _advance_all(self, energy: Energy, state: _State, begin: Any, end: Any) -> _Chain:
+    def _advance_all(self, energy: Energy, state: NUTSState, begin: Any, end: Any) -> _Chain:
         one = lambda chain: self._advance_chain(energy, state.geometry, chain, begin, end)
         return jax.lax.map(one, state.chains) if self.num_chains == 1 else jax.vmap(one)(state.chains)
 
-    def advance(self, energy: Energy, state: _State, begin: Any, end: Any, block: Minibatch | None = None) -> _State:
+    def advance(
+        self, energy: Energy, state: NUTSState, begin: Any, end: Any, block: Minibatch | None = None
+    ) -> NUTSState:
         if on_one_cpu(energy, state):
             return state._replace(
                 chains=in_threads(NUTS._advance_one, self.num_chains, self, energy, state, begin, end)
@@ -195,7 +197,7 @@ class NUTS(Method):
         return state._replace(chains=self._advance_all(energy, state, begin, end))
 
     @quick_jit(precise=True)
-    def finish(self, energy: Energy, state: _State) -> NUTSSamples:
+    def finish(self, energy: Energy, state: NUTSState) -> NUTSSamples:
         geometry, chains = state.geometry, state.chains
         draws = geometry.colour(chains.draws)
         draws = jnp.where(jnp.isfinite(chains.kernel.potential_energy)[:, None, None], draws, jnp.nan)

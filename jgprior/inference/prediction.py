@@ -134,12 +134,12 @@ def _prediction_totals(model: Model, thetas: Thetas, rows: Rows) -> dict[str, An
     first = predicted(model, take_sample(thetas, 0), x)
     if first.batch_shape != jnp.shape(y):  # a density model
         return {}
-    found = predict(model, thetas, x)
-    if found.probabilities is not None:
-        return _class_totals(found.probabilities, y, jnp.where(real, jnp.broadcast_to(weights.T, y.T.shape).T, 0))
+    prediction = predict(model, thetas, x)
+    if prediction.probabilities is not None:
+        return _class_totals(prediction.probabilities, y, jnp.where(real, jnp.broadcast_to(weights.T, y.T.shape).T, 0))
     if getattr(getattr(model, "likelihood", None), "is_censored", False):  # such a time is no outcome to compare with
         return {}
-    totals = {"squares": jnp.sum(weights * ((found.mean - y) ** 2).T)}
+    totals = {"squares": jnp.sum(weights * ((prediction.mean - y) ** 2).T)}
     if not first.is_discrete and type(first).cdf is not distributions().Distribution.cdf:
         ranks = _average(lambda theta: (jnp.zeros(()), model.predict(theta, x).cdf(y)), thetas, len(y))[1]
         levels = jnp.arange(1, _NUM_BINS) / _NUM_BINS

@@ -254,7 +254,7 @@ class Atoms(NamedTuple):
 
     @classmethod
     def of_draws(cls, likelihood: Likelihood, thetas: np.ndarray) -> "Atoms":
-        # Twice over, and at least a block of them, so that any doubt about the outputs has nodes enough.
+        # Twice over, and at least a block of them, so that any uncertainty about the outputs has nodes enough.
         thetas = np.tile(thetas, (1 if len(thetas) % 2 == 0 and len(thetas) >= 64 else 2 * -(-32 // len(thetas)), 1))
         return cls(np.zeros(len(thetas)), thetas, even_normals(len(thetas), layout_of(likelihood).outputs))
 

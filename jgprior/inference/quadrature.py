@@ -29,8 +29,8 @@ class Rule(NamedTuple):
 
 def _product_rule(per_axis: int, size: int) -> Rule:
     nodes, weights = special().roots_hermitenorm(per_axis)
-    places = np.array(list(itertools.product(range(per_axis), repeat=size)))
-    return Rule(nodes[places], np.log(weights / weights.sum())[places].sum(1))
+    indices = np.array(list(itertools.product(range(per_axis), repeat=size)))
+    return Rule(nodes[indices], np.log(weights / weights.sum())[indices].sum(1))
 
 
 def _spherical_rule(num_nodes: int, size: int) -> Rule:

@@ -46,20 +46,20 @@ class _Search(NamedTuple):
 
 def _updated(inverse: Matrix, move: Vector, change: Vector) -> Matrix:
     """Unchanged where the function did not curve upward."""
-    bend = move @ change
+    curvature = move @ change
     image = inverse @ change
-    correction = (1 + change @ image / bend) * move / 2 - image
-    half = jnp.outer(move, correction) / bend
-    return inverse + jnp.where(bend > 0, half + half.T, 0)
+    correction = (1 + change @ image / curvature) * move / 2 - image
+    half = jnp.outer(move, correction) / curvature
+    return inverse + jnp.where(curvature > 0, half + half.T, 0)
 
 
-def bfgs(slope: Callable[[Vector], Any], z: Vector, inverse: Matrix, max_steps: Any, tolerance: float) -> Minimum:
-    """`slope(z)` gives the value, the gradient, and any extras. From a good `inverse`, it takes a few steps."""
-    slope = jax.jit(slope)  # it is used twice, and traced once
+def bfgs(gradient_of: Callable[[Vector], Any], z: Vector, inverse: Matrix, max_steps: Any, tolerance: float) -> Minimum:
+    """`gradient_of(z)` gives the value, the gradient, and any extras. From a good `inverse`, it takes a few steps."""
+    gradient_of = jax.jit(gradient_of)  # it is used twice, and traced once
 
     def step(search: _Search) -> _Search:
         move = -search.step_size * search.inverse @ search.gradient
-        value, gradient, *extras = slope(search.z + move)
+        value, gradient, *extras = gradient_of(search.z + move)
         # Once the energy cannot resolve what is left, rounding may keep the decrement above the tolerance.
         is_rounding = search.decrement < resolution(value)
         steps_left = jnp.where(is_rounding, jnp.minimum(search.steps_left, _STEPS_PAST_ROUNDING), search.steps_left)
@@ -72,7 +72,7 @@ def bfgs(slope: Callable[[Vector], Any], z: Vector, inverse: Matrix, max_steps: 
     def is_unfinished(search: _Search) -> Array:
         return (search.steps_left > 0) & (search.decrement > tolerance) & (search.step_size > 1e-9)
 
-    value, gradient, *extras = slope(z)
+    value, gradient, *extras = gradient_of(z)
     first = _Search(z, value, gradient, inverse, jnp.ones((), z.dtype), jnp.asarray(max_steps), extras)
     last = jax.lax.while_loop(is_unfinished, step, first)
     converged = jnp.isfinite(last.value) & (jnp.abs(last.decrement) <= tolerance + resolution(last.value))
@@ -93,13 +93,13 @@ def conjugate_gradients(
     enough = jnp.maximum(1e-6 * gradient @ gradient, 1e-30)
 
     def step(solve: _Solve) -> _Solve:
-        bent = product(solve.direction)
-        bend = solve.direction @ bent
+        image = product(solve.direction)
+        curvature = solve.direction @ image
         squared = solve.residual @ solve.residual
-        size = jnp.where(bend != 0, squared / jnp.abs(bend), 1e6)
-        residual = solve.residual - size * bent
+        size = jnp.where(curvature != 0, squared / jnp.abs(curvature), 1e6)
+        residual = solve.residual - size * image
         return _Solve(
-            steps=jnp.where(bend > 0, solve.steps + 1, max_steps),
+            steps=jnp.where(curvature > 0, solve.steps + 1, max_steps),
             solution=solve.solution + size * solve.direction,
             residual=residual,
             direction=residual + (residual @ residual) / squared * solve.direction,

@@ -51,11 +51,11 @@ def _fits(design: Design, base: Scalar, added: Vector, starts: Any, hessian: Any
         kept = 1 - left_out
         precision = base + added * (kept @ fold_sizes) / fold_sizes.sum()
 
-        def slope(z: Vector) -> Any:
+        def value_and_gradient(z: Vector) -> Any:
             losses, gradient = design.by_fold(z, kept)
             return losses @ kept + precision @ z**2 / 2, gradient + precision * z, losses @ left_out
 
-        return bfgs(slope, start, inverse, max_steps, _TOLERANCE)
+        return bfgs(value_and_gradient, start, inverse, max_steps, _TOLERANCE)
 
     return jax.vmap(fit)(starts, jnp.eye(len(starts), len(fold_sizes), dtype=added.dtype))
 

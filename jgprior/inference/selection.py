@@ -139,9 +139,9 @@ class Search(eqx.Module):
     @eqx.filter_jit
     def start(self) -> tuple[Any, Any]:
         starts = jnp.tile(flatten(self.init), (self.num_folds + self.keep_fits, 1))
-        blank = jnp.zeros((self.total_steps, len(starts)), jnp.result_type(float, starts))
+        zeros = jnp.zeros((self.total_steps, len(starts)), jnp.result_type(float, starts))
         fits = jnp.tile(starts, (self.total_steps, 1, 1)) if self.keep_fits else None
-        return strongly_typed((starts, (blank, blank > 0, fits)))
+        return strongly_typed((starts, (zeros, zeros > 0, fits)))
 
     @precise_jit
     def advance(self, state: Any, begin: Any, end: Any) -> Any:
@@ -175,8 +175,8 @@ class Search(eqx.Module):
             losses, converged, fits = jax.vmap(score, (0, 0, None, None))(
                 jnp.arange(len(starts)), starts, candidate, inverse
             )
-            found = losses, converged, fits if self.keep_fits else None
-            tables = jax.tree.map(lambda table, row: table.at[index].set(row.astype(table.dtype)), tables, found)
+            results = losses, converged, fits if self.keep_fits else None
+            tables = jax.tree.map(lambda table, row: table.at[index].set(row.astype(table.dtype)), tables, results)
             return jnp.where(converged[:, None], fits, starts) if warm_start else starts, tables
 
         return jax.lax.fori_loop(begin, end, every_fold, state)

@@ -41,7 +41,7 @@ class SGMCMCDiagnostics(Diagnostics):
         ]
 
 
-class _State(NamedTuple):
+class SGMCMCState(NamedTuple):
     geometry: Geometry
     anchor_gradient: Vector
     position: Float[Array, "chains z"]
@@ -74,7 +74,7 @@ class SGMCMC(Method):
     def total_steps(self) -> int:
         return (self.num_warmup + self.num_samples) * self.thinning
 
-    def start(self, key: Key, energy: Energy) -> _State:
+    def start(self, key: Key, energy: Energy) -> SGMCMCState:
         geometry_key, noise_key, key = jax.random.split(key, 3)
         dense = energy.num_parameters <= MAX_DENSE
         geometry = preconditioner(geometry_key, energy, dense=dense)
@@ -83,33 +83,35 @@ class SGMCMC(Method):
         # Unless the whitening is exact, shrink it until the stiffest direction has unit curvature.
         direction, stiffness = noise[1, 0] / jnp.linalg.norm(noise[1, 0]), 1.0
         for _ in range(_POWER_ITERATIONS):
-            bent = geometry.pull_back(energy.exactly(curvature.hessian_product, centre, geometry.spread(direction)))
-            stiffness = jnp.linalg.norm(bent)
-            direction = bent / stiffness
+            image = geometry.pull_back(energy.exactly(curvature.hessian_product, centre, geometry.offset(direction)))
+            stiffness = jnp.linalg.norm(image)
+            direction = image / stiffness
         shrunk = geometry.root * jax.lax.rsqrt(jnp.fmax(stiffness, 1))
         geometry = eqx.tree_at(lambda geometry: geometry.root, geometry, shrunk)
         draws = jnp.zeros((self.num_chains, self.num_samples, energy.num_parameters), centre.dtype)
         gradient = energy.exactly(curvature.value_and_gradient, centre)[1]
-        return strongly_typed(_State(geometry, gradient, 0.3 * noise[0], noise[1], draws, draws[0, :, 0], key))
+        return strongly_typed(SGMCMCState(geometry, gradient, 0.3 * noise[0], noise[1], draws, draws[0, :, 0], key))
 
     @precise_jit
-    def advance(self, energy: Energy, state: _State, begin: Any, end: Any, block: Minibatch | None = None) -> _State:
+    def advance(
+        self, energy: Energy, state: SGMCMCState, begin: Any, end: Any, block: Minibatch | None = None
+    ) -> SGMCMCState:
         geometry, size = state.geometry, self.step_size
         persistence = math.exp(-size)
 
         def move(position: Vector, momentum: Vector, key: Key, streamed: Minibatch | None) -> tuple[Vector, Vector]:
             row_key, noise_key = jax.random.split(key)
-            slope = jax.grad(lambda z: energy(z, energy.draw(row_key, streamed)))
-            gradient = slope(geometry.colour(position))
+            gradient_of = jax.grad(lambda z: energy(z, energy.draw(row_key, streamed)))
+            gradient = gradient_of(geometry.colour(position))
             if geometry.root.ndim == 2:
                 # A control variate (Baker et al. 2019): the same rows at the mode cancel most of the noise.
-                gradient += state.anchor_gradient - slope(geometry.centre)
+                gradient += state.anchor_gradient - gradient_of(geometry.centre)
             kicked = momentum - size * geometry.pull_back(gradient)
             noise = jax.random.normal(noise_key, position.shape, position.dtype)
             momentum = persistence * kicked + math.sqrt(1 - persistence**2) * noise
             return position + size / 2 * (kicked + momentum), momentum
 
-        def step(index: Any, state: _State, streamed: Minibatch | None) -> _State:
+        def step(index: Any, state: SGMCMCState, streamed: Minibatch | None) -> SGMCMCState:
             keys = jax.random.split(jax.random.fold_in(state.key, index), self.num_chains)
             position, momentum = jax.vmap(move, (0, 0, 0, None))(state.position, state.momentum, keys, streamed)
             slot = jnp.maximum(index // self.thinning - self.num_warmup, 0)
@@ -122,7 +124,7 @@ class SGMCMC(Method):
         return take_steps(step, state, begin, end, block)
 
     @precise_jit
-    def finish(self, energy: Energy, state: _State) -> Samples:
+    def finish(self, energy: Energy, state: SGMCMCState) -> Samples:
         draws = state.draws
         diagnostics = SGMCMCDiagnostics(draws, ~jnp.isfinite(draws).all(-1), state.heat.mean())
         return Samples(unflatten_samples(draws.reshape(-1, draws.shape[-1]), energy.like), diagnostics)

@@ -49,9 +49,9 @@ def smooth_l1(energy: Energy) -> SmoothedL1 | None:
             inner = (_FlatAt(prior.base.loc), *inner[1:])
         return inner and (eqx.tree_at(lambda tilt: tilt.base, prior, inner[0]), *inner[1:])
 
-    if energy.batch_size is not None or (found := strip(energy.posterior.prior)) is None:
+    if energy.batch_size is not None or (stripped := strip(energy.posterior.prior)) is None:
         return None
-    return SmoothedL1(eqx.tree_at(lambda e: e.posterior.prior, energy, found[0]), *found[1:])
+    return SmoothedL1(eqx.tree_at(lambda e: e.posterior.prior, energy, stripped[0]), *stripped[1:])
 
 
 class _FlatAt(Flat):

@@ -50,7 +50,7 @@ class Particles(NamedTuple):
     labels: Int[Any, "particles"]
     """Which of several Gaussians each is in the coordinates of."""
     excess: Float[Any, "particles"]
-    slope: Float[Any, "particles d"]
+    gradient: Float[Any, "particles d"]
     """Of the excess."""
 
     @classmethod
@@ -95,7 +95,7 @@ def _resampled(weights: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     return np.searchsorted(np.cumsum(weights), points * weights.sum())
 
 
-def _spread(z: np.ndarray) -> np.ndarray:
+def _covariance_root(z: np.ndarray) -> np.ndarray:
     """A root of the particles' covariance, shrunk to the Gaussian's own while they are few."""
     count, size = z.shape
     centred = z - z.mean(0)
@@ -111,7 +111,7 @@ def _move(
 ) -> tuple[Particles, float]:
     """One Hamiltonian move of every particle, under the inverse mass root·rootᵀ; and the step size for the next."""
     steps = step * rng.uniform(0.3, 1.3, (len(old.z), 1))  # short steps enter a funnel's neck, and long ones its mouth
-    force = lambda particles: -(particles.z + power * particles.slope) @ root
+    force = lambda particles: -(particles.z + power * particles.gradient) @ root
     total = lambda particles, momentum: np.sum(particles.z**2 + momentum**2, axis=1) / 2 + power * particles.excess
     momentum = rng.normal(size=old.z.shape)
     new, before = old, total(old, momentum)
@@ -166,22 +166,22 @@ def temper(
         particles, power = particles.take(_resampled(normalised(log_weights), rng)), following
         if power > 1 - 1e-12:
             break
-        particles, step = _move(target, particles, power, step, _spread(particles.z), patience, rng)
+        particles, step = _move(target, particles, power, step, _covariance_root(particles.z), patience, rng)
 
     unrest, length = np.inf, 2
     while unrest > 1 and length <= patience * (2 if unrest > _STUCK else 1):
         first = features(particles)
         for _ in range(length):
-            particles, step = _move(target, particles, 1.0, step, _spread(particles.z), patience, rng)
+            particles, step = _move(target, particles, 1.0, step, _covariance_root(particles.z), patience, rng)
         unrest, length = _unrest(first, features(particles)), 2 * length
     first = features(particles)
-    kept, root = [], _spread(particles.z)
+    kept, root = [], _covariance_root(particles.z)
     for _ in range(-(-num_draws // len(particles.z))):
         particles, step = _move(target, particles, 1.0, step, root, patience, rng)
         kept.append(particles)
     has_settled = min(unrest, _unrest(first, features(particles))) < _STUCK
     z, labels = np.vstack([each.z for each in kept]), np.hstack([each.labels for each in kept])
-    gradients = z + np.vstack([each.slope for each in kept])
+    gradients = z + np.vstack([each.gradient for each in kept])
     return Sample(z, labels, log_ratio, has_settled, stage < _MAX_STAGES - 1, gradients)
 
 

@@ -31,7 +31,7 @@ class VIFit(GaussianFit):
     """E_q[log_density] + H(q), at most the log-marginal. A tilted prior's normaliser is not divided out."""
     elbo_stderr: Scalar
     residual: Scalar
-    """The typical gradient left in a mean or a log scale, in units of q's own spread, net of noise."""
+    """The typical gradient left in a mean or a log scale, in units of q's own sd, net of noise."""
 
     def problems(self) -> list[str]:
         if not jnp.isfinite(self.elbo):
@@ -53,7 +53,7 @@ class _Variational(NamedTuple):
     """Each auxiliary scalar follows θ linearly; one value for all θ would overstate the penalty."""
 
 
-class _State(NamedTuple):
+class VIState(NamedTuple):
     geometry: Geometry
     anchor_gradient: Vector
     q: _Variational
@@ -61,7 +61,7 @@ class _State(NamedTuple):
     key: Key
 
 
-def _spread(geometry: Geometry, q: _Variational, noise: Vector) -> Vector:
+def _offset(geometry: Geometry, q: _Variational, noise: Vector) -> Vector:
     """The deviation of θ from its mean."""
     size = len(noise)
     if q.mixing is None:
@@ -72,7 +72,7 @@ def _spread(geometry: Geometry, q: _Variational, noise: Vector) -> Vector:
 
 def _draw(geometry: Geometry, q: _Variational, noise: Vector) -> Vector:
     scalars = geometry.conditional_scale[len(noise) :] * (q.auxiliary_slope @ noise)
-    return geometry.colour(q.mean) + jnp.concatenate([_spread(geometry, q, noise), scalars])
+    return geometry.colour(q.mean) + jnp.concatenate([_offset(geometry, q, noise), scalars])
 
 
 def _values_and_gradients(f: Any, points: Any) -> Any:
@@ -107,7 +107,7 @@ class VI(Method):
         half = jax.random.normal(key, (-(-self.num_draws // 2), len(q.log_scale)), q.mean.dtype)
         return jnp.vstack([half, -half])
 
-    def start(self, key: Key, energy: Energy) -> _State:
+    def start(self, key: Key, energy: Energy) -> VIState:
         geometry_key, key = jax.random.split(key)
         size = energy.num_parameters
         if self.full_rank:
@@ -116,7 +116,7 @@ class VI(Method):
         return self._start(key, geometry, energy.exactly(value_and_gradient, geometry.centre)[1], size)
 
     @precise_jit
-    def _start(self, key: Key, geometry: Geometry, gradient: Vector, size: int) -> _State:
+    def _start(self, key: Key, geometry: Geometry, gradient: Vector, size: int) -> VIState:
         if self.full_rank:
             # A triangular root: its leading block is then a root of θ's own covariance.
             lower = jnp.linalg.qr(geometry.root.T, mode="r").T
@@ -126,13 +126,13 @@ class VI(Method):
         q = _Variational(
             zeros(total), zeros(size) - 1, zeros(size, size) if self.full_rank else None, zeros(total - size, size)
         )
-        return strongly_typed(_State(geometry, geometry.pull_back(gradient), q, self._optimizer().init(q), key))
+        return strongly_typed(VIState(geometry, geometry.pull_back(gradient), q, self._optimizer().init(q), key))
 
     @precise_jit
-    def advance(self, energy: Energy, state: _State, begin: Any, end: Any, block: Minibatch | None = None) -> _State:
+    def advance(self, energy: Energy, state: VIState, begin: Any, end: Any, block: Minibatch | None = None) -> VIState:
         geometry = state.geometry
 
-        def step(index: Any, state: _State, streamed: Minibatch | None) -> _State:
+        def step(index: Any, state: VIState, streamed: Minibatch | None) -> VIState:
             row_key, noise_key = jax.random.split(jax.random.fold_in(state.key, index))
             minibatch = energy.draw(row_key, streamed)
             noise = self._noise(noise_key, state.q)
@@ -154,7 +154,7 @@ class VI(Method):
 
         return take_steps(step, state, begin, end, block)
 
-    def finish(self, energy: Energy, state: _State) -> VIFit:
+    def finish(self, energy: Energy, state: VIState) -> VIFit:
         noise, points = self._final_draws(state)
         energies, gradients = energy.exactly(_values_and_gradients, points)
         if self.objective != "bayes":
@@ -162,7 +162,7 @@ class VI(Method):
         return self._assess(energy, state, noise, energies, gradients)
 
     @precise_jit
-    def _final_forces(self, energy: Energy, state: _State, noise: Any, rows: Any) -> Any:
+    def _final_forces(self, energy: Energy, state: VIState, noise: Any, rows: Any) -> Any:
         """The push on each draw, from a group made up as in training."""
         size = -(-self.num_draws // 2)
 
@@ -174,23 +174,23 @@ class VI(Method):
         return jnp.concatenate(jax.lax.map(of_group, groups))[: len(noise)]
 
     @precise_jit
-    def _final_draws(self, state: _State) -> tuple[Any, Any]:
+    def _final_draws(self, state: VIState) -> tuple[Any, Any]:
         shape = (_FINAL_DRAWS, len(state.q.log_scale))
         noise = jax.random.normal(jax.random.fold_in(state.key, self.num_steps), shape, state.q.mean.dtype)
         return noise, jax.vmap(lambda e: _draw(state.geometry, state.q, e))(noise)
 
     @precise_jit
-    def _assess(self, energy: Energy, state: _State, noise: Any, energies: Any, gradients: Any) -> VIFit:
+    def _assess(self, energy: Energy, state: VIState, noise: Any, energies: Any, gradients: Any) -> VIFit:
         geometry, q, size = state.geometry, state.q, energy.num_parameters
-        spread = lambda e: _spread(geometry, q, e)
+        offset_of = lambda e: _offset(geometry, q, e)
         ones = jnp.ones(size, noise.dtype)
-        scale = jax.vmap(spread, out_axes=1)(jnp.diag(ones)) if self.full_rank else spread(ones)
+        scale = jax.vmap(offset_of, out_axes=1)(jnp.diag(ones)) if self.full_rank else offset_of(ones)
         log_weights = Gaussian(ones, scale).log_volume + (noise**2).sum(1) / 2 - energies
         # At the optimum the whitened gradient has mean 0, and unit covariance with the noise.
-        slopes = gradients[:, :size] @ scale if self.full_rank else gradients[:, :size] * scale
-        conditions = jnp.hstack([slopes, slopes * noise - 1])
+        scaled_gradients = gradients[:, :size] @ scale if self.full_rank else gradients[:, :size] * scale
+        conditions = jnp.hstack([scaled_gradients, scaled_gradients * noise - 1])
         excess = conditions.mean(0) ** 2 - 4 * conditions.var(0) / _FINAL_DRAWS
-        if self.objective != "bayes":  # q is then wider than the curvature implies, which inflates every slope
+        if self.objective != "bayes":  # q is then wider than the curvature implies, which inflates every gradient
             excess /= jnp.maximum(conditions.var(0), 1)
         residual = jnp.sqrt(jnp.maximum(excess, 0).mean())
         elbo, stderr = log_weights.mean(), log_weights.std() / _FINAL_DRAWS**0.5

@@ -173,7 +173,7 @@ class NumPyroModel(eqx.Module):
     def params_in_likelihood(self) -> list[str]:
         theta = jax.tree.map(lambda leaf: leaf + 0.37, self.init())  # away from zero, where a product would hide one
         total = lambda free: eqx.tree_at(lambda each: each.free_params, self, free).loss(theta, self.data).sum()
-        return [name for name, slope in jax.grad(total)(self.free_params).items() if slope.any()]
+        return [name for name, gradient in jax.grad(total)(self.free_params).items() if gradient.any()]
 
     def trace(self, theta: Theta, batch: Arguments) -> Trace:
         constrained = lambda site: biject_to(site["fn"].support)(theta[site["name"]])

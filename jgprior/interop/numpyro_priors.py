@@ -105,8 +105,8 @@ def sample_sites(prior: Any, model: NumPyroModel | None = None, *, name: str = "
     its `summary`, in the columns' own units. The flat draw is the site `name`.
     """
     if hasattr(prior, "without_rows"):
-        found = prior.without_rows()
-        values = found.terms.named(numpyro.sample(name, as_distribution(found.coefficients())))
+        new_group = prior.without_rows()
+        values = new_group.terms.named(numpyro.sample(name, as_distribution(new_group.coefficients())))
     else:
         if hasattr(prior, "held_out"):
             if prior.tilt_weight:

@@ -32,10 +32,14 @@ class Conflict(Checked):
     def problems(self) -> list[str]:
         if jnp.isnan(self.vague_probability):
             return ["Whether the data conflict with the learned prior could not be decided: a Laplace fit failed."]
-        return [
-            f"The data conflict with the learned prior: its vague component has posterior probability "
-            f"{self.vague_probability:.0%}, so the fit rests on these rows alone. Check that the task is alike."
-        ] * bool(self.vague_probability > 0.5)
+        return (
+            [
+                f"The data conflict with the learned prior: its vague component has posterior probability "
+                f"{self.vague_probability:.0%}, so the fit rests on these rows alone. Check that the task is alike."
+            ]
+            if self.vague_probability > 0.5
+            else []
+        )
 
 
 def check_conflict(posterior: Posterior, init: Theta) -> Conflict:

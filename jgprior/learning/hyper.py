@@ -36,8 +36,8 @@ class Shared(NamedTuple):
 
 def _is_its_own_prior(setting: Setting) -> bool:
     """A NumPyro model and its prior are one program, so they have one set of `param` sites."""
-    own = getattr(getattr(setting.family, "model", None), "model", None)
-    return hasattr(setting.model, "free_params") and own is setting.model.model
+    inner_model = getattr(getattr(setting.family, "model", None), "model", None)
+    return hasattr(setting.model, "free_params") and inner_model is setting.model.model
 
 
 class Hyper(NamedTuple):

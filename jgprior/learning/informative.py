@@ -111,8 +111,8 @@ def informative_prior(
     if form == "mixture":
         component = lambda mean, scale: MultivariateNormal.from_scale(unravel(mean), scale)
         return Mixture(eqx.filter_vmap(component, out_axes=parameter_axis)(means, scales))
-    spreads = jnp.vstack([means - means.mean(0), scales.transpose(0, 2, 1).reshape(-1, means.shape[1])])
-    return MultivariateNormal.from_scale(unravel(means.mean(0)), jnp.linalg.qr(spreads, mode="r").T / num_datasets**0.5)
+    roots = jnp.vstack([means - means.mean(0), scales.transpose(0, 2, 1).reshape(-1, means.shape[1])])
+    return MultivariateNormal.from_scale(unravel(means.mean(0)), jnp.linalg.qr(roots, mode="r").T / num_datasets**0.5)
 
 
 def optimal_prior(

@@ -41,8 +41,8 @@ def _table(values: dict[str, Any], draws: dict[str, Any] | None, mass: float) ->
     import pandas as pd
 
     check_range("mass", mass, 0, 1, open_ends=True)
-    place = lambda index: f"[{', '.join(map(str, index))}]" * bool(index)
-    names = [name + place(index) for name, value in values.items() for index in np.ndindex(np.shape(value))]
+    subscript = lambda index: f"[{', '.join(map(str, index))}]" if index else ""
+    names = [name + subscript(index) for name, value in values.items() for index in np.ndindex(np.shape(value))]
     mean = np.concatenate([np.ravel(value) for value in values.values()]).astype(float)
     flat = (
         np.nan * mean[None]
@@ -109,7 +109,7 @@ class LearnedPrior(Checked):
     log_evidence: float = eqx.field(static=True, default=np.nan)
     """Of all the tasks, with all constants if λ = 1 and w = 0. It is NaN after a descent."""
     has_learned_noise: bool = eqx.field(static=True, default=False)
-    doubt: Float[Any, "parameters parameters"] | None = None
+    covariance_root: Float[Any, "parameters parameters"] | None = None
     """A root of the covariance of what was learned, from the curvature of the evidence."""
 
     @property
@@ -168,9 +168,9 @@ class LearnedPrior(Checked):
             at = unravel(vector).into(setting, None)
             return _readable(at.family, at.model, self.has_learned_noise)
 
-        if self.doubt is None:
+        if self.covariance_root is None:
             return _table(readable(flat), None, mass)
-        offsets = even_draws(_NUM_DRAWS, len(flat), np.random.default_rng(0)) @ np.asarray(self.doubt).T
+        offsets = even_draws(_NUM_DRAWS, len(flat), np.random.default_rng(0)) @ np.asarray(self.covariance_root).T
         in_order = lambda vector: collections.OrderedDict(readable(vector))  # JAX would sort a plain dict
         named = jax.jit(jax.vmap(in_order))(flat + np.vstack([0 * offsets[0], offsets]).astype(flat.dtype))
         return _table(
@@ -187,7 +187,7 @@ class LearnedPrior(Checked):
             "params": {name: np.asarray(value).tolist() for name, value in (shared.params or {}).items()},
             "convergence": self.convergence and dataclasses.asdict(self.convergence),
             "log_evidence": self.log_evidence if np.isfinite(self.log_evidence) else None,
-            "doubt": None if self.doubt is None else np.asarray(self.doubt).tolist(),
+            "doubt": None if self.covariance_root is None else np.asarray(self.covariance_root).tolist(),
         }
         priors.save(path, self.base, source=source, lam=float(self.lam), tilt_weight=float(self.tilt_weight))
 
@@ -236,15 +236,15 @@ def load(path: str | os.PathLike[str], model: Any, *, like: Any = None) -> Learn
     has_noise = noise_of(model) is not None
     if (noise is not None and not has_noise) or params.keys() != getattr(model, "free_params", {}).keys():
         raise InputError(f"{path} was learned for a model with other shared parameters. Give the model that it was.")
-    stored, blank = source.get("convergence"), jnp.zeros((0, 0))
+    stored, empty = source.get("convergence"), jnp.zeros((0, 0))
     return LearnedPrior(
         base,
         jnp.asarray(header["tilt_weight"]),
         jnp.asarray(header["lam"]),
         Shared(None if noise is None else jnp.log(noise), params or None).into(model),
         None,
-        blank,
-        blank,
+        empty,
+        empty,
         None,
         stored and Convergence(**stored | {"failed_groups": tuple(stored["failed_groups"])}),
         np.nan if source.get("log_evidence") is None else source["log_evidence"],

@@ -35,7 +35,7 @@ class _Descent(NamedTuple):
     optimizers: Any
 
 
-class _State(NamedTuple):
+class LearnerState(NamedTuple):
     descent: _Descent
     best: Hyper
     best_at: Any
@@ -82,12 +82,14 @@ class Learner(eqx.Module):
         )
 
     @precise_jit
-    def start(self) -> _State:
-        descent, blank = (
+    def start(self) -> LearnerState:
+        descent, unscored = (
             self._fresh(),
             jnp.full((len(self.tilt_weights), self.num_rounds), jnp.nan, self.setting.lam.dtype),
         )
-        return strongly_typed(_State(descent, descent.hyper, jnp.zeros(2, int), descent.hyper, blank, blank))
+        return strongly_typed(
+            LearnerState(descent, descent.hyper, jnp.zeros(2, int), descent.hyper, unscored, unscored)
+        )
 
     def _step(self, key: Key, descent: _Descent, weight: Scalar, included: Array) -> tuple[_Descent, Scalar]:
         tasks, held_out = self.curriculum.tasks, self.curriculum.held_out
@@ -104,24 +106,24 @@ class Learner(eqx.Module):
             frozen = self._setting(jax.lax.stop_gradient(hyper), weight)
             return value + free_energies(key, self.inner, frozen, held, held_out.support).sum() / num_rows, value
 
-        (hyper_slope, *local_slopes), value = jax.grad(objective, (0, 1, 2), has_aux=True)(*descent[:3])
-        hyper_update, hyper_state = self.optimizer.update(hyper_slope, descent.optimizers[0], descent.hyper)
-        local_updates, local_state = self._local_optimizer().update(tuple(local_slopes), descent.optimizers[1])
+        (hyper_gradient, *local_gradients), value = jax.grad(objective, (0, 1, 2), has_aux=True)(*descent[:3])
+        hyper_update, hyper_state = self.optimizer.update(hyper_gradient, descent.optimizers[0], descent.hyper)
+        local_updates, local_state = self._local_optimizer().update(tuple(local_gradients), descent.optimizers[1])
         hyper, local, held = optax.apply_updates(descent[:3], (hyper_update, *local_updates))
         return _Descent(hyper, local, held, (hyper_state, local_state)), value.astype(self.setting.lam.dtype)
 
     @precise_jit
-    def advance(self, state: _State, begin: Any, end: Any) -> _State:
+    def advance(self, state: LearnerState, begin: Any, end: Any) -> LearnerState:
         held_out, patience = self.curriculum.held_out, max(self.num_rounds // 3, 4)
 
-        def one_round(index: Any, state: _State) -> _State:
+        def one_round(index: Any, state: LearnerState) -> LearnerState:
             phase, count = jnp.divmod(index, self.num_rounds)
             is_refit = phase == len(self.tilt_weights)
             weight = self.tilt_weights[jnp.where(is_refit, state.best_at[0], phase)]
             scores = jnp.nan_to_num(state.validation_loss, nan=jnp.inf)
             stale = (count - scores[phase].argmin() > patience) & (held_out is not None)
 
-            def work(state: _State) -> _State:
+            def work(state: LearnerState) -> LearnerState:
                 step = lambda descent, key: self._step(key, descent, weight, self.curriculum.training | is_refit)
                 keys = jax.random.split(jax.random.fold_in(self.key, count), STEPS_PER_ROUND)
                 descent, values = jax.lax.scan(step, choose(count == 0, self._fresh(), state.descent), keys)
@@ -131,7 +133,7 @@ class Learner(eqx.Module):
                         self.key, self.inner, self._setting(descent.hyper, weight), descent.held_local, held_out
                     )
                     better = ~is_refit & (score < scores.min())
-                return _State(
+                return LearnerState(
                     descent,
                     choose(better, descent.hyper, state.best),
                     jnp.where(better, jnp.stack([phase, count]), state.best_at),
@@ -144,7 +146,7 @@ class Learner(eqx.Module):
 
         return jax.lax.fori_loop(begin, end, one_round, state)
 
-    def compare(self, state: _State, held_out: HeldOut, *, final: bool) -> Comparison:
+    def compare(self, state: LearnerState, held_out: HeldOut, *, final: bool) -> Comparison:
         tasks, training, _, reference = self.curriculum
         if reference is None or isinstance(reference, Simulator):
             earlier = Rows(*Tasks(tasks.rows, tasks.mask & (training | final)[:, None]).pooled())
@@ -160,7 +162,7 @@ class Learner(eqx.Module):
     def _first_draw(self) -> Any:
         return take_sample(self.setting.family.sample(jax.random.key(0), 1), 0)
 
-    def _convergence(self, state: _State) -> Convergence:
+    def _convergence(self, state: LearnerState) -> Convergence:
         """Held-out tasks stopped it, or its objective hardly fell in the last third of the rounds."""
         phase, best_round = np.asarray(state.best_at)
         trace = np.asarray(state.objective)[phase]
@@ -175,15 +177,15 @@ class Learner(eqx.Module):
             converged = trace[-third - 1] - trace[-1] < max(_SETTLED, 3 * noise)
         return Convergence(bool(converged), len(trace) * STEPS_PER_ROUND, np.nan, np.nan, 0, (), 1, 0.0)
 
-    def trained(self, state: _State, held_out: Comparison | None = None) -> LearnedPrior:
+    def trained(self, state: LearnerState, held_out: Comparison | None = None) -> LearnedPrior:
         weight = self.tilt_weights[state.best_at[0]]
-        found = self._setting(state.final, weight)
+        learned = self._setting(state.final, weight)
         return LearnedPrior(
-            found.family,
+            learned.family,
             weight,
-            found.lam,
-            found.model,
-            found.reference,
+            learned.lam,
+            learned.model,
+            learned.reference,
             state.objective,
             state.validation_loss,
             held_out,
@@ -191,6 +193,6 @@ class Learner(eqx.Module):
             has_learned_noise=self.learn_noise,
         )
 
-    def finish(self, state: _State) -> LearnedPrior:
+    def finish(self, state: LearnerState) -> LearnedPrior:
         held_out = self.curriculum.held_out
         return self.trained(state, held_out and self.compare(state, held_out, final=False))

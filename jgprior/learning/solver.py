@@ -208,21 +208,21 @@ class Solver:
         meter.stage(100)
         meter.tick(1)
         lam = self.setting.lam
-        own = lambda values: jax.device_put(np.asarray(values, lam.dtype))
+        on_device = lambda values: jax.device_put(np.asarray(values, lam.dtype))
         at = _as_hyper(best.vector, self._start).into(self.setting, None)
         learned = LearnedPrior(
             base=at.family,
-            tilt_weight=own(weights[chosen]),
+            tilt_weight=on_device(weights[chosen]),
             lam=lam,
             model=at.model,
             reference=None,
-            objective=own(np.c_[objectives] / float(lam)),
-            validation_loss=own(np.c_[scores]),
-            held_out=held_out and Comparison._make(map(own, held_out)),
+            objective=on_device(np.c_[objectives] / float(lam)),
+            validation_loss=on_device(np.c_[scores]),
+            held_out=held_out and Comparison._make(map(on_device, held_out)),
             convergence=best.convergence,
             log_evidence=best.log_evidence,
             has_learned_noise=self.learn_noise,
-            doubt=best.root,
+            covariance_root=best.root,
         )
         return learned, on_test
 

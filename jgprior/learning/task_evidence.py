@@ -192,9 +192,9 @@ class TaskObjective:
     @np.errstate(all="ignore")
     def __call__(self, vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         self.tick()
-        lanes = list(map(functools.partial(self.evidence.integrals, num_nodes=self.num_nodes), vectors))
+        batch = list(map(functools.partial(self.evidence.integrals, num_nodes=self.num_nodes), vectors))
         energy, gradient = (
-            -np.array([getattr(lane, name).sum(0) for lane in lanes]) for name in ("log_evidence", "gradient")
+            -np.array([getattr(each, name).sum(0) for each in batch]) for name in ("log_evidence", "gradient")
         )
         return np.where(np.isfinite(energy + gradient.sum(1)), energy, np.inf), gradient
 
@@ -203,6 +203,8 @@ class TaskObjective:
 
     def guessed_curvature(self, vector: np.ndarray) -> Curvature:
         """From the spread of the tasks' own gradients. No standard error is taken to be beyond its parameter's size."""
-        slopes = np.nan_to_num(self.evidence.integrals(vector, self.num_nodes).gradient)
-        information = np.sum((slopes - slopes.mean(0)) ** 2, axis=0) + np.abs(slopes.sum(0)) / (np.abs(vector) + 1)
+        gradients = np.nan_to_num(self.evidence.integrals(vector, self.num_nodes).gradient)
+        information = np.sum((gradients - gradients.mean(0)) ** 2, axis=0) + np.abs(gradients.sum(0)) / (
+            np.abs(vector) + 1
+        )
         return Curvature(np.diag((information + (np.abs(vector) + 1) ** -2) ** -0.5), np.zeros(0))

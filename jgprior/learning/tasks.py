@@ -44,10 +44,10 @@ class Tasks(eqx.Module):
                 f"{len(sizes)} tasks padded to {sizes.max()} rows exceed {_MAX_PADDED_ROWS:,} rows. Subsample the "
                 "largest."
             )
-        places, starts = np.arange(sizes.max()), np.cumsum(sizes) - sizes
-        index = np.argsort(labels, kind="stable")[starts[:, None] + np.minimum(places, sizes[:, None] - 1)]
+        indices, starts = np.arange(sizes.max()), np.cumsum(sizes) - sizes
+        index = np.argsort(labels, kind="stable")[starts[:, None] + np.minimum(indices, sizes[:, None] - 1)]
         return cls(
-            jax.tree.map(lambda leaf: jnp.asarray(np.asarray(leaf)[index]), data), jnp.asarray(places < sizes[:, None])
+            jax.tree.map(lambda leaf: jnp.asarray(np.asarray(leaf)[index]), data), jnp.asarray(indices < sizes[:, None])
         )
 
     @classmethod

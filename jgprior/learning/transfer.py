@@ -71,7 +71,7 @@ class FineTuned(Checked):
 
     def problems(self) -> list[str]:
         failed = int((~jnp.isfinite(self.held_out_losses)).sum())
-        return [f"{failed} candidates met a NaN and were left out. Lower learning_rate."] * bool(failed)
+        return [f"{failed} candidates met a NaN and were left out. Lower learning_rate."] if failed else []
 
 
 @eqx.filter_jit
@@ -82,7 +82,7 @@ def fisher_diagonal(key: Key, model: Model, theta: Theta, x: Any, *mask: Any) ->
 
     def add(total: Theta, row: Batch) -> tuple[Theta, None]:
         loss = lambda each: model.loss(eqx.combine(each, rest), jax.tree.map(lambda leaf: leaf[None], row)).sum()
-        return jax.tree.map(lambda sum_, slope: sum_ + slope**2 / len(y), total, jax.grad(loss)(parameters)), None
+        return jax.tree.map(lambda sum_, gradient: sum_ + gradient**2 / len(y), total, jax.grad(loss)(parameters)), None
 
     return jax.lax.scan(add, jax.tree.map(jnp.zeros_like, parameters), (x, y, *mask))[0]
 
@@ -120,7 +120,7 @@ class _Problem(eqx.Module):
 
 class _Candidate(NamedTuple):
     parameters: Theta
-    log_spreads: Any
+    log_scales: Any
     held_out: Float[Array, "n"]
 
 
@@ -131,56 +131,60 @@ def _size(leaf: Any) -> Scalar:
 def _fit_candidate(key: Key, problem: _Problem, recipe: _Recipe) -> _Candidate:
     """Every fold, and all the rows, in one vmap. They share the layers' spreads, which descend the held-out loss.
 
-    A tighter prior moves a layer toward its centre, so the slope of that loss in a layer's log-spread is its
+    A tighter prior moves a layer toward its centre, so the gradient of that loss in a layer's log scale is its
     gradient times θ − centre.
     """
     spread, units = recipe.spread, problem.units_for(recipe)
-    centre, count, lanes = problem.centre(recipe.trust), len(problem.folds), jnp.arange(_NUM_FOLDS + 1)
+    centre, count, fold_indices = problem.centre(recipe.trust), len(problem.folds), jnp.arange(_NUM_FOLDS + 1)
     optimizer = optax.adam(optax.cosine_decay_schedule(recipe.pace * problem.learning_rate, problem.num_steps))
 
-    def lane_step(parameters: Theta, state: Any, lane: Any, rows: Any, log_spreads: Any) -> tuple[Theta, Any]:
-        kept = problem.folds[rows] != lane
-        slopes = jax.grad(lambda each: jnp.sum(problem.losses(each, rows) * kept) / kept.sum().clip(1))(parameters)
-        pull = lambda slope, leaf, at, unit, log: slope + (leaf - at) * jnp.exp(-2 * log) / (count * unit**2)
-        slopes = jax.tree.map(pull, slopes, parameters, centre, units, log_spreads)
-        update, state = optimizer.update(optax.tree.cast_like(slopes, parameters), state)
+    def fold_step(parameters: Theta, state: Any, fold: Any, rows: Any, log_scales: Any) -> tuple[Theta, Any]:
+        kept = problem.folds[rows] != fold
+        gradients = jax.grad(lambda each: jnp.sum(problem.losses(each, rows) * kept) / kept.sum().clip(1))(parameters)
+        with_prior = lambda gradient, leaf, at, unit, log: (
+            gradient + (leaf - at) * jnp.exp(-2 * log) / (count * unit**2)
+        )
+        gradients = jax.tree.map(with_prior, gradients, parameters, centre, units, log_scales)
+        update, state = optimizer.update(optax.tree.cast_like(gradients, parameters), state)
         return optax.apply_updates(parameters, update), state
 
-    def spread_slopes(parameters: Theta, lane: Any, draw: Any) -> Any:
+    def scale_gradients(parameters: Theta, fold: Any, draw: Any) -> Any:
         # The rows are in the order of their folds' turns, so every fourth belongs to this one.
-        rows = lane + _NUM_FOLDS * (draw % ((count - lane + _NUM_FOLDS - 1) // _NUM_FOLDS))
-        slopes = jax.grad(lambda each: problem.losses(each, rows).mean())(parameters)
-        return jax.tree.map(lambda slope, leaf, at: jnp.vdot(slope, leaf - at), slopes, parameters, centre)
+        rows = fold + _NUM_FOLDS * (draw % ((count - fold + _NUM_FOLDS - 1) // _NUM_FOLDS))
+        gradients = jax.grad(lambda each: problem.losses(each, rows).mean())(parameters)
+        return jax.tree.map(lambda gradient, leaf, at: jnp.vdot(gradient, leaf - at), gradients, parameters, centre)
 
     def one_round(index: Any, carry: Any) -> Any:
-        parameters, states, log_spreads, squares = carry
+        parameters, states, log_scales, squares = carry
 
         def step(number: Any, carry: Any) -> Any:
             rows = ((4 * index + number) * problem.batch_size + jnp.arange(problem.batch_size)) % count
-            return jax.vmap(lane_step, (0, 0, 0, None, None))(carry[0], carry[1], lanes, rows, log_spreads)
+            return jax.vmap(fold_step, (0, 0, 0, None, None))(carry[0], carry[1], fold_indices, rows, log_scales)
 
         parameters, states = jax.lax.fori_loop(0, 4, step, (parameters, states))
         size = min(problem.batch_size, -(-count // _NUM_FOLDS))
-        slopes = jax.vmap(spread_slopes, (0, 0, None))(
-            jax.tree.map(lambda leaf: leaf[:-1], parameters), lanes[:-1], index * size + jnp.arange(size)
+        gradients = jax.vmap(scale_gradients, (0, 0, None))(
+            jax.tree.map(lambda leaf: leaf[:-1], parameters), fold_indices[:-1], index * size + jnp.arange(size)
         )
-        steps, squares = normalised(jax.tree.map(lambda s: s.mean().astype(spread.dtype), slopes), squares, index)
-        log_spreads = jax.tree.map(lambda log, step: log - _STRENGTH_RATE * step, log_spreads, steps)
-        return parameters, states, log_spreads, squares
+        steps, squares = normalised(jax.tree.map(lambda s: s.mean().astype(spread.dtype), gradients), squares, index)
+        log_scales = jax.tree.map(lambda log, step: log - _STRENGTH_RATE * step, log_scales, steps)
+        return parameters, states, log_scales, squares
 
-    first = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (len(lanes), *leaf.shape)), problem.start(key, recipe))
-    log_spreads = jax.tree.map(lambda _: jnp.log(spread), centre)
-    carry = first, jax.vmap(optimizer.init)(first), log_spreads, jax.tree.map(jnp.zeros_like, log_spreads)
-    fits, _, log_spreads, _ = jax.lax.fori_loop(0, -(-problem.num_steps // 4), one_round, carry)
-    places = jnp.arange(-(-count // _NUM_FOLDS)) * _NUM_FOLDS
+    first = jax.tree.map(
+        lambda leaf: jnp.broadcast_to(leaf, (len(fold_indices), *leaf.shape)), problem.start(key, recipe)
+    )
+    log_scales = jax.tree.map(lambda _: jnp.log(spread), centre)
+    carry = first, jax.vmap(optimizer.init)(first), log_scales, jax.tree.map(jnp.zeros_like, log_scales)
+    fits, _, log_scales, _ = jax.lax.fori_loop(0, -(-problem.num_steps // 4), one_round, carry)
+    indices = jnp.arange(-(-count // _NUM_FOLDS)) * _NUM_FOLDS
 
-    def held_out(lane: Any) -> Any:
-        fit = jax.tree.map(lambda leaf: leaf[lane], fits)
+    def held_out(fold: Any) -> Any:
+        fit = jax.tree.map(lambda leaf: leaf[fold], fits)
         one = lambda row: problem.losses(fit, row[None])[0]
-        return jax.lax.map(one, (places + lane).clip(max=count - 1), batch_size=problem.batch_size)
+        return jax.lax.map(one, (indices + fold).clip(max=count - 1), batch_size=problem.batch_size)
 
-    losses = jax.lax.map(held_out, lanes[:-1]).T.ravel()[:count]
-    return _Candidate(jax.tree.map(lambda leaf: leaf[-1], fits), log_spreads, losses)
+    losses = jax.lax.map(held_out, fold_indices[:-1]).T.ravel()[:count]
+    return _Candidate(jax.tree.map(lambda leaf: leaf[-1], fits), log_scales, losses)
 
 
 @eqx.filter_jit
@@ -238,15 +242,15 @@ def fine_tune(
     folds, rate = jnp.arange(count) % _NUM_FOLDS, as_float(learning_rate)
     problem = _Problem(model, parameters, rest, units, shuffled, folds, rate, num_steps, min(batch_size, count))
     recipes = _Recipe._make(map(jnp.array, zip(*_RECIPES, strict=True)))
-    trusts, found = recipes.trust, _fit_candidates(jax.random.split(fit_key, len(_RECIPES)), problem, recipes)
-    losses = np.asarray(found.held_out, float)
+    trusts, candidates = recipes.trust, _fit_candidates(jax.random.split(fit_key, len(_RECIPES)), problem, recipes)
+    losses = np.asarray(candidates.held_out, float)
     finite = np.where(np.isfinite(losses).all(1, keepdims=True), losses, 1e30)
     chosen = np.array(_stacked(finite))
     best = int(finite.mean(1).argmin())
     units = problem.units_for(_RECIPES[best])
-    scales = jax.tree.map(lambda unit, logs: unit * jnp.exp(jnp.nan_to_num(logs[best])), units, found.log_spreads)
+    scales = jax.tree.map(lambda unit, logs: unit * jnp.exp(jnp.nan_to_num(logs[best])), units, candidates.log_scales)
     return FineTuned(
-        eqx.combine(jax.tree.map(lambda leaf: leaf[chosen], found.parameters), rest),
+        eqx.combine(jax.tree.map(lambda leaf: leaf[chosen], candidates.parameters), rest),
         Normal(eqx.combine(problem.centre(trusts[best]), rest), scales),
         trusts,
         jnp.asarray(np.bincount(chosen, minlength=len(trusts)) / len(chosen)),

@@ -54,13 +54,13 @@ def check_model(model: Any, *methods: str) -> None:
 def predicted(model: Model, theta: Theta, x: Any) -> Any:
     """`model.predict`, checked to be a distribution."""
     check_model(model, "predict")
-    found = model.predict(theta, x)
-    if not hasattr(found, "log_prob"):
+    prediction = model.predict(theta, x)
+    if not hasattr(prediction, "log_prob"):
         raise InputError(
-            f"The model's `predict` must return a NumPyro distribution, but returned {type(found).__name__}. "
+            f"The model's `predict` must return a NumPyro distribution, but returned {type(prediction).__name__}. "
             "jg.models.wrap(apply, params) makes such a model from a function that returns logits or means."
         )
-    return found
+    return prediction
 
 
 def noise_of(model: Any) -> Any:
@@ -120,7 +120,7 @@ class Conditional(eqx.Module):
     def outputs(self, theta: Theta, x: Float[Array, "n features"]) -> Float[Array, "n ..."]:
         """The mean, the log-odds or the logits of each row."""
 
-    def dispersion_by_name(self) -> dict[str, Any]:
+    def first_dispersion(self) -> dict[str, Any]:
         return {name: jnp.asarray(value) for name, value in self.likelihood.parameters().items()}
 
     def split(self, x: Any) -> tuple[Any, Any]:

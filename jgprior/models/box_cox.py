@@ -64,17 +64,21 @@ class BoxCox(NamedTuple):
         """z and ln z′."""
         xp, (zero, _, low, high) = y.__array_namespace__(), self.amounts
         amount, is_positive = y - zero, y - zero > _ROUNDING * low
-        z, slope = self._within(xp.clip(amount, low, high), xp)
+        z, derivative = self._within(xp.clip(amount, low, high), xp)
         log_below = xp.log(xp.where(is_positive, xp.minimum(amount / low, 1), 1))
         beyond = xp.where(is_positive, low * log_below + xp.maximum(amount - high, 0), amount - low)
-        return z + slope * beyond, xp.log(slope) - log_below
+        return z + derivative * beyond, xp.log(derivative) - log_below
 
     def inverse(self, z: Any) -> Any:
         xp, (zero, typical, low, high) = z.__array_namespace__(), self.amounts
-        (bottom, low_slope), (top, high_slope), power = self._within(low, xp), self._within(high, xp), self._power(xp)
+        (bottom, low_derivative), (top, high_derivative), power = (
+            self._within(low, xp),
+            self._within(high, xp),
+            self._power(xp),
+        )
         amount = typical * xp.exp(xp.log1p(power * ((xp.clip(z, bottom, top) - zero) / typical - 1)) / power)
-        below = xp.exp(xp.minimum(z - bottom, 0) / (low_slope * low))
-        return zero + amount * below + xp.maximum(z - top, 0) / high_slope
+        below = xp.exp(xp.minimum(z - bottom, 0) / (low_derivative * low))
+        return zero + amount * below + xp.maximum(z - top, 0) / high_derivative
 
 
 class WarpedNormal(Likelihood):
@@ -89,9 +93,9 @@ class WarpedNormal(Likelihood):
         return y - self.amounts.zero > _ROUNDING * self.amounts.low
 
     def loss(self, theta: Theta, outputs: Outputs, y: Labels, column: Any = 1.0) -> Outputs:
-        z, log_slope = BoxCox(theta["power"], self.amounts)(y)
+        z, log_jacobian = BoxCox(theta["power"], self.amounts)(y)
         log_scale = theta["log_scale"] + jnp.log(column)
-        return ((z - outputs) * jnp.exp(-log_scale)) ** 2 / 2 + log_scale + math.log(2 * math.pi) / 2 - log_slope
+        return ((z - outputs) * jnp.exp(-log_scale)) ** 2 / 2 + log_scale + math.log(2 * math.pi) / 2 - log_jacobian
 
     def distribution(self, theta: Theta, outputs: Outputs, column: Any = 1.0) -> Any:
         raise NotImplementedError("NumPyro has no such distribution.")

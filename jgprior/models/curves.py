@@ -35,7 +35,7 @@ class Curve(Predictor):
     """If so, any feature that rose from row to row in every group."""
 
     def inputs(self, x: Float[Any, "rows features"]) -> dict[str, Any]:
-        """A category is given as its place among the levels."""
+        """A category is given as its index among the levels."""
         return {
             name: jnp.argmax(x[:, first : first + count], axis=1) if count else x[:, first]
             for name, first, count in self.columns

@@ -35,7 +35,7 @@ class Linear(Conditional):
     def init(self, key: Key | None = None) -> Theta:
         bias = {"bias": jnp.zeros(self.output_shape)} if self.intercept else {}
         weight = jnp.zeros((self.num_features, *self.output_shape))
-        return {"weight": weight, **bias, **self.dispersion_by_name()}
+        return {"weight": weight, **bias, **self.first_dispersion()}
 
     def outputs(self, theta: Theta, x: Float[Array, "n features"]) -> Float[Array, "n ..."]:
         return x @ theta["weight"] + theta["bias"] if self.intercept else x @ theta["weight"]

@@ -66,7 +66,7 @@ class MLP(_Network):
         self.depth = depth
 
     def init(self, key: Key) -> Theta:
-        return {"network": self._dense(key, self.num_features, self.depth), **self.dispersion_by_name()}
+        return {"network": self._dense(key, self.num_features, self.depth), **self.first_dispersion()}
 
     def outputs(self, theta: Theta, x: Float[Array, "n features"]) -> Float[Array, "n ..."]:
         return jax.vmap(theta["network"])(x)
@@ -131,7 +131,7 @@ class CNN(_Network):
             convolutions.append(eqx.nn.Conv2d(depth, count, 3, stride=2, padding=1, key=layer_key))
             height, width, depth = -(-height // 2), -(-width // 2), count
         network = self._dense(dense_key, height * width * depth, 1)
-        return {"convolutions": convolutions, "network": network, **self.dispersion_by_name()}
+        return {"convolutions": convolutions, "network": network, **self.first_dispersion()}
 
     def outputs(self, theta: Theta, x: Float[Array, "n features"]) -> Float[Array, "n ..."]:
         def of_image(row: Float[Array, "features"]) -> Float[Array, "..."]:

@@ -44,15 +44,15 @@ class Wrapped(eqx.Module):
         return eqx.combine(theta["network"] if self._own else theta, self.held)
 
     def outputs(self, theta: Theta, x: Any) -> Float[Array, "n ..."]:
-        found = self.apply(self.whole(theta), x)
-        if not eqx.is_array(found) or found.ndim not in (1, 2, 3):
-            got = f"shape {found.shape}" if eqx.is_array(found) else f"a {type(found).__name__}"
+        outputs = self.apply(self.whole(theta), x)
+        if not eqx.is_array(outputs) or outputs.ndim not in (1, 2, 3):
+            got = f"shape {outputs.shape}" if eqx.is_array(outputs) else f"a {type(outputs).__name__}"
             raise InputError(
                 "apply(params, x) must return logits or means of shape (n,) or (n, k), or logits of shape "
                 f"(n, time, vocabulary), but gave {got}."
             )
-        found = jnp.asarray(found, jnp.promote_types(found.dtype, jnp.float32))
-        return found[:, 0] if found.shape[1:] == (1,) else found
+        outputs = jnp.asarray(outputs, jnp.promote_types(outputs.dtype, jnp.float32))
+        return outputs[:, 0] if outputs.shape[1:] == (1,) else outputs
 
     def _parts(self, theta: Theta, x: Any) -> tuple[Likelihood, Any, Any]:
         x, column = (x[:, :-1], x[:, -1]) if self.likelihood and self.likelihood.has_column else (x, 1.0)
@@ -97,13 +97,13 @@ def _of_sequences(likelihood: Likelihood, theta: Theta, logits: Any, y: Any, rea
     if np.shape(y) != logits.shape[:2] or np.shape(real) not in ((), logits.shape[:2]):
         raise InputError(
             f"For logits of shape {logits.shape}, y and any mask must have shape {logits.shape[:2]}, but y has "
-            f"{np.shape(y)}{f' and the mask {np.shape(real)}' * bool(np.ndim(real))}."
+            f"{np.shape(y)}{f' and the mask {np.shape(real)}' if np.ndim(real) else ''}."
         )
-    if is_concrete(y, real) and (place := likelihood.first_invalid(np.where(real, y, 0).ravel())) is not None:
-        row, token = divmod(place, logits.shape[1])
+    if is_concrete(y, real) and (invalid := likelihood.first_invalid(np.where(real, y, 0).ravel())) is not None:
+        row, token = divmod(invalid, logits.shape[1])
         raise InputError(
             f"Tokens must be whole numbers from 0 to {logits.shape[2] - 1}, but row {row} has "
-            f"{np.asarray(y)[row, token]} in place {token}. Mark padding with a batch (x, y, mask)."
+            f"{np.asarray(y)[row, token]} at position {token}. Mark padding with a batch (x, y, mask)."
         )
     logits, y = jnp.where(jnp.expand_dims(real, -1), logits, 0), jnp.where(real, y, 0)
     return likelihood.checked_loss(theta, logits, y, 1.0).sum(1, where=real)

@@ -110,9 +110,9 @@ def _encode(prior: Any) -> tuple[dict[str, Any], dict[str, Any]]:
         arrays = prior.over_components(lambda component: _encode(component)[1])
         description = {"kind": "stacked_mixture", "component": _encode(take_sample(prior.components, 0))[0]}
         return description, {"logits": prior.logits, **{f"each/{name}": array for name, array in arrays.items()}}
-    parts = [_encode(component) for component in prior.components]
-    arrays = {f"{index}/{name}": array for index, (_, each) in enumerate(parts) for name, array in each.items()}
-    return {"kind": "mixture", "components": [description for description, _ in parts]}, {
+    components = [_encode(component) for component in prior.components]
+    arrays = {f"{index}/{name}": array for index, (_, each) in enumerate(components) for name, array in each.items()}
+    return {"kind": "mixture", "components": [description for description, _ in components]}, {
         "logits": prior.logits,
         **arrays,
     }
@@ -138,11 +138,11 @@ def _decode(description: Mapping[str, Any], arrays: Mapping[str, Any], theta: Th
             arrays = {name: array for name, array in arrays.items() if name in named_parameters(learned)}
         return eqx.combine(from_named(arrays, learned), like) if learned is not like else from_named(arrays, like)
     if kind == "mixture":
-        parts = [
+        components = [
             _decode(each, under(arrays, f"{i}/"), theta, like, depth + 1)
             for i, each in enumerate(description["components"])
         ]
-        return with_logits(Mixture(parts))
+        return with_logits(Mixture(components))
     if kind == "stacked_mixture":
         one = lambda each: _decode(description["component"], each, theta, like, depth + 1)
         return with_logits(Mixture(eqx.filter_vmap(one, out_axes=parameter_axis)(under(arrays, "each/"))))
@@ -155,10 +155,10 @@ def _decode(description: Mapping[str, Any], arrays: Mapping[str, Any], theta: Th
     unravel = ravel(theta)[1]
     if kind in _INDEPENDENT:
         return _INDEPENDENT[kind](unravel(arrays["loc"]), unravel(arrays["scale"]))
-    _, blank, fields = _FAMILIES[kind]
+    _, unfitted, fields = _FAMILIES[kind]
     return eqx.tree_at(
         lambda each: [getattr(each, f) for f in fields],
-        blank(unravel(arrays["loc"]), arrays),
+        unfitted(unravel(arrays["loc"]), arrays),
         [arrays[f] for f in fields],
     )
 
@@ -350,12 +350,12 @@ def load(
     return prior
 
 
-def _regularizer(tilt: Mapping[str, Any], loss_fn: LossFn | None, reference: Any, own: Penalty | None) -> Penalty:
+def _regularizer(tilt: Mapping[str, Any], loss_fn: LossFn | None, reference: Any, given: Penalty | None) -> Penalty:
     kind = tilt["regularizer"]
     if kind == "l1":
         return L1()
-    if kind == "custom" and own is not None:
-        return own
+    if kind == "custom" and given is not None:
+        return given
     if kind != "custom" and loss_fn is not None and reference is not None:
         return gap_under(reference, loss_fn, tilt["lam"]) if kind == "jensen_gap" else LossVariance(loss_fn, reference)
     needed = "`regularizer=`" if kind == "custom" else "`loss_fn=` and `reference=`"

@@ -18,9 +18,9 @@ from jgprior.priors.multivariate import MultivariateNormal
 _MAX_COMPONENTS = 32
 
 
-def lower_root(spreads: Any) -> np.ndarray:
+def lower_root(roots: Any) -> np.ndarray:
     """The Cholesky factor of spreads·spreadsᵀ. By QR, which keeps narrow directions beside wide ones."""
-    lower = np.asarray(np.linalg.qr(np.swapaxes(spreads, -1, -2), mode="r")).mT
+    lower = np.asarray(np.linalg.qr(np.swapaxes(roots, -1, -2), mode="r")).mT
     return lower * np.where(np.einsum("...ii->...i", lower) < 0, -1, 1)[..., None, :]
 
 
@@ -69,23 +69,27 @@ class Gaussians(eqx.Module):
         if isinstance(prior, Gaussians):
             return prior
         if hasattr(prior, "flat_gaussian"):
-            found = prior.flat_gaussian(like)
-            root = np.asarray(found.root, float)
+            flat = prior.flat_gaussian(like)
+            root = np.asarray(flat.root, float)
             return cls(
                 np.zeros(1),
-                np.asarray(found.centre, float)[None],
+                np.asarray(flat.centre, float)[None],
                 (root if root.ndim == 2 else np.diag(root))[None],
                 like,
             )
-        parts = (
+        components = (
             [cls.of(each, like) for each in prior.components]
             if isinstance(getattr(prior, "components", None), tuple)
             else [None]
         )
-        if any(part is None for part in parts):
+        if any(component is None for component in components):
             return None
         return cls.joined(
-            [part.weighted(w) for part, w in zip(parts, jax.nn.softmax(prior.logits), strict=True) if part]
+            [
+                component.weighted(w)
+                for component, w in zip(components, jax.nn.softmax(prior.logits), strict=True)
+                if component
+            ]
         )
 
     @classmethod
@@ -129,8 +133,8 @@ class Gaussians(eqx.Module):
     @property
     def covariance_root(self) -> np.ndarray:
         """A root of the whole mixture's covariance, with many columns."""
-        parts = np.concatenate([self.roots, (self.means - self.mean)[..., None]], -1)
-        return np.hstack(parts * self.weights[:, None, None] ** 0.5)
+        roots = np.concatenate([self.roots, (self.means - self.mean)[..., None]], -1)
+        return np.hstack(roots * self.weights[:, None, None] ** 0.5)
 
     @property
     def sds(self) -> np.ndarray:
@@ -161,8 +165,8 @@ class Gaussians(eqx.Module):
         choice_key, noise_key = jax.random.split(key)
         chosen = jax.random.categorical(choice_key, jnp.asarray(self.log_weights), shape=(num_samples,))
         noise = jax.random.normal(noise_key, (num_samples, self.means.shape[1]))
-        spreads = jnp.einsum("kij,sj->ksi", self.roots, noise)[chosen, jnp.arange(num_samples)]
-        return unflatten_samples(jnp.asarray(self.means)[chosen] + spreads, self.like)
+        offsets = jnp.einsum("kij,sj->ksi", self.roots, noise)[chosen, jnp.arange(num_samples)]
+        return unflatten_samples(jnp.asarray(self.means)[chosen] + offsets, self.like)
 
     def draws(self, count: int, seed: Any = 0) -> np.ndarray:
         """Flattened θ, drawn on the host."""
@@ -171,10 +175,10 @@ class Gaussians(eqx.Module):
             rng.choice(len(self.means), count, p=self.weights),
             rng.normal(size=(count, self.roots.shape[2])),
         )
-        found = np.array(self.means[chosen], float)
+        draws = np.array(self.means[chosen], float)
         for index in np.unique(chosen):
-            found[chosen == index] += noise[chosen == index] @ self.roots[index].T
-        return found
+            draws[chosen == index] += noise[chosen == index] @ self.roots[index].T
+        return draws
 
     def quantiles(self, directions: np.ndarray, levels: Any) -> np.ndarray:
         """Of each row of `directions` times θ, as [levels, directions]."""
@@ -185,7 +189,7 @@ class Gaussians(eqx.Module):
         return Gaussians(self.log_weights[kept], self.means[kept], self.roots[kept], self.like)
 
     @staticmethod
-    def joined(parts: "list[Gaussians]") -> "Gaussians":
-        fields = zip(*((part.log_weights, part.means, part.roots) for part in parts), strict=True)
+    def joined(mixtures: "list[Gaussians]") -> "Gaussians":
+        fields = zip(*((each.log_weights, each.means, each.roots) for each in mixtures), strict=True)
         log_weights, means, roots = map(np.concatenate, fields)
-        return Gaussians(log_weights, means, roots, parts[0].like)
+        return Gaussians(log_weights, means, roots, mixtures[0].like)

@@ -165,7 +165,7 @@ def _independent(likelihood: Likelihood, gaussians: Gaussians) -> tuple[Submodel
 
 
 def with_noise_levels(likelihood: Likelihood, gaussians: Gaussians, tie: Float[Any, "components"] | None) -> Submodel:
-    """For normal noise: populations with the Gaussians' mean and variance of ln σ, and their covariance over all levels."""
+    """For normal noise. It keeps the Gaussians' mean and variance of ln σ, and their covariance over all levels."""
     submodel, sds = _independent(likelihood, gaussians)
     populations, levels = submodel.populations, levels_of_variance(sds[:, 0] ** 2, tie)
     noise = {"log_scale": populations.own["log_scale"] - level_mean(levels.freedom)}

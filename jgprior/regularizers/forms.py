@@ -43,20 +43,20 @@ class Form(eqx.Module):
         """Finite wherever the weight is zero."""
 
     @abc.abstractmethod
-    def moved(self, squared_slope: Any, best: Any, auxiliary: Any) -> Any:
-        """The terms' mean squared slope under another c, from that under the best one."""
+    def moved(self, squared_gradient: Any, best: Any, auxiliary: Any) -> Any:
+        """The terms' mean squared gradient under another c, from that under the best one."""
 
-    def effective_share(self, squared_slope: Scalar) -> Scalar:
-        """From the mean squared slope under the best c."""
-        return jnp.ones_like(squared_slope)
+    def effective_share(self, squared_gradient: Scalar) -> Scalar:
+        """From the mean squared gradient under the best c."""
+        return jnp.ones_like(squared_gradient)
 
-    def tethered(self, auxiliary: Scalar, best: Scalar, squared_slope: Scalar) -> Scalar:
+    def tethered(self, auxiliary: Scalar, best: Scalar, squared_gradient: Scalar) -> Scalar:
         """An old c, brought near enough to the best one that the gradient stays near its own size."""
         return auxiliary
 
 
 class GapForm(Form):
-    """An example's slope is λ·(1 − r·q), where q has the mean 1 and r = exp(best c − c)."""
+    """An example's gradient is λ·(1 − r·q), where q has the mean 1 and r = exp(best c − c)."""
 
     lam: Scalar
 
@@ -72,18 +72,18 @@ class GapForm(Form):
         u = -self.lam.astype(losses.dtype) * losses - auxiliary
         return exp_remainder(u if weights is None else jnp.where(weights != 0, u, 0))
 
-    def moved(self, squared_slope: Any, best: Any, auxiliary: Any) -> Any:
+    def moved(self, squared_gradient: Any, best: Any, auxiliary: Any) -> Any:
         excess = jnp.expm1(best - auxiliary)
-        return (1 + excess) ** 2 * squared_slope + (self.lam.astype(excess.dtype) * excess) ** 2
+        return (1 + excess) ** 2 * squared_gradient + (self.lam.astype(excess.dtype) * excess) ** 2
 
-    def effective_share(self, squared_slope: Scalar) -> Scalar:
+    def effective_share(self, squared_gradient: Scalar) -> Scalar:
         """1/mean q²."""
-        lam = self.lam.astype(squared_slope.dtype)
-        return 1 / (1 + squared_slope / jnp.where(lam > 0, lam, 1) ** 2)
+        lam = self.lam.astype(squared_gradient.dtype)
+        return 1 / (1 + squared_gradient / jnp.where(lam > 0, lam, 1) ** 2)
 
-    def tethered(self, auxiliary: Scalar, best: Scalar, squared_slope: Scalar) -> Scalar:
+    def tethered(self, auxiliary: Scalar, best: Scalar, squared_gradient: Scalar) -> Scalar:
         """Where the weights are tame, a small r is left alone: it is harmless, and a few examples can give one."""
-        is_wild = self.effective_share(squared_slope) < _TAME_SHARE
+        is_wild = self.effective_share(squared_gradient) < _TAME_SHARE
         near = jnp.clip(auxiliary, best - math.log(_WILD_RATIO), best + math.log(_WILD_RATIO))
         return jnp.where(is_wild, near, jnp.maximum(auxiliary, best - math.log(_TAME_RATIO)))
 
@@ -99,5 +99,5 @@ class VarianceForm(Form):
     def terms(self, losses: Float[Array, "..."], auxiliary: Any, weights: Any) -> Float[Array, "..."]:
         return (losses - auxiliary) ** 2
 
-    def moved(self, squared_slope: Any, best: Any, auxiliary: Any) -> Any:
-        return squared_slope + 4 * (best - auxiliary) ** 2
+    def moved(self, squared_gradient: Any, best: Any, auxiliary: Any) -> Any:
+        return squared_gradient + 4 * (best - auxiliary) ** 2

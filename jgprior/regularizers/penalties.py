@@ -205,11 +205,13 @@ class InputGradient(Regularizer):
             raise InputError("InputGradient needs x to be one floating-point array. Pick it with `inputs=`.")
         # Rows are independent, so one backward pass of the sum gives every row's gradient.
         total = lambda x: Rows(eqx.tree_at(self.inputs, rows.batch, x)).losses(self.loss_fn, theta).sum()
-        slopes = jax.grad(total)(x).reshape(len(x), -1).astype(jnp.promote_types(x.dtype, jnp.float32))
-        size, covariance = slopes.shape[1], self.covariance.astype(slopes.dtype)
+        gradients = jax.grad(total)(x).reshape(len(x), -1).astype(jnp.promote_types(x.dtype, jnp.float32))
+        size, covariance = gradients.shape[1], self.covariance.astype(gradients.dtype)
         if covariance.shape not in ((), (size,), (size, size)):
             raise InputError(f"`covariance` must have shape (), ({size},) or {(size, size)}, not {covariance.shape}.")
-        terms = jnp.sum(slopes * (slopes @ covariance if covariance.ndim == 2 else slopes * covariance), axis=1)
+        terms = jnp.sum(
+            gradients * (gradients @ covariance if covariance.ndim == 2 else gradients * covariance), axis=1
+        )
         if rows.weights is not None and rows.weights.shape != terms.shape:
             raise InputError(f"InputGradient takes one weight per row, but got shape {rows.weights.shape}.")
         return terms

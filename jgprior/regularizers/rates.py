@@ -73,18 +73,18 @@ def _maximise(objective: Callable[..., Scalar], *arguments: Any) -> Scalar:
     """The maximum over λ of a unimodal objective, with the right first and second derivatives."""
     frozen = jax.lax.stop_gradient(arguments)
 
-    def slope(log_lam: Scalar, arguments: Any) -> Scalar:
+    def derivative(log_lam: Scalar, arguments: Any) -> Scalar:
         return jax.jvp(lambda t: objective(*arguments, jnp.exp(t)), (log_lam,), (jnp.ones_like(log_lam),))[1]
 
     def bisect(_: Any, state: tuple[Scalar, Scalar]) -> tuple[Scalar, Scalar]:
         middle, step = state
-        return middle + jnp.where(slope(middle, frozen) > 0, step, -step), step / 2
+        return middle + jnp.where(derivative(middle, frozen) > 0, step, -step), step / 2
 
     zero = jnp.zeros((), frozen[0].dtype)
     best, _ = jax.lax.fori_loop(0, jnp.finfo(zero.dtype).nmant + 4, bisect, (zero, zero + _LOG_LAM_RANGE / 2))
     # A Newton step of length zero carries the derivative of the maximiser, which Hessians need.
-    residual = slope(best, arguments)
-    curvature = jax.grad(slope)(best, frozen)
+    residual = derivative(best, arguments)
+    curvature = jax.grad(derivative)(best, frozen)
     inverse = jnp.where(curvature < -1e-25, 1 / curvature, 0)
     return objective(*arguments, jnp.exp(best - (residual - jax.lax.stop_gradient(residual)) * inverse))
 
@@ -110,7 +110,7 @@ def _negated_bound(scaled: Vector, shares: Vector, s: Scalar, lam: Scalar, *, or
 def _inverse_rate(excess: Vector, shares: Vector, s: Scalar) -> Scalar:
     top, _, scaled, ceiling = _normalised(excess, shares)
     inside = (s > 0) & (s < ceiling) & (top > 0)
-    # The objective is measured from the nearer end of [0, 1], so that its slope keeps its digits.
+    # The objective is measured from the nearer end of [0, 1], so that its derivative keeps its digits.
     origin = (s > ceiling / 2).astype(s.dtype)
     best = _maximise(partial(_negated_bound, origin=origin), scaled, shares, jnp.where(inside, s, 0.1))
     return jnp.where(inside, top * (origin - best), jnp.where(s > 0, top, jnp.where(s < 0, jnp.nan, 0)))

@@ -25,7 +25,7 @@ class _Seen(NamedTuple):
 
     weight: Scalar
     summary: Summary
-    squared_slope: Scalar
+    squared_gradient: Scalar
     """Under the summary's c."""
     negative_share: Scalar
 
@@ -101,47 +101,51 @@ class _Running(eqx.Module):
         losses, weights = _masked(losses, weights, where)
         frozen, dtype = jax.lax.stop_gradient(losses), state.auxiliary.dtype
         total = jnp.asarray(losses.size if weights is None else weights.sum(), dtype)
-        own = self.form.summarise(frozen, weights)
+        current = self.form.summarise(frozen, weights)
         terms = lambda losses, auxiliary: self.form.terms(losses, auxiliary.astype(losses.dtype), weights)
-        slopes_under = lambda auxiliary: jax.grad(lambda losses: terms(losses, auxiliary).sum())(frozen)
-        own_square = weighted_mean(slopes_under(own.auxiliary) ** 2, weights)
-        totals, parts, squares = self._beside(tuple(state.seen[:3]), (total, own, own_square))
+        gradients_under = lambda auxiliary: jax.grad(lambda losses: terms(losses, auxiliary).sum())(frozen)
+        current_square = weighted_mean(gradients_under(current.auxiliary) ** 2, weights)
+        totals, parts, squares = self._beside(tuple(state.seen[:3]), (total, current, current_square))
         summary = self.form.merge(parts, totals)
-        squared_slope = weighted_mean(self.form.moved(squares, parts.auxiliary, summary.auxiliary), totals)
-        auxiliary, used_square = self._auxiliary(state, summary, squared_slope)
-        slopes, weight = slopes_under(auxiliary), self._weight(state, used_square).astype(losses.dtype)
+        squared_gradient = weighted_mean(self.form.moved(squares, parts.auxiliary, summary.auxiliary), totals)
+        auxiliary, used_square = self._auxiliary(state, summary, squared_gradient)
+        gradients, weight = gradients_under(auxiliary), self._weight(state, used_square).astype(losses.dtype)
         pooled = lambda old, new: weighted_mean(self._beside(old, weighted_mean(new, weights)), totals)
-        negative_share = pooled(state.seen.negative_share, (1 + weight * slopes < 0).astype(dtype))
+        negative_share = pooled(state.seen.negative_share, (1 + weight * gradients < 0).astype(dtype))
         penalised = losses + weight * terms(losses, auxiliary)
-        seen = jax.lax.stop_gradient(_Seen(totals.sum(), summary, squared_slope, negative_share))
+        seen = jax.lax.stop_gradient(_Seen(totals.sum(), summary, squared_gradient, negative_share))
         return penalised if weights is None else jnp.where(weights != 0, penalised, 0), state._replace(seen=seen)
 
     def update(self, state: RunningState) -> tuple[RunningState, Monitor]:
         """Call once per optimizer step, after its last microbatch. A step with NaN is reported and not learned."""
         seen, kept = state.seen, jnp.where(state.started, self.decay, 0).astype(state.auxiliary.dtype)
-        used_square = self._auxiliary(state, seen.summary, seen.squared_slope)[1]
+        used_square = self._auxiliary(state, seen.summary, seen.squared_gradient)[1]
         monitor = Monitor(seen.summary.value, seen.negative_share, self._weight(state, used_square))
-        monitor.effective_share = self.form.effective_share(seen.squared_slope)
-        blank = jax.tree.map(jnp.zeros_like, seen)
+        monitor.effective_share = self.form.effective_share(seen.squared_gradient)
+        nothing_seen = jax.tree.map(jnp.zeros_like, seen)
         auxiliary = kept * state.auxiliary + (1 - kept) * seen.summary.auxiliary
         # The spread falls slowly and rises at once, so that one easy batch cannot inflate the weight.
         spread = jnp.fmax(_SPREAD_DECAY * state.spread, jnp.nan_to_num(jnp.sqrt(used_square), posinf=0))
-        following = RunningState(auxiliary, spread, jnp.asarray(True), blank)
-        return choose((seen.weight > 0) & jnp.isfinite(auxiliary), following, state._replace(seen=blank)), monitor
+        following = RunningState(auxiliary, spread, jnp.asarray(True), nothing_seen)
+        return choose(
+            (seen.weight > 0) & jnp.isfinite(auxiliary), following, state._replace(seen=nothing_seen)
+        ), monitor
 
-    def _auxiliary(self, state: RunningState, summary: Summary, squared_slope: Scalar) -> tuple[Scalar, Scalar]:
-        """The c to use on the step's examples so far, and their mean squared slope under it."""
+    def _auxiliary(self, state: RunningState, summary: Summary, squared_gradient: Scalar) -> tuple[Scalar, Scalar]:
+        """The c to use on the step's examples so far, and their mean squared gradient under it."""
         best = summary.auxiliary
-        tethered = self.form.tethered(state.auxiliary, best, jnp.maximum(squared_slope, state.spread**2))
+        tethered = self.form.tethered(state.auxiliary, best, jnp.maximum(squared_gradient, state.spread**2))
         auxiliary = jax.lax.stop_gradient(jnp.where(state.started, tethered, best))
-        return auxiliary, self.form.moved(squared_slope, best, auxiliary)
+        return auxiliary, self.form.moved(squared_gradient, best, auxiliary)
 
-    def _weight(self, state: RunningState, squared_slope: Scalar) -> Scalar:
+    def _weight(self, state: RunningState, squared_gradient: Scalar) -> Scalar:
         if not self.self_scaling:
             return self.weight
-        return self.weight / jnp.maximum(jnp.where(state.started, state.spread, jnp.sqrt(squared_slope)), _LEAST_SPREAD)
+        return self.weight / jnp.maximum(
+            jnp.where(state.started, state.spread, jnp.sqrt(squared_gradient)), _LEAST_SPREAD
+        )
 
-    def _beside(self, earlier: Any, own: Any) -> Any:
+    def _beside(self, earlier: Any, current: Any) -> Any:
         """Each scalar of `earlier`, followed by every device's counterpart."""
 
         def joined(old: Scalar, new: Scalar) -> Float[Array, "parts"]:
@@ -150,7 +154,7 @@ class _Running(eqx.Module):
                 new = jax.lax.psum(jnp.where(here, new, 0), self.axis_name)
             return jnp.append(old, new.astype(old.dtype))
 
-        return jax.tree.map(joined, earlier, own)
+        return jax.tree.map(joined, earlier, current)
 
 
 def _masked(losses: ArrayLike, weights: Any, where: Any) -> tuple[Float[Array, "..."], Any]:

@@ -48,9 +48,9 @@ def _map_samples(fn: Penalty, thetas: Thetas, chunk_size: int) -> Float[Array, "
     parameters, rest = split_parameters(thetas)
     # Whatever `fn` closes over becomes an argument, so that the rule below can differentiate it too.
     closed: Any = eqx.filter_closure_convert(lambda p: fn(eqx.combine(p, rest)), take_sample(parameters, 0))
-    found = eqx.filter_eval_shape(closed, take_sample(parameters, 0))
-    if getattr(found, "shape", None) != ():
-        raise InputError(f"map_samples needs a function that returns one number, but got {found}.")
+    shapes = eqx.filter_eval_shape(closed, take_sample(parameters, 0))
+    if getattr(shapes, "shape", None) != ():
+        raise InputError(f"map_samples needs a function that returns one number, but got {shapes}.")
     constants, structure = eqx.partition(closed, eqx.is_array)
 
     def in_chunks(constants: Any, parameters: Thetas, *, transform: Any = jax.checkpoint) -> Any:

@@ -24,15 +24,15 @@ class Weights(NamedTuple):
     """J's weight, from −1/λ to 100/λ."""
     decay: Any
     """The weight decay of each array of θ."""
-    squared_slopes: Any
+    squared_gradients: Any
     num_updates: Scalar
 
 
-def normalised(slopes: Any, squares: Any, count: Any) -> tuple[Any, Any]:
-    """Each slope over its running root mean square, and the squares after this step."""
-    squares = jax.tree.map(lambda old, slope: _MEMORY * old + (1 - _MEMORY) * slope**2, squares, slopes)
-    step = lambda slope, square: slope / (jnp.sqrt(square / (1 - _MEMORY ** (count + 1))) + 1e-30)
-    return jax.tree.map(step, slopes, squares), squares
+def normalised(gradients: Any, squares: Any, count: Any) -> tuple[Any, Any]:
+    """Each gradient over its running root mean square, and the squares after this step."""
+    squares = jax.tree.map(lambda old, gradient: _MEMORY * old + (1 - _MEMORY) * gradient**2, squares, gradients)
+    step = lambda gradient, square: gradient / (jnp.sqrt(square / (1 - _MEMORY ** (count + 1))) + 1e-30)
+    return jax.tree.map(step, gradients, squares), squares
 
 
 class LearnedWeights(eqx.Module):
@@ -98,7 +98,7 @@ class LearnedWeights(eqx.Module):
         gap = lambda parameters: jensen_gap(losses(batch)(parameters), self.lam)
         agreements = jax.jvp(gap, (parameters,), (for_gap,))[1], jax.tree.map(jnp.vdot, parameters, for_decay)
         agreements = jax.tree.map(lambda each: each.astype(weights.gap.dtype), agreements)
-        (on_gap, on_decay), squares = normalised(agreements, weights.squared_slopes, weights.num_updates)
+        (on_gap, on_decay), squares = normalised(agreements, weights.squared_gradients, weights.num_updates)
         moved = jnp.sinh(jnp.arcsinh(self.lam * weights.gap) + self.learning_rate * on_gap)
         scaled = lambda decay, step: jnp.clip(decay * jnp.exp(self.learning_rate * step), *_DECAY_RANGE)
         following = Weights(

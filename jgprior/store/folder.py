@@ -38,17 +38,17 @@ def to_json(value: Any, indent: int | None = None) -> str:
 
 def _read_json(path: Path, fields: Mapping[str, Any], way_out: str) -> dict[str, Any]:
     try:
-        found = json.loads(path.read_bytes())
-        if not isinstance(found, dict):
+        content = json.loads(path.read_bytes())
+        if not isinstance(content, dict):
             raise ValueError("it is not a mapping")
-        if found.get("format_version", 1) in _READABLE:
-            if not isinstance(found.get("revision", 0), int):
+        if content.get("format_version", 1) in _READABLE:
+            if not isinstance(content.get("revision", 0), int):
                 raise ValueError("it has no usable 'revision'")
-            for name in (name for name, kind in fields.items() if not isinstance(found.get(name, ...), kind)):
+            for name in (name for name, kind in fields.items() if not isinstance(content.get(name, ...), kind)):
                 raise ValueError(f"it has no usable {name!r}")
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is damaged ({error}). {way_out}") from None
-    return found
+    return content
 
 
 class Folder:

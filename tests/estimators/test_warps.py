@@ -101,7 +101,7 @@ def test_a_zero_is_named(warped):
 
 @pytest.mark.long
 @pytest.mark.parametrize("warp", ["auto", False])
-def test_beyond_the_data_doubt_grows_and_a_warning_comes_at_once(cli, warp):
+def test_beyond_the_data_the_uncertainty_grows_and_a_warning_comes_at_once(cli, warp):
     rng = np.random.default_rng(0)
     x = pd.DataFrame({"x": rng.uniform(0, 10, 600), "g": np.arange(50).repeat(12)})
     y = 5 + rng.normal(0, 1, 50)[x.g] + 0.2 * x.x**2 + rng.normal(0, 0.5, 600)

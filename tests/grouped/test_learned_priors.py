@@ -1,6 +1,5 @@
 """What `learn_prior` makes of the engine: its record, its options, and what its answer may not depend on."""
 
-import json
 import logging
 import os
 import subprocess

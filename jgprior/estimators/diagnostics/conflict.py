@@ -63,8 +63,8 @@ def conflicts(prior: Gaussians, site: Site, encoding: Encoding, likelihood: Like
         else "Then fit without the prior, or set vague=0.05 (prior.vague=0.05), so that the fit can let go of it."
     )
     return [
-        f"The data conflict with the prior: {'; '.join(findings)}. Check that the target and the columns are coded as in "
-        f"the prior's data. {advice}"
+        f"The data conflict with the prior: {'; '.join(findings)}. Check that the target and the columns are coded as "
+        f"in the prior's data. {advice}"
     ]
 
 

@@ -165,8 +165,8 @@ def unfitted_for(
             fitting = with_ordered_classes(dataclasses.replace(fitting, target=kept), likelihood, levels)
             if len(fitting.target.cat.categories) < 2:
                 raise InputError(
-                    f"The {len(fitting)} rows that are set aside for fitting hold one class, and the classes may not come "
-                    "from the certified rows. List them, as in data.levels=[no,yes], or use more rows."
+                    f"The {len(fitting)} rows that are set aside for fitting hold one class, and the classes may not "
+                    "come from the certified rows. List them, as in data.levels=[no,yes], or use more rows."
                 )
         unfitted = Fitted(fit_encoding(fitting, likelihood), likelihood)
     return dataclasses.replace(unfitted, described=dict(model)) if model else unfitted, fitting, split

@@ -1,7 +1,7 @@
 """Rows that lack an input. They count for what they still tell.
 
 The fill's error puts such a row's output off by an unknown amount, of variance d. Let that add r times the row's own
-variance. Where the fill is only a prior's average, the group's rows may share a fraction s of d, because its inputs need
+variance. Where the fill is only a prior's average, the group's rows may share a fraction s of d, since its inputs need
 not centre on that average. Each of m such rows then keeps this share of its information:
 
     1 / (1 + r·(1 + m·s))

@@ -240,7 +240,7 @@ def _check_rows_of_curve(task: Task) -> None:
     check_known(data, encoding)
     if curve.reads_history:
         check_whole(data.with_weight())
-        check_order(curve, task.rows, data.place)
+        check_order(curve, task.rows, data.locate)
     check_covariates(curve, encoding, task.rows.with_weight(), lambda _: "these rows")
 
 

@@ -30,7 +30,7 @@ def with_weight(data: Dataset) -> Dataset:
 
 
 def with_groups_of(factors: Sequence[Factor], data: Dataset) -> tuple[tuple[Factor, ...], np.ndarray]:
-    larger, codes = zip(*(factor.with_groups_of(data.factors, data.place) for factor in factors), strict=True)
+    larger, codes = zip(*(factor.with_groups_of(data.factors, data.locate) for factor in factors), strict=True)
     return larger, np.column_stack(codes)
 
 
@@ -59,9 +59,9 @@ def _check_factors(data: Dataset, factors: Sequence[Factor], codes: np.ndarray, 
             )
         if len(factor.labels) == len(data) >= data.total_weight and not _can_tell_rows_apart(data, spec.likelihood):
             raise InputError(
-                f"The factor {factor.name!r} has a level for each row, so the variation between its groups cannot be told "
-                "from the noise. Leave it out of `by`; or, if each row sums up a study, name its trials, exposure or "
-                "stderr."
+                f"The factor {factor.name!r} has a level for each row, so the variation between its groups cannot be "
+                "told from the noise. Leave it out of `by`; or, if each row sums up a study, name its trials, exposure "
+                "or stderr."
             )
     for (first, one), (second, other) in itertools.combinations(zip(factors, codes.T, strict=True), 2):
         if len(first.labels) == len(second.labels) == len(pd.unique(one * len(second.labels) + other)):

@@ -80,7 +80,8 @@ def _on_enough(fit: Fitted) -> list[str]:
         if old_groups is None or num_groups < old_groups:
             return []
         return [
-            f"The model has {num_groups:,} groups, and its prior was learned from {old_groups}. Learn it again from them all."
+            f"The model has {num_groups:,} groups, and its prior was learned from {old_groups}. Learn it again from "
+            "them all."
         ]
     new_groups = num_groups - (old_groups or num_groups)
     if num_later < _ENOUGH * num_first and new_groups < _ENOUGH * (old_groups or np.inf):
@@ -114,7 +115,7 @@ def _counted(fit: Fitted, data: Dataset, groups: np.ndarray) -> tuple[Dataset, t
     is_early = data.arrays[name] < origins[groups]
     if is_early.any():
         raise InputError(
-            f"In {data.place(is_early.argmax())}, {name!r} lies before its group's first row, from which the time "
+            f"In {data.locate(is_early.argmax())}, {name!r} lies before its group's first row, from which the time "
             "counts. Correct it, or fit all the rows again."
         )
     return clock.counted_from(data, name, origins[groups]), tuple(origins.tolist())
@@ -151,7 +152,7 @@ def updated(fit: Fitted, data: Dataset, *, again: bool = False) -> Fitted:
         both = Table.joined(earlier, batch)
         if fit.curve.reads_history:
             check_whole(data)
-            check_order(fit.curve, both, lambda row: data.place(row - earlier.num_rows))
+            check_order(fit.curve, both, lambda row: data.locate(row - earlier.num_rows))
         check_covariates(fit.curve, fit.encoding, both, lambda row: f"the group {factors[0].shown[both.groups[row]]!r}")
     posterior = old.updated(batch)
     gained = posterior.log_evidence - old.log_evidence - batch.weights.sum() * np.log(fit.encoding.target.scale)

@@ -135,19 +135,19 @@ class CurveSpec:
                 if not (len(column.levels) > 1 if column.levels else column.scale):
                     raise InputError(f"The covariate {column.name!r} is the same in every group. Leave it out.")
                 by_level = [
-                    (first + place, share, 1.0)
-                    for place, share in enumerate(column.shares)
-                    if (column.levels or ())[place] != column.first
+                    (first + index, share, 1.0)
+                    for index, share in enumerate(column.shares)
+                    if (column.levels or ())[index] != column.first
                 ]
                 slopes += [(names.index(parameter), *each) for each in by_level or [(first, column.mean, column.scale)]]
         basis = np.eye(len(names) + len(slopes))
-        for place, (parameter_place, _, mean, scale) in enumerate(slopes, len(names)):
-            basis[[parameter_place, place], place] = -mean / scale, 1 / scale
+        for index, (parameter_index, _, mean, scale) in enumerate(slopes, len(names)):
+            basis[[parameter_index, index], index] = -mean / scale, 1 / scale
         return Curve(
             self.function,
             names,
             tuple((name, spans[name][1], len(spans[name][0].levels or ())) for name in read),
-            tuple((parameter_place, feature) for parameter_place, feature, *_ in slopes),
+            tuple((parameter_index, feature) for parameter_index, feature, *_ in slopes),
             np.pad([*self.start.values()], (0, len(slopes))),
             basis,
             np.array([encoding.target.mean, encoding.target.scale]),
@@ -170,7 +170,7 @@ def check_known(data: Dataset, encoding: Encoding | None = None) -> None:
         if is_unknown.any():
             raise InputError(
                 f"The curve needs the column {name!r}, which is missing or an unseen category in "
-                f"{data.place(is_unknown.argmax())}. Fill it in, or drop that row."
+                f"{data.locate(is_unknown.argmax())}. Fill it in, or drop that row."
             )
 
 
@@ -184,24 +184,24 @@ def check_whole(data: Dataset) -> None:
         )
 
 
-def check_order(curve: Curve, rows: Table, place: Callable[[int], str]) -> None:
+def check_order(curve: Curve, rows: Table, locate: Callable[[int], str]) -> None:
     """`place` names a row."""
     if curve.clock is not None and (goes_back := steps(rows.x[:, curve.clock], rows.groups) < 0).any():
         name = next(name for name, first, _ in curve.columns if first == curve.clock)
         raise InputError(
-            f"The curve depends on a group's earlier rows, but in {place(int(goes_back.argmax()))}, {name!r} is before "
+            f"The curve depends on a group's earlier rows, but in {locate(int(goes_back.argmax()))}, {name!r} is before "
             "that of an earlier row of the same group. Sort each group's rows by it; to add an earlier row to a model, "
             "fit all the rows again."
         )
 
 
-def check_history(curve: Curve, seen: Table, asked: Table, place: Callable[[int], str]) -> None:
+def check_history(curve: Curve, seen: Table, asked: Table, locate: Callable[[int], str]) -> None:
     """That rows to predict have their places among those that were seen."""
-    check_order(curve, asked, place)
+    check_order(curve, asked, locate)
     if curve.clock is None and len(seen.x) and not (is_placed := starts_as_seen(seen, asked)).all():
         raise InputError(
             "The curve depends on a group's earlier rows, and reads no time by which to place "
-            f"{place(int(is_placed.argmin()))} among them. Give all of that group's rows from its first on."
+            f"{locate(int(is_placed.argmin()))} among them. Give all of that group's rows from its first on."
         )
 
 

@@ -56,9 +56,9 @@ def as_frame(
     X: Any, names: Sequence[str] | None = None, *, owner: str = "The prior", allow_empty: bool = False
 ) -> pd.DataFrame:
     """An array's columns take the `names` of those that a model was fitted to, or else x0, x1, …"""
-    found = frames.to_pandas(X)
-    if isinstance(found, pd.DataFrame):
-        return found
+    table = frames.to_pandas(X)
+    if isinstance(table, pd.DataFrame):
+        return table
     from sklearn.utils import check_array
 
     options = {"ensure_all_finite": "allow-nan", "ensure_min_samples": int(not allow_empty), "input_name": "X"}
@@ -72,22 +72,22 @@ def as_frame(
         if not names:
             raise InputError(f"{owner} does not know the order of its columns, so X must be a frame with their names.")
         raise InputError(f"X has {array.shape[1]} features, but {owner} is expecting {len(names)} features as input.")
-    return pd.DataFrame(array, columns=list(names or (f"x{place}" for place in range(array.shape[1]))), copy=False)
+    return pd.DataFrame(array, columns=list(names or (f"x{index}" for index in range(array.shape[1]))), copy=False)
 
 
 def as_series(given: Any, name: str, count: int) -> pd.Series:
-    found = frames.to_pandas(given)
-    if not isinstance(found, pd.Series):
+    series = frames.to_pandas(given)
+    if not isinstance(series, pd.Series):
         from sklearn.utils import column_or_1d
 
-        label = found.columns[0] if found is not None and found.shape[1] == 1 else None
-        found = pd.Series(column_or_1d(given if found is None else found, warn=True), name=label)
-    if len(found) != count:
-        raise InputError(f"X has {count} rows but `{name}` has {len(found)}: inconsistent numbers of samples.")
-    missing = found.isna().to_numpy()
+        label = series.columns[0] if series is not None and series.shape[1] == 1 else None
+        series = pd.Series(column_or_1d(given if series is None else series, warn=True), name=label)
+    if len(series) != count:
+        raise InputError(f"X has {count} rows but `{name}` has {len(series)}: inconsistent numbers of samples.")
+    missing = series.isna().to_numpy()
     if missing.any():
         raise InputError(f"`{name}` is missing (NaN) in row {missing.argmax()} (from 0). Fill it in, or drop that row.")
-    return found.reset_index(drop=True).rename(name if found.name is None else tidy(str(found.name)))
+    return series.reset_index(drop=True).rename(name if series.name is None else tidy(str(series.name)))
 
 
 def check_indexes(X: Any, **by_row: Any) -> None:
@@ -110,12 +110,12 @@ def as_numbers(values: pd.Series) -> pd.Series:
     if days is not None and days.format.days == "duration":
         return pd.Series(days.values, values.index, name=values.name)
     try:
-        found = values.astype(float)
+        numbers = values.astype(float)
     except (TypeError, ValueError) as error:
         raise InputError(f"{values.name!r} must hold numbers: {error}. For classes, use Classifier.") from None
-    if not np.isfinite(found.to_numpy()).all() and np.isinf(found).any():
-        raise InputError(f"{values.name!r} is infinity in row {np.isinf(found).argmax()} (from 0). Correct it.")
-    return found
+    if not np.isfinite(numbers.to_numpy()).all() and np.isinf(numbers).any():
+        raise InputError(f"{values.name!r} is infinity in row {np.isinf(numbers).argmax()} (from 0). Correct it.")
+    return numbers
 
 
 def as_weights(given: Any, count: int) -> np.ndarray | None:
@@ -190,10 +190,14 @@ def _on_unknown_columns(frame: pd.DataFrame, known: Encoding) -> list[str]:
     names = [tidy(str(name)) for name in frame]
     used = set(match_names(list(known.by_name), names).values())
     unknown = [repr(name) for name in names if name not in used]
-    return [
-        f"The prior does not have the column(s) {', '.join(unknown[:20])}, so they are ignored. If one is a treatment "
-        "arm, fit each arm by itself; else learn the prior with that column, or drop it."
-    ] * bool(unknown)
+    return (
+        [
+            f"The prior does not have the column(s) {', '.join(unknown[:20])}, so they are ignored. If one is a "
+            "treatment arm, fit each arm by itself; else learn the prior with that column, or drop it."
+        ]
+        if unknown
+        else []
+    )
 
 
 def training_data(

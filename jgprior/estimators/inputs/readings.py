@@ -68,6 +68,6 @@ class Readings(NamedTuple):
         original = int(np.argmax(self.codes == self.codes[copy]))
         return [
             f"{is_copy.sum():,} row(s) are copies: they repeat the group, the time and the target of another, as "
-            f"{data.place(copy)} does those of {data.place(original)}. Copies count as one reading. If they are "
+            f"{data.locate(copy)} does those of {data.locate(original)}. Copies count as one reading. If they are "
             "duplicates, drop them."
         ]

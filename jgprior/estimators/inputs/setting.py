@@ -36,18 +36,18 @@ def with_ordered_classes(data: Dataset, name: str, levels: Sequence[str] = ()) -
     """Classes that are numbers go in numeric order. Ordinal ones follow `levels`, or their own declared order."""
     if data.target.dtype.kind == "f":
         return data
-    found, is_ordinal = list(data.target.cat.categories), name != "auto" and likelihoods.family_named(name).is_ordered
+    present, is_ordinal = list(data.target.cat.categories), name != "auto" and likelihoods.family_named(name).is_ordered
     if levels and (unknown := set(data.target.dropna()) - set(levels)):
         raise InputError(f"The target has the level {min(unknown)!r}, which is not among the levels {list(levels)}.")
     if not levels and not (is_ordinal and data.target.cat.ordered):
-        numbers = _as_numbers(found)
+        numbers = _as_numbers(present)
         if numbers is None and is_ordinal:
             raise InputError(
-                f"The order of the levels {found[:10]} is not known. Make the target an ordered categorical, or list "
+                f"The order of the levels {present[:10]} is not known. Make the target an ordered categorical, or list "
                 "them from the lowest, as in data.levels=[low,medium,high]."
             )
-        levels = sorted(found) if numbers is None else [found[place] for place in np.argsort(numbers)]
-    return dataclasses.replace(data, target=data.target.cat.set_categories(list(levels or found), ordered=True))
+        levels = sorted(present) if numbers is None else [present[index] for index in np.argsort(numbers)]
+    return dataclasses.replace(data, target=data.target.cat.set_categories(list(levels or present), ordered=True))
 
 
 def check_weights(data: Dataset) -> None:
@@ -55,7 +55,7 @@ def check_weights(data: Dataset) -> None:
         bad = ~((data.weights >= 0) & (data.weights < np.inf))
         if bad.any():
             raise InputError(
-                f"The weight in {data.place(bad.argmax())} is {data.weights[bad][0]:g}, but weights must be finite "
+                f"The weight in {data.locate(bad.argmax())} is {data.weights[bad][0]:g}, but weights must be finite "
                 "and at least 0."
             )
         if len(data) and not data.weights.any():
@@ -76,7 +76,7 @@ def check_rows(data: Dataset, likelihood: Likelihood) -> None:
     ):
         beside = "" if data.column is None else f" and {data.column.name!r} is {data.column.iloc[row]:g}"
         raise InputError(
-            f"In {data.place(row)}, {data.target.name!r} is {data.target.iloc[row]:g}{beside}, but the likelihood "
+            f"In {data.locate(row)}, {data.target.name!r} is {data.target.iloc[row]:g}{beside}, but the likelihood "
             f"{likelihood.name} takes {likelihood.wanted}. Correct it, or choose another likelihood."
         )
 

@@ -71,6 +71,6 @@ def with_order(
         return dataclasses.replace(curve, reads_history=True, clock=features[max(clocks, key=rises.__getitem__)])
     for name in [name for name in features if name in columns and rises[name] >= _MOSTLY * num_steps]:
         row = int(np.argmax(changes[name] < 0))
-        raise InputError(f"{_WHY} In {label(row)}, {name!r} goes back in {data.place(row)}. Sort the table by it.")
+        raise InputError(f"{_WHY} In {label(row)}, {name!r} goes back in {data.locate(row)}. Sort the table by it.")
     _check_by_fit(unfitted, curve, table, {name: values for name, values in columns.items() if falls[name]}, varying)
     return dataclasses.replace(curve, reads_history=True)

@@ -49,7 +49,7 @@ def check_derivative(unfitted: Fitted, data: Dataset, table: Table, label: Calla
     if is_undefined.any():
         row = int(is_undefined.any(1).argmax())
         raise InputError(
-            f"The curve has a value but its derivative is NaN or infinite in {label(row)}, {data.place(row)} "
+            f"The curve has a value but its derivative is NaN or infinite in {label(row)}, {data.locate(row)} "
             f"({_cells(data, curve, row)}). A division by 0, or a root or a power of 0, does that. Rewrite the curve "
             "without it, or make its input safe first: jnp.where(x > 0, f(jnp.where(x > 0, x, 1)), value_at_0)."
         )
@@ -71,7 +71,7 @@ def check_start(unfitted: Fitted, data: Dataset, table: Table, label: Callable[[
         cells = _cells(data, curve, row)
         way = f"Start {' or '.join(map(repr, mends))} elsewhere." if mends else "Check the start, and those values."
         raise InputError(
-            f"At the start {start}, the curve is NaN or infinite in {label(row)}, {data.place(row)} ({cells}). {way}"
+            f"At the start {start}, the curve is NaN or infinite in {label(row)}, {data.locate(row)} ({cells}). {way}"
         )
     for index, name in enumerate(curve.names):
         if all((values[:, 2 + at * size + index] == values[:, at]).all() for at in (0, 1)):

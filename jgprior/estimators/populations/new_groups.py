@@ -19,7 +19,7 @@ _MAX_SCORED_ROWS = 50
 
 @in_float64()
 def losses_of_new_groups(prior: CarriedPrior, old: Dataset, new: Dataset, spec: Spec) -> pd.DataFrame:
-    """Each group's mean loss under the prior, under its linear submodel, under no pooling and under complete pooling."""
+    """Each group's mean loss under the prior, under its linear submodel, and under no and complete pooling."""
     unfitted, losses = prior.template, []
     pooled = fit_table(dataclasses.replace(old, groups=None), spec.likelihood, levels=spec.levels).fitted
     linear = [submodel for submodel in prior.submodels if not submodel.has_network]

@@ -149,7 +149,7 @@ def _may_warp(data: Dataset, unfitted: Fitted, spec: Spec) -> bool:
         is_low = data.target.to_numpy() <= 0
         raise InputError(
             f"A warp is for amounts above 0, but {data.target.name!r} is {data.target.iloc[is_low.argmax()]:g} in "
-            f"{data.place(is_low.argmax())}. Leave out `warp`."
+            f"{data.locate(is_low.argmax())}. Leave out `warp`."
         )
     is_asked = spec.warp is True or (spec.warp and spec.network is not None and not spec.tilt_weight)
     return bool(is_asked and is_plain and data.target.min() > 0)

@@ -23,7 +23,7 @@ class Cautions(NamedTuple):
 def not_positive(data: Dataset) -> str:
     row = int(np.argmax(data.target <= 0))
     return (
-        f"In {data.place(row)}, {data.target.name!r} is {data.target.iloc[row]:g}, but the old groups had only amounts "
+        f"In {data.locate(row)}, {data.target.name!r} is {data.target.iloc[row]:g}, but the old groups had only amounts "
         "above 0, for which the warp was learned."
     )
 
@@ -33,7 +33,7 @@ def on_values(fitted: Fitted, data: Dataset) -> Cautions:
         row = fitted.likelihood.first_invalid(np.zeros(len(data)), data.column.to_numpy(float))
         if row is not None:
             raise InputError(
-                f"In {data.place(row)}, the {data.role} {data.column.name!r} is {data.column.iloc[row]:g}. A "
+                f"In {data.locate(row)}, the {data.role} {data.column.name!r} is {data.column.iloc[row]:g}. A "
                 "prediction needs one that is above 0."
             )
     if fitted.curve is not None:
@@ -51,5 +51,5 @@ def cautions(fitted: Fitted, data: Dataset) -> Cautions:
     notes, warnings = on_values(fitted, data)
     if fitted.curve is not None and fitted.curve.reads_history and fitted.groups is not None and len(data):
         asked = fitted.encoded(data)
-        check_history(fitted.curve, fitted.groups.history.of_groups(np.unique(asked.groups)), asked, data.place)
+        check_history(fitted.curve, fitted.groups.history.of_groups(np.unique(asked.groups)), asked, data.locate)
     return Cautions([*notes, *(note for factor in fitted.factors for note in factor.on_unseen(data.factors))], warnings)

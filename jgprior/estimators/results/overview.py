@@ -93,5 +93,5 @@ def overview_of_new_group(new_group: Fitted) -> Overview:
     unknown = lambda names, centres: _marginals(names, centres, np.nan * centres, np.nan * np.outer(_SCORES, centres))
     roots = linear.directions @ prior.covariance_root
     effects = unknown(terms.names, terms.values(prior.mean[None]).to_numpy()[0])
-    spread = unknown(linear.names, np.linalg.norm(roots, axis=1))
-    return Overview(effects=effects, spreads=(spread,), correlations=_correlations(roots @ roots.T))
+    sds = unknown(linear.names, np.linalg.norm(roots, axis=1))
+    return Overview(effects=effects, spreads=(sds,), correlations=_correlations(roots @ roots.T))

@@ -56,8 +56,8 @@ SUMMARIES = {
     "population": "These are the population's effects: the average over all groups, with its uncertainty.",
 }
 NO_OVERVIEW = (
-    "This prior's file does not tell the uncertainty about the population from the variation between its groups, so it has no "
-    "intervals for either. Learn it again with learn_prior to get them."
+    "This prior's file does not tell the uncertainty about the population from the variation between its groups, so it "
+    "has no intervals for either. Learn it again with learn_prior to get them."
 )
 
 

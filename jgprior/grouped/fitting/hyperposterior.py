@@ -1,8 +1,8 @@
 """The uncertainty about a population: draws from its parameters' posterior, with every group integrated out.
 
 The start is the Gaussian at the optimum. It stands if importance weights bear it out, and if groups are very many, for
-then a new group hardly feels the uncertainty. Otherwise its draws are tempered to the true posterior. A table that is costly
-to evaluate is sampled through the best stand-in that is affordable, given the true gradient at the optimum.
+then a new group hardly feels the uncertainty. Otherwise its draws are tempered to the true posterior. A table that is
+costly to evaluate is sampled through the best affordable stand-in, given the true gradient at the optimum.
 """
 
 import dataclasses
@@ -67,7 +67,7 @@ def _intercept_sds(solution: Solution, vectors: np.ndarray) -> np.ndarray:
 
 
 def about_the_mean(solution: Solution, rng: np.random.Generator) -> Hyperposterior:
-    """By maximum likelihood, where the covariance stays at its estimate. The mean's covariance is the one that lme4 gives.
+    """By maximum likelihood, where the covariance stays at its estimate. The mean's covariance is lme4's.
 
     That is the curvature's in the mean alone for normal noise, and otherwise that in all the parameters.
     """

@@ -53,7 +53,7 @@ def _moments(precisions: np.ndarray) -> ColumnMoments:
 def fit_sites(
     likelihood: Likelihood, sites: Site, varying: np.ndarray, hyperprior: Hyperprior, max_steps: int | None
 ) -> Solution:
-    """The population of the whole θ of a linear model, on centred columns. Its dispersion parameters count as coefficients."""
+    """The population of the whole θ of a linear model, on centred columns. Dispersions count as coefficients."""
     size = sites.shift.shape[1]
     num_outputs, num_dispersions = layout_of(likelihood)
     indices, contrasts = coefficient_indices(likelihood, size), class_contrasts(num_outputs)

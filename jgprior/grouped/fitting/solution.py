@@ -62,7 +62,7 @@ def _laplace_bias(objective: Objective, state: optimum.SearchState) -> float:
 
 
 def given_the_process(setup: Setup, solution: Solution) -> Solution:
-    """A prior has one process, and σ may be known only together with it. So the uncertainty is that given the process."""
+    """A prior has one process, and σ may be known only together with it. So the uncertainty is conditional on it."""
     if not solution.objective.coordinates.is_process_free:
         return solution
     coordinates, left = solution.objective.coordinates.with_process_of(solution.vector)

@@ -94,10 +94,7 @@ def under(likelihood: Likelihood, submodels: Sequence[Submodel], shape: Shape | 
 
     def forecaster(fold: int, seen: Table, scored: Table) -> Forecast:
         submodel, (shown, seen, scored) = submodels[fold], renumbered(seen, scored)
-        if len(shown):
-            states = states_of(likelihood, submodel, seen, shape)
-        else:
-            states = prior_states(likelihood, submodel)
+        states = states_of(likelihood, submodel, seen, shape) if len(shown) else prior_states(likelihood, submodel)
         return of_states(likelihood, submodel, states, seen, scored)
 
     return forecaster

@@ -127,7 +127,7 @@ class Density:
         return cls(coordinates, nonempty(settings), nonempty(others))
 
     def _values(self, vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """With the sds in span of their coordinates; and the derivative of that."""
+        """With the sds in place of their coordinates; and the derivative of that."""
         values, stretch = vectors.copy(), np.ones_like(vectors)
         resolution = self.coordinates.resolution
         if resolution is not None:

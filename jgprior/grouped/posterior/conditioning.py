@@ -30,7 +30,7 @@ def condition(
     """The groups' codes must count from 0.
 
     Args:
-        are_training_rows: The populations were learned from these very rows. Otherwise they are a prior that is held fixed.
+        are_training_rows: The populations were learned from these very rows. Otherwise they are a fixed prior.
         blocks: With several factors, the effects of a group of each.
         lam, tilt: The power of each group's likelihood, and the w of a tilt exp(−w·n·J) under its rows.
         check: Sample any group for which a Gaussian will not do.
@@ -58,7 +58,7 @@ def problems(posterior: GroupPosterior) -> list[str]:
         )
     if posterior.num_rough:
         lines.append(
-            f"In {posterior.num_rough:,} group(s), the posterior is far from a Gaussian, so their predictions are rough. "
-            "Fit those under `prior=prior_`, which samples it."
+            f"In {posterior.num_rough:,} group(s), the posterior is far from a Gaussian, so their predictions are "
+            "rough. Fit those under `prior=prior_`, which samples it."
         )
     return lines

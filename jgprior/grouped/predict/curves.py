@@ -34,9 +34,9 @@ def outputs_at(
     seen = posterior.rows_of(groups)
 
     def values(table: Table) -> np.ndarray:
-        own_groups = np.searchsorted(groups, np.unique(table.groups))
+        present = np.searchsorted(groups, np.unique(table.groups))
         prepared = submodel.predictor.prepare(table).renumbered()
-        return nonlinear.values_at(likelihood, submodel.predictor, prepared, coefficients[own_groups])
+        return nonlinear.values_at(likelihood, submodel.predictor, prepared, coefficients[present])
 
     whole, asked = completed(submodel.predictor, seen, rows)
     outputs = values(whole)[asked]

@@ -93,8 +93,8 @@ class Likelihood(eqx.Module):
 
     def moments(self, theta: Theta, outputs: Outputs, column: Any = 1.0) -> tuple[Outputs, Outputs]:
         """The mean and the variance."""
-        found = self.distribution(theta, outputs, column)
-        return found.mean, found.variance
+        distribution = self.distribution(theta, outputs, column)
+        return distribution.mean, distribution.variance
 
     def cdf(self, theta: Theta, outputs: Any, y: Any, column: Any = 1.0) -> np.ndarray:
         """In NumPy, and never traced: on a CPU, XLA's incomplete beta and gamma take ten times as long as SciPy's."""

@@ -123,8 +123,8 @@ class Data(Code):
 
     @property
     def roles(self) -> dict[str, str]:
-        found = {role: getattr(self, role) for role in ("exposure", "trials", "event", "stderr", "weight")}
-        return {role: name for role, name in found.items() if name is not None}
+        columns = {role: getattr(self, role) for role in ("exposure", "trials", "event", "stderr", "weight")}
+        return {role: name for role, name in columns.items() if name is not None}
 
     @property
     def is_table(self) -> bool:
@@ -563,7 +563,7 @@ class Settings(Section):
         taken = ["flexible", "varying", "curve", "start", "covariates", "center_scale", "spread_scale"]
         taken += ["time", "time_origin", "warp"]
         unused = [f"learn.{key}" for key in Learn.model_fields if key not in taken]
-        self._refuse_if_set([*unused, "data.group", *["inference"] * (self.inference.name != "auto")], where)
+        self._refuse_if_set([*unused, "data.group", *(["inference"] if self.inference.name != "auto" else [])], where)
         self._refuse_if_set([] if prior.file else ["lam", "prior.tilt_weight"], where)
 
     def _check_own_scales(self) -> None:
@@ -573,7 +573,7 @@ class Settings(Section):
             raise ValueError(f"learn.curve (--curve) must be file.py:function or module:function, not {learn.curve!r}.")
         if not is_learned_here:
             unused = ["learn.start", "learn.covariates", "learn.time", "learn.time_origin", "learn.warp"]
-            unused += ["learn.curve"] * (not has_file)
+            unused += ["learn.curve"] if not has_file else []
             self._refuse_if_set(unused, "unless a population is learned, by learn-prior or with --by")
         if not has_file:
             self._refuse_if_set(["prior.allow_code"], "without a prior.file")

@@ -25,9 +25,9 @@ def _rows() -> tuple[np.ndarray, np.ndarray]:
 def _jensen_gap() -> Callable[[], Any]:
     model, rng = jg.models.Logistic(_FEATURES), np.random.default_rng(1)
     thetas = {"weight": rng.normal(0, 0.3, (256, _FEATURES)), "bias": np.zeros(256)}
-    slopes = jax.jit(jax.vmap(jax.value_and_grad(lambda theta, gap: gap(theta)), (0, None)))
+    gradients = jax.jit(jax.vmap(jax.value_and_grad(lambda theta, gap: gap(theta)), (0, None)))
     gap = jg.JensenGap(model.loss, _rows())
-    return lambda: np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(slopes(thetas, gap))])
+    return lambda: np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(gradients(thetas, gap))])
 
 
 def _nuts() -> Callable[[], Any]:

@@ -61,10 +61,10 @@ class ShardJob:
             _leave(signal.SIGUSR2 in stop.seen)
         failed = ended.result()
         with folder.lock():
-            found = load_run(folder.path)
-            write_results(found)
-            if len(found.records) == len(config.trials):
-                write_report(found, exports=False)
+            loaded = load_run(folder.path)
+            write_results(loaded)
+            if len(loaded.records) == len(config.trials):
+                write_report(loaded, exports=False)
         if failed:
             raise RuntimeError(f"{len(failed)} trial(s) failed; see `jgprior status {self.folder}`.")
         return 0
@@ -140,7 +140,7 @@ def _dropped(job: Any, shard: ShardJob, slurm: Slurm) -> list[ShardJob]:
     if job.paths.result_pickle.exists():
         return []
     latest = job.submission().function
-    return [latest] * (shard.requeues < latest.requeues <= slurm.max_requeues)
+    return [latest] if shard.requeues < latest.requeues <= slurm.max_requeues else []
 
 
 def _run_here(slurm: Slurm, folder: RunFolder, shards: list[ShardJob]) -> None:
@@ -207,7 +207,7 @@ def submit(config: Config, slurm: Slurm, folder: RunFolder) -> bool:
         reason = " ".join(str(error).split())
         raise InputError(f"SLURM refused the jobs ({reason}). Change the `slurm:` block, and run again.") from None
     record_jobs(folder, {id_: job.job_id for job, ids in zip(jobs, waiting.values(), strict=True) for id_ in ids})
-    queued = f", and {len(unfinished) - len(jobs)} were in the queue already" * (len(jobs) < len(unfinished))
+    queued = f", and {len(unfinished) - len(jobs)} were in the queue already" if len(jobs) < len(unfinished) else ""
     say(
         f"Submitted {len(jobs)} job(s){queued}. Follow them with `jgprior status {folder.path}`; their logs are in "
         f"{folder.path / 'slurm'}. The last to finish writes the report."

@@ -27,17 +27,17 @@ def configure(run: Run, *, for_tables: bool = False) -> str:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
     if run.device == "cpu":
         jax.config.update("jax_platforms", "cpu")
-    found = jax.default_backend()
-    if run.device not in ("auto", found):
+    backend = jax.default_backend()
+    if run.device not in ("auto", backend):
         raise InputError(
-            f"run.device is {run.device}, but JAX found only the {found}. Install jgprior's "
+            f"run.device is {run.device}, but JAX found only the {backend}. Install jgprior's "
             f"{_EXTRAS.get(run.device)} on a machine that has one, or set run.device=cpu."
         )
-    if for_tables and found == "tpu" and run.device == "auto":
+    if for_tables and backend == "tpu" and run.device == "auto":
         host = jax.devices("cpu")[0]
         jax.config.update("jax_default_device", host)
         return f"1 × {host.device_kind}"
-    if run.x64 and found == "tpu":
+    if run.x64 and backend == "tpu":
         raise InputError("TPUs have no float64 arithmetic of their own. Set run.x64=false, or run.device=cpu.")
     return f"{jax.local_device_count()} × {jax.local_devices()[0].device_kind}"
 

@@ -17,12 +17,12 @@ _CPU_CACHE_BYTES = 2**20
 class Chunk:
     trials: tuple[Trial, ...]
     width: int = 1
-    """The lanes of its vmap. All chunks of a family have one width, and so one compilation."""
+    """The batch size of its vmap. All chunks of a family have one width, and so one compilation."""
     same_rows: bool = True
 
 
 class Widths(NamedTuple):
-    """The most lanes for trials that share their rows, and for trials that each have their own."""
+    """The largest batch for trials that share their rows, and for trials that each have their own."""
 
     same_rows: int = 1
     own_rows: int = 1
@@ -32,7 +32,7 @@ def widths(run: Run, row_bytes: int, total_bytes: int, backend: str, num_devices
     if run.chunk_size:
         return Widths(run.chunk_size, run.chunk_size)
     fitting = max(1, min(int(run.memory_gb * 2**30 // total_bytes), (16 if backend == "cpu" else 256) * num_devices))
-    # On a CPU, lanes with rows of their own are slower than a loop once those rows outgrow the cache.
+    # On a CPU, batched trials with rows of their own are slower than a loop once those rows outgrow the cache.
     cached = max(1, _CPU_CACHE_BYTES // row_bytes) * num_devices if backend == "cpu" else fitting
     return Widths(fitting, min(fitting, cached))
 

@@ -74,9 +74,9 @@ def prepare(
     for family in planning.families(shard_trials(config, shard)):
         first, task, widths = family[0].settings, _task(family[0]), planning.Widths()
         try:
-            found = sources.checksums(first)
-            if found.keys() - checksums.keys():
-                checksums |= found
+            current = sources.checksums(first)
+            if current.keys() - checksums.keys():
+                checksums |= current
                 for note in sources.notes(first):
                     say(note)
             if all(folder.is_done(trial.id) for trial in family):
@@ -100,11 +100,11 @@ class _Worker:
     def __init__(self, config: Config, folder: RunFolder, stop: Stop, monitor: Monitor) -> None:
         self.config, self.folder, self.stop, self.monitor = config, folder, stop, monitor
 
-    def _checkpoint(self, lanes: Sequence[Trial]) -> Path:
-        return self.folder.checkpoint_path(digest([trial.id for trial in lanes]))
+    def _checkpoint(self, trials: Sequence[Trial]) -> Path:
+        return self.folder.checkpoint_path(digest([trial.id for trial in trials]))
 
-    def _has_checkpoint(self, lanes: Sequence[Trial]) -> bool:
-        path = self._checkpoint(lanes)
+    def _has_checkpoint(self, trials: Sequence[Trial]) -> bool:
+        path = self._checkpoint(trials)
         return any(path.parent.glob(f"{path.stem}.*npz"))
 
     def run(self, chunk: Chunk) -> None:
@@ -116,45 +116,45 @@ class _Worker:
         self.stop.check()
         devices.release_compiled_programs()
         self.monitor.begin(pending[0].label + (f" and {len(pending) - 1} more" if pending[1:] else ""))
-        # Lanes keep their places, so that rounding is the same whichever of them are still to do.
-        lanes = [*chunk.trials, *[chunk.trials[-1]] * (chunk.width - len(chunk.trials))]
-        if not self._has_checkpoint(lanes):
-            lanes = [trial if trial in pending else pending[0] for trial in lanes]
-        checkpoint = self._checkpoint(lanes)
-        was_split = len(lanes) > 1 and any(self._has_checkpoint([trial]) for trial in pending)
+        # Trials keep their indices, so that rounding is the same whichever of them are still to do.
+        padded = [*chunk.trials, *[chunk.trials[-1]] * (chunk.width - len(chunk.trials))]
+        if not self._has_checkpoint(padded):
+            padded = [trial if trial in pending else pending[0] for trial in padded]
+        checkpoint = self._checkpoint(padded)
+        was_split = len(padded) > 1 and any(self._has_checkpoint([trial]) for trial in pending)
         job = Job(checkpoint, self.config.study.run.checkpoint_seconds, self.stop, self.monitor.step)
         began = time.monotonic()
-        outcomes = None if was_split else self._attempt(lanes, job, chunk.same_rows)
+        outcomes = None if was_split else self._attempt(padded, job, chunk.same_rows)
         if outcomes is None:  # find out which trials are at fault, and spare the others
             for trial in pending:
                 self.run(Chunk((trial,)))
         else:
             for trial in pending:
                 self._record(
-                    trial, outcomes[lanes.index(trial)], (time.monotonic() - began) / len(pending), job.resumed_at
+                    trial, outcomes[padded.index(trial)], (time.monotonic() - began) / len(pending), job.resumed_at
                 )
         job.discard_checkpoint()
 
-    def _attempt(self, lanes: Sequence[Trial], job: Any, same_rows: bool) -> list[Outcome] | None:
-        task = _task(lanes[0])
+    def _attempt(self, trials: Sequence[Trial], job: Any, same_rows: bool) -> list[Outcome] | None:
+        task = _task(trials[0])
         with warnings.catch_warnings(record=True) as caught, job.driving():
             warnings.simplefilter("always", FitWarning)
             try:
-                if len(lanes) > 1:
-                    outcomes = task.run_together([trial.settings for trial in lanes], job, same_rows=same_rows)
+                if len(trials) > 1:
+                    outcomes = task.run_together([trial.settings for trial in trials], job, same_rows=same_rows)
                 else:
-                    outcomes = [task.run(lanes[0].settings, job)]
+                    outcomes = [task.run(trials[0].settings, job)]
             except Exception as error:
                 if isinstance(error, OSError) and error.errno in _DISK_ERRORS:
                     raise
                 known = isinstance(error, InputError | FitError)
                 failed = Outcome(error=str(error) if known else f"{type(error).__name__}: {error}")
                 failed.details["traceback"] = None if known else traceback.format_exc()
-                return None if len(lanes) > 1 else [failed]
+                return None if len(trials) > 1 else [failed]
         raised = [str(warning.message) for warning in caught if issubclass(warning.category, FitWarning)]
         for outcome in outcomes:
             shared = (
-                raised if len(lanes) == 1 else [f"In this trial or one that ran with it: {line}" for line in raised]
+                raised if len(trials) == 1 else [f"In this trial or one that ran with it: {line}" for line in raised]
             )
             outcome.warnings = list(dict.fromkeys(outcome.warnings + shared))
         return outcomes

@@ -69,10 +69,10 @@ def checksums(settings: Settings) -> dict[str, str]:
     options = naming_keys(settings).get("data", {})
     options = {key: value for key, value in options.items() if key not in ("name", *_SPLIT_KEYS)}
     name = f"{data.name} [{digest(options)}]" if options else data.name
-    found = {name: source.source if isinstance(source, Simulator) else source.ordered_checksum}
+    by_name = {name: source.source if isinstance(source, Simulator) else source.ordered_checksum}
     if settings.prior.file:
-        found[settings.prior.file] = hashlib.sha256(Path(settings.prior.file).read_bytes()).hexdigest()
-    return found
+        by_name[settings.prior.file] = hashlib.sha256(Path(settings.prior.file).read_bytes()).hexdigest()
+    return by_name
 
 
 def notes(settings: Settings) -> tuple[str, ...]:

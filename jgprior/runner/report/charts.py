@@ -74,7 +74,7 @@ class Chart:
     ) -> "Chart":
         """With `levels`, x counts them from 0. A date is in days since 1970."""
         x = Scale.of([-0.4, len(levels) - 0.6] if levels else xs, LEFT, RIGHT)
-        named = [(x(place), level[: 56 // len(levels)]) for place, level in enumerate(levels)]
+        named = [(x(index), level[: 56 // len(levels)]) for index, level in enumerate(levels)]
         if is_date:
             days, form = (
                 [x.low + share * (x.high - x.low) for share in (0.12, 0.5, 0.86)],

@@ -14,7 +14,7 @@ _TITLES = {"type_1_error": "Type I error", "power": "Power"}
 
 
 def rule_in_words(trial: TwoArmTrial, effect: float) -> str:
-    margin = f" by {figure(trial.margin)}" * bool(trial.margin)
+    margin = f" by {figure(trial.margin)}" if trial.margin else ""
     return (
         f"The arms' sizes are {trial.sizes[0]:g} (control) and {trial.sizes[1]:g} (treated). The trial succeeds if the "
         f"probability that the treated arm is {trial.better}{margin} ends above {trial.threshold:g}. Power is for a "

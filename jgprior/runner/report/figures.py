@@ -61,11 +61,11 @@ def _draw_metric(
 ) -> None:
     if x is None or frame[x].nunique() == 1:
         stats = _finite_stats(frame, "series", metric)
-        for place, (series, row) in enumerate(stats.iterrows()):
+        for rank, (series, row) in enumerate(stats.iterrows()):
             if row.infinite:
-                axes.text(0.98, place, "infinite", ha="right", va="center", transform=axes.get_yaxis_transform())
+                axes.text(0.98, rank, "infinite", ha="right", va="center", transform=axes.get_yaxis_transform())
             else:
-                axes.errorbar(row["mean"], place, xerr=row["sem"], fmt="o", color=f"C{colours[str(series)]}")
+                axes.errorbar(row["mean"], rank, xerr=row["sem"], fmt="o", color=f"C{colours[str(series)]}")
         axes.set_yticks(range(len(stats)), [_label(series) for series in stats.index])
         axes.set(
             xlabel=_label(metric + (f" at {x} = {cell(frame[x].iloc[0])}" if x else "")), ylim=(len(stats) - 0.5, -0.5)
@@ -211,27 +211,27 @@ def _bound_terms(run: Run) -> Iterator[Drawing]:
     frame = _with_detail(run, "terms")
     if not len(frame):
         return
-    found = groups(frame, run.axes)[:40]
-    figure, (axes,) = _panels(1, 1, 7.0, 1.0 + 0.25 * len(found))
+    arms = groups(frame, run.axes)[:40]
+    figure, (axes,) = _panels(1, 1, 7.0, 1.0 + 0.25 * len(arms))
     colours: dict[str, str] = {}
-    for place, (_, group) in enumerate(found):
+    for index, (_, group) in enumerate(arms):
         terms = pd.DataFrame([run.records[trial]["details"]["terms"] for trial in group.index]).astype(float).mean()
         ends = {True: 0.0, False: 0.0}
         for name, value in terms.items():
             if not np.isfinite(value):
-                axes.text(ends[True], place, f" {name} is {'infinite' if np.isinf(value) else 'unknown'}", va="center")
+                axes.text(ends[True], index, f" {name} is {'infinite' if np.isinf(value) else 'unknown'}", va="center")
                 continue
             label = None if name in colours else name
             axes.barh(
-                place,
+                index,
                 value,
                 left=ends[value >= 0],
                 color=colours.setdefault(str(name), f"C{len(colours)}"),
                 label=label,
             )
             ends[value >= 0] += value
-    axes.set_yticks(range(len(found)), [_label(_describe(run, group.iloc[0])) for _, group in found])
-    axes.set_ylim(len(found) - 0.5, -0.5)
+    axes.set_yticks(range(len(arms)), [_label(_describe(run, group.iloc[0])) for _, group in arms])
+    axes.set_ylim(len(arms) - 0.5, -0.5)
     if colours:
         figure.legend(loc="outside upper center", ncols=3, frameon=False)
     yield Drawing("bound_terms", "The terms that add up to each bound.", figure)

@@ -16,7 +16,7 @@ def _ranking(ranked: Mapping[str, Any], population: Mapping[str, Any] | None) ->
     count, shown = ranked["count"], len(ranked["groups"])
     ranks = [1 + index * (count - 1) / max(shown - 1, 1) for index in range(shown)]
     chart = Chart.of(ranks, [*ranked["lower"], *ranked["upper"]], "rank", ranked["term"])
-    chart.x_ticks = [(place, text) for place, text in chart.x_ticks if "." not in text and text != "0"]
+    chart.x_ticks = [(position, text) for position, text in chart.x_ticks if "." not in text and text != "0"]
     room = (RIGHT - LEFT) / shown
     chart.bars(zip(ranks, ranked["lower"], ranked["upper"], strict=True), _BLUE, min(0.7 * room, 2), 0.45)
     if population:

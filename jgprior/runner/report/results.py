@@ -49,7 +49,7 @@ class Run:
     def axes(self) -> list[str]:
         """The columns that tell trials apart, other than the seed."""
         keys = dict.fromkeys(key for trial in self.config.trials for key in trial.point if key != "seed")
-        return [*keys, *["arm"] * ("arm" in self.results)]
+        return [*keys, *(["arm"] if "arm" in self.results else [])]
 
     @property
     def metrics(self) -> list[str]:

@@ -43,13 +43,13 @@ def render(template: str, **values: Any) -> str:
 
 
 def _ends(row: Row | None) -> list[float]:
-    found = [float(row[key]) for key in ("lower", "mean", "upper")] if row else []
-    return found if all(map(math.isfinite, found)) else []
+    numbers = [float(row[key]) for key in ("lower", "mean", "upper")] if row else []
+    return numbers if all(map(math.isfinite, numbers)) else []
 
 
 def line(name: str, row: Row, other: Row | None, span: Sequence[float]) -> dict[str, Any]:
     low, high = min(span, default=0), max(span, default=0)
-    place = lambda value: round(4 + 92 * min(max((value - low) / ((high - low) or 1), -0.04), 1.04), 1)
+    percent = lambda value: round(4 + 92 * min(max((value - low) / ((high - low) or 1), -0.04), 1.04), 1)
     between = lambda each, key="": f"{figure(each[key + 'lower'])} to {figure(each[key + 'upper'])}"
     ratio = next((key for key in row if key.endswith("_ratio") and row[key] != "nan"), None)
     return {
@@ -58,9 +58,9 @@ def line(name: str, row: Row, other: Row | None, span: Sequence[float]) -> dict[
         "interval": between(row),
         "ratio": f"{figure(row[ratio])} ({between(row, ratio + '_')})" if ratio else "",
         "beside": f"{figure(other['mean'])} ({between(other)})" if other else "",
-        "marks": list(map(place, _ends(row))),
-        "other": list(map(place, _ends(other))),
-        "zero": place(0) if low <= 0 <= high else None,
+        "marks": list(map(percent, _ends(row))),
+        "other": list(map(percent, _ends(other))),
+        "zero": percent(0) if low <= 0 <= high else None,
     }
 
 
@@ -83,7 +83,7 @@ def likelihood_words(name: str) -> dict[str, str]:
 
 def inputs_of(encoding: Mapping[str, Any]) -> str:
     names = list(dict.fromkeys(column["name"] for column in encoding["columns"]))
-    return ", ".join(names[:8]) + f" and {len(names) - 8} more columns" * (len(names) > 8) or "no inputs"
+    return ", ".join(names[:8]) + (f" and {len(names) - 8} more columns" if len(names) > 8 else "") or "no inputs"
 
 
 def fit_page(record: Mapping[str, Any], **common: Any) -> str:

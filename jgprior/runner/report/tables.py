@@ -33,10 +33,10 @@ class Table(NamedTuple):
 
 
 def headline(run: Run) -> list[str]:
-    own = [metric.name.rpartition(":")[2] for metric in run.config.trials[0].settings.metrics]
-    names = [name for name in dict.fromkeys([*run.config.study.plot.y, *_HEADLINE, *own]) if name in run.metrics]
+    custom = [metric.name.rpartition(":")[2] for metric in run.config.trials[0].settings.metrics]
+    names = [name for name in dict.fromkeys([*run.config.study.plot.y, *_HEADLINE, *custom]) if name in run.metrics]
     if "test_no_pooling_loss" in names:  # the figures from the old groups would be mistaken for rivals of these
-        names = [name for name in names if name.startswith("test_") or name in (*run.config.study.plot.y, *own)]
+        names = [name for name in names if name.startswith("test_") or name in (*run.config.study.plot.y, *custom)]
     return names or run.metrics[:3]
 
 
@@ -100,7 +100,7 @@ def notices(run: Run, limit: int = 10) -> list[str]:
         ),
         ("Warning", [(t, w) for t in run.config.trials for w in run.records.get(t.id, {}).get("warnings", ())]),
     ):
-        name = lambda trial: f"{trial.label}: " * (len(run.config.trials) > 1)
+        name = lambda trial: f"{trial.label}: " if len(run.config.trials) > 1 else ""
         lines += [f"{title}: {name(trial)}{text}" for trial, text in chosen[:limit]]
         if len(chosen) > limit:
             lines.append(f"{title}: {len(chosen) - limit} more; see results.csv.")

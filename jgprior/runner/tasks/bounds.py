@@ -99,7 +99,7 @@ def run(settings: Settings, job: Job) -> Outcome:
     # A prior that read the training rows has seen the data, whatever J is taken under.
     reads = "reference" in catalog.parameters(catalog.resolve(settings.prior.name, catalog.PRIORS))
     saw_data = (reads and (problem.reference is None or bool(origin(problem.reference)))) or settings.data.train_on_pool
-    found = bounds.high_probability_bound(
+    probable = bounds.high_probability_bound(
         key, posterior, reference, delta=settings.delta, choices=settings.choices, saw_data=saw_data, effort=effort
     )
-    return _outcome(found, {"risk_bound": float(found.value)})
+    return _outcome(probable, {"risk_bound": float(probable.value)})

@@ -67,13 +67,13 @@ def check(settings: Settings) -> None:
         _setup(settings, make_batches(settings))
         return
     arguments = _table_arguments(settings)
-    unfitted, own, _ = unfitted_for(*arguments)
+    unfitted, fitting, _ = unfitted_for(*arguments)
     Risk.of(
         unfitted.model,
         arguments[1].loss,
         arguments[1].floor,
         unfitted.model.init(trial_key(settings, "init")),
-        batch_of(own, unfitted),
+        batch_of(fitting, unfitted),
     )
 
 
@@ -91,8 +91,8 @@ def _test_risk(key: Key, certificate: Certificate, risk: Risk, like: Theta, test
 
 def _certify(key: Key, split_key: Key, setup: Any, data: Batch, groups: Any = None) -> tuple[Any, Any]:
     plan, risk, init, prior = setup
-    own, certified = plan.cut(split_key, count_rows(data), groups)
-    parts = take_rows(data, own), take_rows(data, certified), None if groups is None else groups[certified]
+    fitting, certified = plan.cut(split_key, count_rows(data), groups)
+    parts = take_rows(data, fitting), take_rows(data, certified), None if groups is None else groups[certified]
     return plan.run(key, risk, init, *parts, prior)
 
 
@@ -101,8 +101,8 @@ def _coverage(settings: Settings, setup: Any, simulator: Simulator, job: Job) ->
 
     def one(index: Any, table: Any) -> Any:
         data_key, split_key, key, risk_key = jax.random.split(jax.random.fold_in(trial_key(settings, "fit"), index), 4)
-        found = _certify(key, split_key, setup, simulator.sample(data_key, n))[0]
-        return table.at[index].set([found.risk_bound, _true_risk(risk_key, found, setup[1], simulator)])
+        certificate = _certify(key, split_key, setup, simulator.sample(data_key, n))[0]
+        return table.at[index].set([certificate.risk_bound, _true_risk(risk_key, certificate, setup[1], simulator)])
 
     advance = jax.jit(lambda table, begin, end: jax.lax.fori_loop(begin, end, one, table))
     bounds, risks = np.asarray(job.iterate(lambda: jnp.zeros((count, 2)), advance, count)).T
@@ -124,7 +124,7 @@ def run(settings: Settings, job: Job) -> Outcome:
     key, fitted = trial_key(settings, "fit"), None
     if _is_table(settings):
         data, plan, *rest = _table_arguments(settings)
-        fitted, found, parts = certify_table(data, plan, *rest)
+        fitted, result, parts = certify_table(data, plan, *rest)
         model, init, testing = fitted.model, fitted.model.init(key), data.take(parts.test)
         test = batch_of(testing, fitted) if len(testing) else None
         risk = Risk.of(model, plan.loss, plan.floor, init, batch_of(data.take(slice(1)), fitted))
@@ -138,13 +138,13 @@ def run(settings: Settings, job: Job) -> Outcome:
         _, risk, init, _ = setup = _setup(settings, batches)
         if settings.repeats and batches.simulator:
             return _coverage(settings, setup, batches.simulator, job)
-        found, thetas = _certify(key, trial_key(settings, "split"), setup, batches.train, batches.groups)
+        result, thetas = _certify(key, trial_key(settings, "split"), setup, batches.train, batches.groups)
         outcome, test = score(settings, risk.model, thetas, batches), batches.test
-    certificate = certificate_json(found.reported())
-    if found.method == "pac_bayes":
+    certificate = certificate_json(result.reported())
+    if result.method == "pac_bayes":
         if test is not None:  # what the certificate covers; `test_error` is that of the model average
-            outcome.metrics["test_risk"] = float(_test_risk(key, found, risk, init, test))
-        gaussians = {part: named_parameters(getattr(found, part)) for part in ("prior", "posterior")}
+            outcome.metrics["test_risk"] = float(_test_risk(key, result, risk, init, test))
+        gaussians = {part: named_parameters(getattr(result, part)) for part in ("prior", "posterior")}
         outcome.arrays |= {f"{part}/{name}": leaf for part, each in gaussians.items() for name, leaf in each.items()}
     figures = "risk_bound", "empirical_risk", "kl", "holdout_bound", "plain_bound", "majority_error", "kind"
     outcome.metrics = {name: certificate[name] for name in figures if name in certificate} | outcome.metrics

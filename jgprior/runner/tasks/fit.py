@@ -38,7 +38,7 @@ from jgprior.models.references import origin
 from jgprior.priors import Gaussians, Mixture, cov_yx_matrix
 from jgprior.runner.config.schema import Settings
 from jgprior.runner.execution.job import Job
-from jgprior.runner.execution.lanes import Lanes, shape_of
+from jgprior.runner.execution.vectorising import TrialBatch, shape_of
 from jgprior.runner.recipes import prior_files
 from jgprior.runner.recipes.keys import trial_key
 from jgprior.runner.recipes.methods import make_method
@@ -136,17 +136,17 @@ def _advance_search(inputs: _Inputs, state: Any, begin: Any, end: Any) -> Any:
 def _chosen(inputs: _Inputs, state: Any) -> _Choice:
     if state is None:
         return _Choice(inputs.problem.lam, inputs.problem.strength)
-    found = _search(inputs).finish(state)
-    return _Choice(found.lam, found.strength, found)
+    validation = _search(inputs).finish(state)
+    return _Choice(validation.lam, validation.strength, validation)
 
 
-def _choose(lanes: Lanes, example: _Inputs, *, unfitted: bool = False) -> _Choice:
+def _choose(batch: TrialBatch, example: _Inputs, *, unfitted: bool = False) -> _Choice:
     """With `unfitted`, only its shapes are right, which is all that reading a checkpoint needs."""
     if example.folds is None:
-        return lanes(_chosen, None)
-    start, advance = lambda: lanes(_start_search), lambda state, *ends: lanes(_advance_search, state, shared=ends)
+        return batch(_chosen, None)
+    start, advance = lambda: batch(_start_search), lambda state, *ends: batch(_advance_search, state, shared=ends)
     total = _search(example).total_steps
-    return lanes(_chosen, start() if unfitted else resumable("cross_validation", (), start, advance, total))
+    return batch(_chosen, start() if unfitted else resumable("cross_validation", (), start, advance, total))
 
 
 def _posterior(problem: Problem, lam: Scalar, strength: Scalar) -> Posterior:
@@ -221,17 +221,17 @@ def run_together(trials: Sequence[Settings], job: Job, *, same_rows: bool) -> li
     if any(shape_of(each) != shape_of(inputs[0]) for each in inputs[1:]):
         raise ShapesDiffer
     rows = lambda inputs: jax.tree.leaves((inputs.problem.train, inputs.problem.reference))
-    lanes = Lanes(inputs, rows if same_rows else None)
+    batch = TrialBatch(inputs, rows if same_rows else None)
     method = inputs[0].method
     devices = _chain_devices(method) if len(inputs) == 1 else None
 
     def advance(state: Any, begin: Any, end: Any) -> Any:
-        state = state[0], method.spread(state[1], devices)
-        return lanes(_advance, state, shared=(begin, end), uneven=method.has_uneven_steps)
+        state = state[0], method.sharded(state[1], devices)
+        return batch(_advance, state, shared=(begin, end), uneven=method.has_uneven_steps)
 
-    start = lambda: lanes(_start, _choose(lanes, inputs[0], unfitted=job.checkpoint.is_file()))
+    start = lambda: batch(_start, _choose(batch, inputs[0], unfitted=job.checkpoint.is_file()))
     state = job.iterate(start, advance, 0 if inputs[0].average else method.total_steps)
-    results = zip(trials, inputs, lanes.unstack(lanes(_finish, state)), strict=True)
+    results = zip(trials, inputs, batch.unstack(batch(_finish, state)), strict=True)
     return [_outcome(settings, by_seed[settings.seed], each, *result) for settings, each, result in results]
 
 
@@ -251,7 +251,7 @@ def _by_fold(settings: Settings, batches: Batches, inputs: _Inputs, choice: _Cho
         inputs = dataclasses.replace(
             inputs, folds=folds, lams=choice.lam[None], strengths=choice.strength[None], average=True
         )
-        choice = _choose(Lanes([inputs]), inputs)
+        choice = _choose(TrialBatch([inputs]), inputs)
     return adoption.Folds(inputs.folds, _averaged(choice.validation, inputs.problem.init, True))
 
 
@@ -308,13 +308,13 @@ def _outcome(settings: Settings, batches: Batches, inputs: _Inputs, choice: _Cho
         outcome.metrics.setdefault("validation_loss", float(np.nanmin(choice.validation.loss) + np.log(unit)))
     outcome.metrics |= {name: np.asarray(value).item() for name, value in (fit.summary() if fit else {}).items()}
     if settings.log_marginal and not outcome.error:
-        found = log_marginal(
+        estimate = log_marginal(
             marginal_key,
             _posterior(problem, choice.lam, choice.strength),
             effort=Annealing(**settings.annealing.model_dump()),
             approximations=True,
         )
-        values = found.value, found.stderr, found.elbo, found.laplace
+        values = estimate.value, estimate.stderr, estimate.elbo, estimate.laplace
         names = "log_marginal", "log_marginal_stderr", "log_marginal_elbo", "log_marginal_laplace"
         outcome.metrics |= {name: np.asarray(value).item() for name, value in zip(names, values, strict=True)}
     if settings.prior.name == "cov_yx" and batches.simulator is None:

@@ -102,7 +102,7 @@ def run(settings: Settings, job: Job) -> Outcome:
         likelihood=settings.likelihood,
         vague=settings.learn.vague,
         held_out=outcome.metrics,
-        convergence=learned.convergence if learned.doubt is not None else None,
+        convergence=learned.convergence if learned.covariance_root is not None else None,
     )
     base = with_vague_component(learned.base, settings.learn.vague) if settings.learn.vague else learned.base
     data = load_source(settings)

@@ -20,24 +20,24 @@ def score(settings: Settings, model: Model, thetas: Thetas, batches: Batches) ->
     encoding, outcome = batches.encoding, Outcome()
     unit = encoding.target.scale if encoding and not trait(model, "is_density") else 1.0
     if batches.test is None:
-        found = evaluate(model, thetas, batches.train, weights=batches.weights[0])
-        outcome.metrics["train_loss"] = float(found.loss) + np.log(unit)
+        evaluation = evaluate(model, thetas, batches.train, weights=batches.weights[0])
+        outcome.metrics["train_loss"] = float(evaluation.loss) + np.log(unit)
     else:
-        found = evaluate(model, thetas, batches.test, weights=batches.weights[1])
+        evaluation = evaluate(model, thetas, batches.test, weights=batches.weights[1])
         outcome.metrics = {
-            "test_loss": float(found.loss) + np.log(unit),
-            "test_error": found.error,
-            "test_rmse": None if found.rmse is None else float(found.rmse) * unit,
-            "calibration_error": found.calibration_error,
-            "gibbs_loss": float(found.gibbs_loss) + np.log(unit),
+            "test_loss": float(evaluation.loss) + np.log(unit),
+            "test_error": evaluation.error,
+            "test_rmse": None if evaluation.rmse is None else float(evaluation.rmse) * unit,
+            "calibration_error": evaluation.calibration_error,
+            "gibbs_loss": float(evaluation.gibbs_loss) + np.log(unit),
             "train_loss": float(model_average_loss(model.loss, thetas, batches.train, weights=batches.weights[0]))
             + np.log(unit),
         }
     if settings.inference.name == "ensemble":
-        outcome.metrics["diversity"] = found.gibbs_loss - found.loss
-    if found.reliability is not None:
+        outcome.metrics["diversity"] = evaluation.gibbs_loss - evaluation.loss
+    if evaluation.reliability is not None:
         rows = (Source.TEST if batches.test else Source.TRAINING).value
-        outcome.details |= {"reliability": found.reliability, "reliability_rows": rows}
+        outcome.details |= {"reliability": evaluation.reliability, "reliability_rows": rows}
     for metric in settings.metrics:
         offered = {"model": model, "thetas": thetas, "test": batches.test, "train": batches.train}
         value = catalog.call(catalog.resolve(metric.name), metric.args, **offered)

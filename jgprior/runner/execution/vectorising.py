@@ -1,4 +1,4 @@
-"""Trials of one shape as the lanes of a vmap, spread over the devices."""
+"""Trials of one shape along the batch axis of a vmap, shared among the devices."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -24,11 +24,11 @@ def _stack(*leaves: Any) -> Any:
     return shard(stacked, jax.local_devices()) if is_even else stacked
 
 
-class Lanes:
-    """`Lanes(inputs)(fn, *states, shared=…)` is `fn(input, *states, *shared)` for each input.
+class TrialBatch:
+    """`TrialBatch(inputs)(fn, *states, shared=…)` is `fn(input, *states, *shared)` for each input.
 
-    The inputs' arrays that `common` picks are the same in all lanes and are not copied, which turns a
-    matrix-vector product per lane into one matrix product. A single input runs without vmap.
+    The inputs' arrays that `common` picks are the same in all trials and are not copied, which turns a
+    matrix-vector product per trial into one matrix product. A single input runs without vmap.
     """
 
     def __init__(self, inputs: Sequence[Any], common: Callable[[Any], Any] | None = None) -> None:
@@ -49,7 +49,7 @@ class Lanes:
         if self.count == 1:
             return fn(self.common, *states, *shared)
         if uneven and on_one_cpu(self.varying):
-            return in_threads(_one_lane, self.count, fn, self.common, self.varying, states, shared)
+            return in_threads(_one_trial, self.count, fn, self.common, self.varying, states, shared)
         return _vmapped(fn, self.common, self.varying, states, shared)
 
     def unstack(self, tree: Any) -> list[Any]:
@@ -68,6 +68,6 @@ def _vmapped(fn: Callable[..., Any], common: Any, varying: Any, states: Any, sha
 
 
 @quick_jit
-def _one_lane(fn: Callable[..., Any], common: Any, varying: Any, states: Any, shared: Any, index: Any) -> Any:
+def _one_trial(fn: Callable[..., Any], common: Any, varying: Any, states: Any, shared: Any, index: Any) -> Any:
     varying, states = jax.tree.map(lambda leaf: leaf[index] if eqx.is_array(leaf) else leaf, (varying, states))
     return fn(eqx.combine(varying, common), *states, *shared)
