@@ -1,8 +1,8 @@
 """Mixed models beside lme4, glmmTMB, glmm and a bare fit in JAX, with every slope varying and correlated.
 
-Each time is of one fit in a new process, after its imports, with nothing compiled or cached, unless it says so. The R peers run if
-`Rscript` is on the PATH with both packages, which conda-forge has as r-lme4 and r-glmmtmb. A peer is stopped after
-five minutes.
+Each time is of one fit in a new process, after its imports, with nothing compiled or cached, unless it says so. The R
+peers run if `Rscript` is on the PATH with both packages, which conda-forge has as r-lme4 and r-glmmtmb. A peer is
+stopped after five minutes.
 """
 
 import multiprocessing

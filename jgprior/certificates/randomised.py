@@ -42,7 +42,7 @@ def has_closed_form(risk: Risk) -> bool:
 
 def _draws_units(risk: Risk, q: Gaussian) -> bool:
     """Can a row's own θ be replaced by draws of the network's units, which are far fewer?"""
-    return trait(risk.model, "draws_units") and risk.own is None and q.root.ndim == 1
+    return trait(risk.model, "draws_units") and risk.custom is None and q.root.ndim == 1
 
 
 def _some_rows(key: Key, rows: Rows, size: int) -> Any:

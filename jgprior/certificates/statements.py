@@ -74,9 +74,9 @@ class Statement(Checked):
     def repeats(self) -> list[str]:
         return (
             [
-                f"Caution: {self.repeated_share:.0%} of the certified rows equal other rows. If they are copies, or the "
-                "same subjects again, this figure says nothing about new subjects: name the group column. In a table "
-                "of a few categories, such repeats are innocent."
+                f"Caution: {self.repeated_share:.0%} of the certified rows equal other rows. If they are copies, or "
+                "the same subjects again, this figure says nothing about new subjects: name the group column. In a "
+                "table of a few categories, such repeats are innocent."
             ]
             if self.repeated_share >= MANY_REPEATS and not self.grouped
             else []

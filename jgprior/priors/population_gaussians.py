@@ -2,7 +2,8 @@
 
 Samplers, certificates and summaries want a density over θ, and a prior that was made in another way gives only that.
 An inverse-gamma level of noise with f degrees of freedom has a variance of about 1/(2f − 2), and a mean of
-1/(2f) + 1/(6f²). A normal ln σ is matched to it by those two moments.
+1/(2f) + 1/(6f²). A normal ln σ of variance v has the same variance at f = 1 + 1/(2v), and the same mean of σ² at
+about 5/3 + 1/(2v). It is given 3/2 + 1/(2v), which keeps a prediction's sd to about 1%.
 """
 
 import math
@@ -126,10 +127,15 @@ def linear_gaussians(submodels: Sequence[Submodel]) -> Gaussians:
     return Gaussians.joined([with_average_slopes(each, _flattened(each)) for each in submodels])
 
 
+def noise_variances(gaussians: Gaussians) -> Float[Any, "components"]:
+    """Of ln σ, which is θ[1]."""
+    return np.sum(np.asarray(gaussians.roots[:, 1], float) ** 2, axis=-1)
+
+
 def _with_narrow_noise(gaussians: Gaussians) -> Gaussians:
-    """Each Gaussian that is wide in ln σ, which is θ[1], as a row of narrower ones along it."""
+    """Each Gaussian that is wide in ln σ, as a row of narrower ones along it."""
     pieces = []
-    for index, sd in enumerate(np.linalg.norm(gaussians.roots[:, 1], axis=-1)):
+    for index, sd in enumerate(np.sqrt(noise_variances(gaussians))):
         one = gaussians.take([index])
         if sd <= _WIDEST_LEVEL:
             pieces.append(one)
@@ -164,10 +170,10 @@ def _independent(likelihood: Likelihood, gaussians: Gaussians) -> tuple[Submodel
     return submodel, np.linalg.norm(roots[:, layout_of(likelihood).dispersion_slice], axis=-1)
 
 
-def with_noise_levels(likelihood: Likelihood, gaussians: Gaussians, tie: Float[Any, "components"] | None) -> Submodel:
-    """For normal noise. It keeps the Gaussians' mean and variance of ln σ, and their covariance over all levels."""
-    submodel, sds = _independent(likelihood, gaussians)
-    populations, levels = submodel.populations, levels_of_variance(sds[:, 0] ** 2, tie)
+def with_noise_levels(likelihood: Likelihood, gaussians: Gaussians, levels: NoiseLevels) -> Submodel:
+    """For normal noise. It keeps the Gaussians' mean of ln σ, and their covariance over all levels."""
+    submodel = _independent(likelihood, gaussians)[0]
+    populations = submodel.populations
     noise = {"log_scale": populations.own["log_scale"] - level_mean(levels.freedom)}
     root = populations.root / np.sqrt(effect_factor(levels))[:, None, None]
     return submodel._replace(populations=Population(populations.mean, root, noise, levels))
@@ -177,7 +183,9 @@ def submodel_of(likelihood: Likelihood, gaussians: Gaussians, *, is_linear: bool
     """In each component, the dispersion becomes independent of the coefficients. `is_linear` is its predictor's."""
     if is_linear and has_normal_noise(likelihood):
         narrow = _with_narrow_noise(gaussians)
-        return with_noise_levels(likelihood, narrow, np.zeros(len(narrow.means)))
+        variances = noise_variances(narrow)
+        levels = levels_of_variance(variances / (1 + variances), np.zeros(len(variances)))
+        return with_noise_levels(likelihood, narrow, levels)
     submodel, sds = _independent(likelihood, gaussians)
     levels = DispersionSds(dispersion_by_name(likelihood, sds)) if sds.size else None
     return submodel._replace(populations=submodel.populations._replace(levels=levels))

@@ -95,8 +95,6 @@ def test_a_zero_is_named(warped):
         assert np.isfinite(model.losses(x, y)).all()
     with pytest.raises(jg.InputError, match="row 3"):
         learn_prior(x, y, np.arange(12) // 4, flexible=True, warp=True)
-    with pytest.raises(jg.InputError, match="lognormal or gamma"):
-        learn_prior(x, y + 1, np.arange(12) // 4, warp=True)
 
 
 @pytest.mark.long

@@ -38,7 +38,7 @@ def test_losses_are_of_sequences_and_errors_of_real_tokens():
 
 def test_padding_is_named_if_it_has_no_mask():
     x, y, real = sequences(8)
-    with pytest.raises(jg.InputError, match=r"-100 in place \d. Mark padding"):
+    with pytest.raises(jg.InputError, match=r"-100 at position \d. Mark padding"):
         MODEL.loss(TABLE, (x, y))
     with pytest.raises(jg.InputError, match=r"the mask \(8,\)"):
         MODEL.loss(TABLE, (x, y, real[:, 0]))

@@ -137,8 +137,8 @@ def test_stored_models_over_time_predict_the_same():
     refitted = estimators.Regressor(SAMPLES / "time_4" / "prior.npz").fit(table[["day"]][:3], table.y[:3])
     models = [estimators.load(SAMPLES / "time_4" / name) for name in ("one_group.npz", "run")]
     for model, name in zip([refitted, *models], ["one_group", "one_group", "run"], strict=True):
-        sd = model.predict(table[:6], return_std=True)[1].min()
-        assert model.predict_interval(table[:6])[:, 1] == pytest.approx(wanted[name], abs=0.01 * sd)
+        sd = model.predict(table[:6], return_std=True)[1]
+        np.testing.assert_array_less(abs(model.predict_interval(table[:6])[:, 1] - wanted[name]), 0.01 * sd)
 
 
 def test_what_was_stored_before_dates_were_numbers_reads_them_as_it_did(cli):

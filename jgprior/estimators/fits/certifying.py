@@ -201,7 +201,7 @@ def certify_table(
         )
         risk = Risk.of(unfitted.model, plan.loss, plan.floor, init, rows)
         floor = plan.floor if risk.name == "log_loss" else None
-        if plan.method == "hold_out" and unfitted.described["name"] == "auto" and risk.own is None:
+        if plan.method == "hold_out" and unfitted.described["name"] == "auto" and risk.custom is None:
             usable = fitting if carried is None else fitting.take(known[1] >= 0)
             fitted = fit_table(usable, likelihood, prior, levels=levels, seed=plan.seed).fitted
             certificate: Any = plan.held_out(

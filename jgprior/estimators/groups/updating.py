@@ -125,8 +125,8 @@ def _check_is_new(earlier: Table, batch: Table) -> None:
     count = count_repeated(earlier, batch)
     if count:
         raise InputError(
-            f"The model already has {count:,} of these {batch.num_rows:,} rows, as it would if they were an export that "
-            "holds the earlier ones. It is left as it is. Give only the new rows; or, if these are new rows that "
+            f"The model already has {count:,} of these {batch.num_rows:,} rows, as it would if they were an export "
+            "that holds the earlier ones. It is left as it is. Give only the new rows; or, if these are new rows that "
             "happen to be the same, add --again (again=True)."
         )
 

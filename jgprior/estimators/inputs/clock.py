@@ -31,8 +31,8 @@ def check_times(data: Dataset, name: str) -> None:
     is_missing = np.isnan(data.arrays[name])
     if is_missing.any():
         raise InputError(
-            f"The time {name!r} is missing in {data.locate(is_missing.argmax())} ({is_missing.sum():,} such row(s)), so "
-            "that row has no place in its group's series. Fill it in, or drop the row."
+            f"The time {name!r} is missing in {data.locate(is_missing.argmax())} ({is_missing.sum():,} such row(s)), "
+            "so that row has no place in its group's series. Fill it in, or drop the row."
         )
 
 

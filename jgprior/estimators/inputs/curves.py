@@ -189,9 +189,9 @@ def check_order(curve: Curve, rows: Table, locate: Callable[[int], str]) -> None
     if curve.clock is not None and (goes_back := steps(rows.x[:, curve.clock], rows.groups) < 0).any():
         name = next(name for name, first, _ in curve.columns if first == curve.clock)
         raise InputError(
-            f"The curve depends on a group's earlier rows, but in {locate(int(goes_back.argmax()))}, {name!r} is before "
-            "that of an earlier row of the same group. Sort each group's rows by it; to add an earlier row to a model, "
-            "fit all the rows again."
+            f"The curve depends on a group's earlier rows, but in {locate(int(goes_back.argmax()))}, {name!r} is "
+            "before that of an earlier row of the same group. Sort each group's rows by it; to add an earlier row to a "
+            "model, fit all the rows again."
         )
 
 

@@ -23,8 +23,8 @@ class Cautions(NamedTuple):
 def not_positive(data: Dataset) -> str:
     row = int(np.argmax(data.target <= 0))
     return (
-        f"In {data.locate(row)}, {data.target.name!r} is {data.target.iloc[row]:g}, but the old groups had only amounts "
-        "above 0, for which the warp was learned."
+        f"In {data.locate(row)}, {data.target.name!r} is {data.target.iloc[row]:g}, but the old groups had only "
+        "amounts above 0, for which the warp was learned."
     )
 
 

@@ -22,6 +22,8 @@ from jgprior.priors.population_gaussians import (
     effect_factor,
     level_mean,
     level_variance,
+    levels_of_variance,
+    noise_variances,
     submodel_of,
     with_noise_levels,
 )
@@ -77,7 +79,8 @@ def prior_for_a_new_group(
     pairs = [_of_new_group(solution, each, likelihood, with_other_factors) for each in components_of(solution, draws)]
     gaussians, ties = as_gaussians(likelihood, [each for each, _ in pairs]), [tie for _, tie in pairs]
     if coordinates.has_levels and likelihood.is_normal and coordinates.is_linear:
-        return with_noise_levels(likelihood, gaussians, None if ties[0] is None else np.array(ties))
+        tie = None if ties[0] is None else np.array(ties)
+        return with_noise_levels(likelihood, gaussians, levels_of_variance(noise_variances(gaussians), tie))
     submodel = submodel_of(likelihood, gaussians, is_linear=predictor.is_linear)
     return submodel if predictor.is_linear else submodel._replace(predictor=predictor)
 
