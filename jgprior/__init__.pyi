@@ -21,6 +21,7 @@ from .inference import Method as Method
 from .inference import Posterior as Posterior
 from .inference import cross_validate as cross_validate
 from .inference import evaluate as evaluate
+from .inference import expectation as expectation
 from .inference import fit_ensemble as fit_ensemble
 from .inference import fit_laplace as fit_laplace
 from .inference import fit_map as fit_map

@@ -140,7 +140,7 @@ class Rows(eqx.Module):
         return self if size >= self.count else take_rows(self, jax.random.randint(key, (size,), 0, self.count))
 
     def losses(self, loss_fn: LossFn, theta: Theta) -> Float[Array, "..."]:
-        """Per-example losses in at least float32, zero wherever the weight is."""
+        """Per-example losses in at least float32, zero where masked, and finite wherever the weight is zero."""
         losses = jnp.asarray(loss_fn(theta, self.batch))
         wanted = (self.count,) if self.weights is None else self.weights.shape
         if losses.shape != wanted:
@@ -149,7 +149,11 @@ class Rows(eqx.Module):
                 f"given), but returned {losses.shape}. Do not average, and check for (n, 1) against (n,)."
             )
         losses = losses.astype(jnp.promote_types(losses.dtype, jnp.float32))
-        return losses if self.weights is None else jnp.where(self.weights != 0, losses, 0)
+        if self.weights is None:
+            return losses
+        # A loss of weight zero is kept if it can be, since the derivative in that weight needs it.
+        is_kept = self.weights if self.weights.dtype == bool else (self.weights != 0) | jnp.isfinite(losses)
+        return jnp.where(is_kept, losses, 0)
 
     def total(self, values: Float[Array, "..."]) -> Float[Array, ""]:
         return jnp.sum(values if self.weights is None else values * self.weights.astype(values.dtype))

@@ -18,7 +18,8 @@ CPU_OPTIONS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__[:2]
 SHORT_AXES = CPU_OPTIONS | ({"xla_cpu_experimental_ynn_fusion_type": ""} if jax.__version_info__ < (0, 13) else {})
 
 
-def _is_outermost() -> bool:
+def is_outermost() -> bool:
+    """Is this call outside every transform, such as `jit`, `vmap` and `grad`?"""
     current = jax.extend.core.get_opaque_trace_state()
     with jax.core.eval_context():
         return current == jax.extend.core.get_opaque_trace_state()
@@ -45,7 +46,7 @@ def quick_jit(
 
     @functools.wraps(function)
     def compiled(*arguments: Any, **keywords: Any) -> Any:
-        return (outermost if _is_outermost() and jax.default_backend() == "cpu" else nested)(*arguments, **keywords)
+        return (outermost if is_outermost() and jax.default_backend() == "cpu" else nested)(*arguments, **keywords)
 
     compiled.lower = outermost.lower  # type: ignore[attr-defined]
     return compiled

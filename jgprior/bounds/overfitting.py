@@ -10,11 +10,13 @@ import optax
 from jaxtyping import Array
 
 from jgprior._core.checks import check_range, is_concrete
+from jgprior._core.compiling import is_outermost
+from jgprior._core.derivatives import frozen, shown_as
 from jgprior._core.precision import precise_jit, precisely
 from jgprior._core.trees import as_pytree, flatten_samples, ravel, take_sample
 from jgprior._core.types import Key, Number, Penalty, Scalar, Theta, Vector
 from jgprior.inference.annealing import Annealing, AnnealingRun, anneal, check_annealable, population_scale
-from jgprior.inference.marginal import DEFAULT_EFFORT, divide, log_normaliser, log_tilt
+from jgprior.inference.marginal import DEFAULT_EFFORT, divide, log_normaliser, log_tilt, scaled
 from jgprior.inference.method import Checked
 from jgprior.priors import Discrete, Prior, Tilted
 from jgprior.priors.tilted import untilted
@@ -51,13 +53,12 @@ def is_same(first: Any, second: Any) -> bool:
     """Compared on the host, so that it can be decided under jit too."""
     flattened: Any = map(jax.tree.flatten, (first, second))
     (leaves, structure), (others, other_structure) = flattened
-    return (
-        is_concrete(leaves, others) and bool(structure == other_structure) and all(map(np.array_equal, leaves, others))
-    )
+    is_equal = lambda leaf, other: leaf is other or (is_concrete(leaf, other) and np.array_equal(leaf, other))
+    return bool(structure == other_structure) and all(map(is_equal, leaves, others))
 
 
 def _log_factor(prior: Prior, gap: Penalty, n: Scalar, theta: Theta) -> Scalar:
-    return jnp.where(n == 0, 0, n * gap(theta)) + log_tilt(prior, theta)
+    return scaled(n, gap(theta)) + log_tilt(prior, theta)
 
 
 @precise_jit
@@ -102,12 +103,12 @@ def estimate_overfitting(key: Key, prior: Prior, gap: Penalty, n: Number, effort
         remaining, rest = remaining - prior.strength, prior.base  # cancel exactly, not in floating point
     log_factor, exact = eqx.Partial(_log_factor, rest, gap, remaining), isinstance(base, Discrete)
     tail_key, run_key, normaliser_key = jax.random.split(key, 3)
-    ratio = jnp.zeros(()) if exact else _tail_ratio(tail_key, base, log_factor)
-    if is_concrete(ratio) and ratio >= 1 - _MARGIN:
+    ratio = jnp.zeros(()) if exact else frozen(lambda: _tail_ratio(tail_key, base, log_factor))
+    if is_outermost() and ratio >= 1 - _MARGIN:
         return OverfittingTerm(jnp.asarray(jnp.inf), jnp.zeros(()), ratio, (), exact)
     run, normaliser = anneal(run_key, base, log_factor, effort), log_normaliser(normaliser_key, prior, effort)
     value, stderr = divide(run, normaliser)
-    value = jnp.where((ratio >= 1 - _MARGIN) | ~run.finished, jnp.inf, jnp.maximum(value, 0))
+    value = shown_as(value, jnp.where((ratio >= 1 - _MARGIN) | ~run.finished, jnp.inf, jnp.maximum(value, 0)))
     return OverfittingTerm(value, stderr, ratio, (run, normaliser) if normaliser else (run,), exact)
 
 

@@ -1,6 +1,7 @@
 from .annealing import Annealing as Annealing
 from .ensemble import Ensemble as Ensemble
 from .ensemble import fit_ensemble as fit_ensemble
+from .expectations import expectation as expectation
 from .laplace import Laplace as Laplace
 from .laplace import fit_laplace as fit_laplace
 from .map import MAP as MAP

@@ -5,6 +5,7 @@ it and never feed back, so for them the schedule is fixed beforehand: each run's
 is unbiased and independent of the others, and their spread gives an honest error.
 """
 
+import dataclasses
 import math
 from typing import Any, NamedTuple
 
@@ -15,11 +16,14 @@ from jaxtyping import Array, Float
 
 from jgprior import _defaults as defaults
 from jgprior._core.checks import check_counts
+from jgprior._core.compiling import is_outermost
+from jgprior._core.derivatives import frozen, with_derivative
 from jgprior._core.precision import precise_jit
 from jgprior._core.resuming import resumable
 from jgprior._core.trees import choose, flatten_samples, ravel, take_sample
-from jgprior._core.types import Key, Penalty, Scalar
+from jgprior._core.types import Key, Penalty, Scalar, Theta, Vector
 from jgprior.errors import InputError
+from jgprior.inference import implicit
 from jgprior.priors import Discrete
 from jgprior.regularizers import map_samples
 
@@ -29,6 +33,7 @@ _LEAPFROG_STEPS = 4
 _MAX_STEP_SIZE = math.pi / 2 / _LEAPFROG_STEPS
 """A quarter turn of a Gaussian's orbit makes the new energy independent of the old one."""
 _MAX_SPREAD = 1.5
+_LEAST_ACCEPTANCE = 0.2
 
 
 class Annealing(eqx.Module):
@@ -63,7 +68,7 @@ class AnnealingRun(eqx.Module):
             return ["Annealing met a NaN. Check the data, and that the loss is defined wherever the prior has mass."]
         if not self.finished:
             return [f"Annealing did not finish in {self.num_stages} stages. Narrow the prior, or raise max_stages."]
-        if self.spread > _MAX_SPREAD or self.acceptance < 0.2:
+        if self.spread > _MAX_SPREAD or self.acceptance < _LEAST_ACCEPTANCE:
             return [
                 f"The annealing runs disagree by {self.spread:.1f} nats (acceptance {self.acceptance:.0%}), so the "
                 "estimate is probably too low, by more than its error. Raise num_particles and num_moves."
@@ -224,7 +229,23 @@ def anneal(key: Key, base: Any, log_factor: Penalty, settings: Annealing) -> Ann
         return _enumerate(base, log_factor)
     inputs = key, base, log_factor, settings
     advance = lambda state, begin, end: _advance(*inputs, state, end)
-    return _finish(resumable("annealing", inputs, lambda: _start(*inputs), advance, settings.max_stages), settings)
+    last = lambda: resumable("annealing", inputs, lambda: _start(*inputs), advance, settings.max_stages)
+    run = frozen(lambda: _finish(last(), settings))
+    return run if is_outermost() else _differentiable(run, base, log_factor)
+
+
+def _energy(base: Any, log_factor: Penalty, like: Theta, z: Vector) -> Scalar:
+    theta = ravel(like)[1](z)
+    return -base.log_prob(theta) - log_factor(theta)
+
+
+def _differentiable(run: AnnealingRun, base: Any, log_factor: Penalty) -> AnnealingRun:
+    energy = eqx.Partial(_energy, base, log_factor, frozen(lambda: take_sample(base.sample(jax.random.key(0), 1), 0)))
+    is_good = jnp.isfinite(run.value) & (run.spread <= _MAX_SPREAD) & (run.acceptance >= _LEAST_ACCEPTANCE)
+    value, log_weights = with_derivative(
+        (run.value, run.log_weights), implicit.log_integral, energy, run.particles[0], run.particles, is_good
+    )
+    return dataclasses.replace(run, value=value, log_weights=log_weights)
 
 
 @eqx.filter_jit

@@ -1,14 +1,18 @@
 """Draws from Markov chains, and whether to believe them."""
 
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 import equinox as eqx
 import numpy as np
 from jaxtyping import Array, Float
 
+from jgprior._core.derivatives import frozen, without_derivative
+from jgprior._core.trees import flatten
 from jgprior._core.types import Key, Thetas
-from jgprior.inference.method import Fit
+from jgprior.inference.energy import Energy
+from jgprior.inference.method import Fit, Method
 
 MAX_R_HAT = 1.05
 MIN_ESS = 100
@@ -97,3 +101,17 @@ class Samples(Fit):
     def summary(self) -> dict[str, Any]:
         diagnostics = self.diagnostics
         return {"r_hat": diagnostics.r_hat.max(), "ess": diagnostics.ess.min(), "divergences": diagnostics.divergences}
+
+
+class Sampler(Method):
+    """A method whose result is `Samples`."""
+
+    function_name: ClassVar[str]
+
+    def _differentiable(self, solve: Callable[[], Any], energy: Energy, key: Key) -> Samples:
+        message = (
+            f"{self.function_name} ({type(self).__name__}) has no derivative: its draws do not follow the posterior "
+            "smoothly. Draw outside the function that you differentiate, and differentiate "
+            "jg.expectation(posterior, thetas, f)."
+        )
+        return without_derivative(frozen(solve), message, energy, flatten(energy.like))

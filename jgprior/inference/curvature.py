@@ -33,6 +33,7 @@ def _over_directions(fn: Callable[[Any], Any], count: int, linear: Any) -> Any:
     largest = max((jnp.size(leaf) for leaf in jax.tree.leaves(linear)), default=1)
     num_chunks = -(-count // min(_DIRECTIONS_AT_ONCE, _ENTRIES_AT_ONCE // max(largest, 1) + 1))
     size = -(-count // num_chunks)
+    fn = jax.checkpoint(fn) if num_chunks > 1 else fn  # so that the bound holds for its derivative too
     return jax.lax.map(fn, jnp.arange(num_chunks * size), batch_size=size)[:count]
 
 
@@ -52,7 +53,7 @@ def hessian_diagonal(f: Function, z: Vector, key: Key) -> Vector:
         signs = jax.random.rademacher(jax.random.fold_in(key, index), z.shape, z.dtype)
         return total + signs * linear(signs) / _NUM_PROBES
 
-    return jax.lax.fori_loop(0, _NUM_PROBES, add_probe, jnp.zeros_like(z))
+    return jax.lax.fori_loop(0, _NUM_PROBES, jax.checkpoint(add_probe), jnp.zeros_like(z))
 
 
 def resolution(value: Float[Any, "*batch"]) -> Float[Any, "*batch"]:

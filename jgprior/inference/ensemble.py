@@ -13,11 +13,12 @@ from jaxtyping import Array
 from jgprior import _defaults as defaults
 from jgprior._core.batches import take_rows
 from jgprior._core.checks import check_counts
-from jgprior._core.trees import flatten, split_parameters
+from jgprior._core.derivatives import frozen, without_derivative
+from jgprior._core.trees import flatten, parameter_axis, split_parameters
 from jgprior._core.types import Key, Progress, Theta, Thetas, Vector
 from jgprior.inference import pac2
 from jgprior.inference.energy import Energy, Minibatch
-from jgprior.inference.map import MAP, MAPFit, run
+from jgprior.inference.map import MAP, MAPFit, run, with_mode_derivative
 from jgprior.inference.method import Fit, Method, take_steps
 from jgprior.inference.posterior import Posterior
 
@@ -114,6 +115,16 @@ class Ensemble(Method):
             members = jax.vmap(arrays)(state, forces)
         thetas = eqx.combine(eqx.filter(members.theta, eqx.is_inexact_array), split_parameters(energy.like)[1])
         return EnsembleFit(eqx.tree_at(lambda fit: fit.theta, members, thetas))
+
+    def _differentiable(self, solve: Callable[[], Any], energy: Energy, key: Key) -> EnsembleFit:
+        fit = frozen(solve)
+        if self.objective != "bayes":
+            message = f"fit_ensemble has no derivative under {self.objective}, since its members are not modes."
+            return without_derivative(fit, message, energy, flatten(energy.like))
+        axes = jax.tree.map(lambda _: 0, fit.members)
+        axes = eqx.tree_at(lambda each: each.theta, axes, jax.tree.map(parameter_axis, fit.thetas))
+        one = eqx.filter_vmap(lambda member: with_mode_derivative(member, energy), in_axes=(axes,), out_axes=axes)
+        return EnsembleFit(one(fit.members))
 
 
 def fit_ensemble(

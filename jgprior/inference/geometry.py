@@ -76,10 +76,24 @@ def diagonal_geometry(key: Key, energy: Energy, max_steps: int = 2000) -> Geomet
     return Geometry(z, scale, scale, -fit.log_density, fit.converged, (diagonal > 0).all())
 
 
+def _base_energy(energy: Energy, z: Vector) -> Scalar:
+    return -untilted(energy.posterior.prior).log_prob(energy.theta(z)) / energy.posterior.temperature
+
+
 @precise_jit
 def _base_curvature(energy: Energy, z: Vector, key: Key) -> Vector:
-    base, temperature = untilted(energy.posterior.prior), energy.posterior.temperature
-    return curvature.hessian_diagonal(lambda z: -base.log_prob(energy.theta(z)) / temperature, z, key)
+    return curvature.hessian_diagonal(lambda z: _base_energy(energy, z), z, key)
+
+
+def with_base(energy: Energy, z: Vector) -> tuple[Scalar, Scalar]:
+    return energy(z), _base_energy(energy, z)
+
+
+def diagonal_curvature(key: Key, energies: Any, z: Vector) -> Vector:
+    """That of `diagonal_geometry`, from `with_base`."""
+    probe_key = jax.random.split(key)[1]
+    of_part = lambda index: curvature.hessian_diagonal(lambda z: energies(z)[index], z, probe_key)
+    return jnp.maximum(of_part(0), of_part(1)) if len(z) > curvature.MAX_EXACT_DIAGONAL else of_part(0)
 
 
 def preconditioner(key: Key, energy: Energy, *, dense: bool) -> Geometry:

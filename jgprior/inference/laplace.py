@@ -1,5 +1,6 @@
 """The Gaussian that matches the posterior's curvature at its mode."""
 
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
@@ -8,13 +9,15 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jgprior._core.checks import check_counts
+from jgprior._core.derivatives import frozen, with_derivative
 from jgprior._core.gaussian import Gaussian
 from jgprior._core.precision import precise_jit, precisely
 from jgprior._core.trees import count_parameters, flatten, ravel, unflatten_samples
 from jgprior._core.types import Key, Scalar, Theta, Thetas
 from jgprior.errors import InputError
+from jgprior.inference import implicit
 from jgprior.inference.energy import Energy, Minibatch
-from jgprior.inference.geometry import Geometry, dense_geometry, diagonal_geometry
+from jgprior.inference.geometry import Geometry, dense_geometry, diagonal_curvature, diagonal_geometry, with_base
 from jgprior.inference.map import MAP, run
 from jgprior.inference.method import Fit, Method
 from jgprior.inference.posterior import Posterior
@@ -114,6 +117,18 @@ class Laplace(Method):
         log_marginal = state.log_volume - state.value
         return LaplaceFit(energy.theta(state.centre), scale, state.converged, log_marginal, state.positive_definite)
 
+    def _differentiable(self, solve: Callable[[], Any], energy: Energy, key: Key) -> LaplaceFit:
+        fit = frozen(solve)
+        z, is_good = flatten(fit.theta), fit.converged & fit.positive_definite
+        result = z, fit.scale, fit.log_marginal
+        if self.diagonal:
+            extras = is_good, energy.posterior.has_one_mode, eqx.Partial(diagonal_curvature, key)
+            result = with_derivative(result, implicit.diagonal_laplace, eqx.Partial(with_base, energy), z, *extras)
+        else:
+            result = with_derivative(result, implicit.laplace, energy, z, is_good)
+        z, scale, log_marginal = result
+        return LaplaceFit(energy.theta(z), scale, fit.converged, log_marginal, fit.positive_definite)
+
 
 @precisely
 def fit_laplace(
@@ -124,6 +139,8 @@ def fit_laplace(
     Raises `FitError` if H is not positive definite; under `jit`, `.positive_definite` is false and draws are
     NaN. On nearly separable data the posterior is far from Gaussian, and averaging over this fit can predict
     much worse than its mode does.
+
+    The mean, the covariance, the draws and `.log_marginal` have true derivatives, or NaN if the fit failed.
 
     Args:
         diagonal: Keep only the diagonal of H, for networks. Past 2,048 parameters it is a random estimate,

@@ -1,5 +1,7 @@
 """The mode of the posterior."""
 
+import dataclasses
+from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
@@ -10,17 +12,18 @@ from jaxtyping import Array
 
 from jgprior import _defaults as defaults
 from jgprior._core.checks import check_counts, is_concrete
+from jgprior._core.derivatives import frozen, with_derivative
 from jgprior._core.precision import precise_jit
 from jgprior._core.trees import count_parameters, flatten, map_parameters
 from jgprior._core.types import Key, Progress, Scalar, Theta, Thetas, Vector
 from jgprior.errors import FitError
-from jgprior.inference import curvature, propriety
+from jgprior.inference import curvature, implicit, propriety
 from jgprior.inference.energy import Energy, Minibatch
 from jgprior.inference.method import Fit, Method, strongly_typed, take_steps
 from jgprior.inference.newton import NewtonState, newton
 from jgprior.inference.posterior import Posterior
 from jgprior.inference.quasi_newton import conjugate_gradients
-from jgprior.inference.sparsity import smooth_l1
+from jgprior.inference.sparsity import Face, smooth_l1
 from jgprior.models.base import trait
 from jgprior.priors.tilted import has_kinks, is_proper
 
@@ -61,6 +64,21 @@ class MAPFit(Fit):
         return {"converged": self.converged, "steps": self.num_steps}
 
 
+def with_mode_derivative(fit: MAPFit, energy: Energy) -> MAPFit:
+    z, smoothed = flatten(fit.theta), smooth_l1(energy)
+    extras = fit.converged & ~fit.flat, energy.posterior.has_one_mode
+    smooth = Face.at(smoothed, z) if smoothed else energy
+    z, log_density = with_derivative((z, fit.log_density), implicit.mode, smooth, z, *extras)
+    return dataclasses.replace(fit, theta=energy.theta(z), log_density=log_density)
+
+
+class _ModeSearch(Method):
+    needs_proper_posterior: ClassVar[bool] = False
+
+    def _differentiable(self, solve: Callable[[], Any], energy: Energy, key: Key) -> MAPFit:
+        return with_mode_derivative(frozen(solve), energy)
+
+
 class MAPState(NamedTuple):
     z: Vector
     optimizer: Any
@@ -70,7 +88,7 @@ class MAPState(NamedTuple):
     key: Key
 
 
-class MAP(Method):
+class MAP(_ModeSearch):
     """The mode by L-BFGS or an Optax optimizer; see `fit_map`."""
 
     optimizer: optax.GradientTransformation | None = eqx.field(static=True, default=None)
@@ -80,7 +98,6 @@ class MAP(Method):
     """L-BFGS stops once its steps gain less than this many nats, or than rounding allows."""
     line_search: bool = eqx.field(static=True, default=True)
     """Without it, the default optimizer is Adam on full batches too."""
-    needs_proper_posterior: ClassVar[bool] = False
 
     def __check_init__(self) -> None:
         check_counts(max_steps=self.max_steps, batch_size=1 if self.batch_size is None else self.batch_size)
@@ -172,11 +189,11 @@ class MAP(Method):
         if energy.is_stream:
             value, gradient = energy.exactly(curvature.value_and_gradient, z)
             product = lambda direction: energy.exactly(curvature.hessian_product, z, direction)
-            step = conjugate_gradients(product, gradient, 5, curvature.host_loop)
+            step = conjugate_gradients(product, gradient, 5, curvature.host_loop).solution
         else:
             f = _as_function((self.is_lbfgs and smooth_l1(energy)) or energy)
             (value, gradient), linear = jax.linearize(jax.value_and_grad(f), z)
-            step = conjugate_gradients(lambda v: linear(v)[1], gradient, 50 if self.is_lbfgs else 10)
+            step = conjugate_gradients(lambda v: linear(v)[1], gradient, 50 if self.is_lbfgs else 10).solution
         shortfall = jnp.abs(gradient @ step) / 2 + 0 * gradient.sum()
         # Minibatch noise leaves θ a fraction of a posterior standard deviation from the mode.
         allowed = curvature.resolution(value) + (0.01 if self.batch_size is None else 0.05 * max(len(z), 10))
@@ -188,12 +205,11 @@ class MAP(Method):
         return MAPFit(energy.theta(z), log_density, converged, shortfall, state.num_steps, unbounded, flat)
 
 
-class Newton(Method):
+class Newton(_ModeSearch):
     """The mode by damped Newton steps, for a smooth posterior of a modest number of parameters."""
 
     max_steps: int = eqx.field(static=True, default=MAP.max_steps)
     batch_size = None
-    needs_proper_posterior: ClassVar[bool] = False
 
     @property
     def total_steps(self) -> int:
@@ -239,9 +255,9 @@ def check_proper(energy: Energy) -> None:
     """Refuse an improper posterior before any time is spent on it. A proper prior needs no check."""
     if not is_proper(energy.posterior.prior) and is_concrete(energy):
         method = MAP(batch_size=energy.batch_size if energy.is_stream else None)
-        energy = method.energy(energy.posterior, energy.like)
-        fit = method.finish(energy, method.iterate(jax.random.key(0), energy))
-        if is_concrete(fit) and (reason := improper_reason(fit)):
+        fit = method.fit(jax.random.key(0), energy.posterior, energy.like)
+        reason = improper_reason(fit) if is_concrete(fit.unbounded, fit.flat) else None
+        if reason:
             raise FitError(reason)
 
 
@@ -267,7 +283,10 @@ def fit_map(
     """The θ that maximises `posterior.log_density`, found from `init`.
 
     `.converged` is decided by a Newton step at the end, not by the optimizer's own stopping rule. A fit that
-    has not converged also warns, except under `jit` or `vmap`.
+    has not converged also warns, except under a transform such as `jit`.
+
+    `.theta` and `.log_density` have true derivatives in whatever the posterior holds. They are NaN unless the fit
+    converged to a strict, smooth maximum; only the kinks of an L1 penalty are allowed.
 
     Args:
         optimizer: Any Optax optimizer; it takes `max_steps` steps on the energy per row. The default stops

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jgprior._core.checks import is_concrete, known_equal
+from jgprior._core.compiling import is_outermost
 from jgprior._core.precision import precisely
 from jgprior._core.trees import count_parameters, ravel, take_sample
 from jgprior._core.types import Key, Scalar, Theta
@@ -44,10 +45,13 @@ def log_tilt(prior: Prior, theta: Theta) -> Any:
     return -total_penalty(prior, theta)
 
 
+def scaled(weight: Scalar, value: Any) -> Scalar:
+    """weight·value, where zero times infinity is zero. The derivative in the weight holds at zero too."""
+    return weight * jnp.where((weight != 0) | jnp.isfinite(value), value, 0)
+
+
 def _log_factor(posterior: Posterior, theta: Theta) -> Scalar:
-    return log_tilt(posterior.prior, theta) - jnp.where(
-        posterior.lam > 0, posterior.lam * posterior.total_loss(theta), 0
-    )
+    return log_tilt(posterior.prior, theta) - scaled(posterior.lam, posterior.total_loss(theta))
 
 
 def unnormalised_marginal(key: Key, posterior: Posterior, effort: Annealing, start: Any = None) -> AnnealingRun:
@@ -80,7 +84,7 @@ def divide(run: AnnealingRun, normaliser: AnnealingRun | None) -> tuple[Scalar, 
 def _near(key: Key, posterior: Posterior) -> Any:
     """Laplace's fit, where there is one mode for it to find. Annealing from there takes a stage or two."""
     prior: Any = posterior.prior
-    if not (posterior.has_one_mode and hasattr(prior, "flat_gaussian") and is_concrete(key, posterior)):
+    if not (posterior.has_one_mode and hasattr(prior, "flat_gaussian") and is_outermost()):
         return None
     init = take_sample(prior.sample(key, 1), 0)
     if count_parameters(init) > MAX_DENSE or not posterior.lam:
@@ -103,6 +107,8 @@ def log_marginal(
 
     A tilted prior takes one more run, for its normaliser; an improper one is refused. Values at different λ
     must not be compared: exp(−λℓ) is not a density, and LM simply tends to 0 as λ does.
+
+    `.value` has a true derivative, within Monte Carlo error. It is NaN if the diagnostics are bad.
 
     Args:
         start: A normalised distribution to anneal from. One near the posterior is far cheaper than the prior, but

@@ -10,6 +10,8 @@ import jax
 import jax.numpy as jnp
 
 from jgprior._core.checks import is_concrete
+from jgprior._core.compiling import is_outermost
+from jgprior._core.derivatives import forbidding_derivative
 from jgprior._core.sharding import shard
 from jgprior._core.types import Key, Progress, Theta, Thetas
 from jgprior.errors import FitError, FitWarning
@@ -105,7 +107,16 @@ class Method(eqx.Module):
     ) -> Any:
         """From start to finish. Call `.reported()` on the result to raise its failure and warn of its problems."""
         energy = self.energy(posterior, init)
-        return self.finish(energy, self.iterate(key, energy, progress, devices))
+        solve = lambda: self.finish(energy, self.iterate(key, energy, progress, devices))
+        if is_outermost():
+            return solve()
+        if energy.is_stream:
+            return forbidding_derivative(solve(), "A fit to a stream has no derivative. Load the rows into memory.")
+        return self._differentiable(solve, Energy(posterior, init), key)
+
+    def _differentiable(self, solve: Callable[[], Any], energy: Energy, key: Key) -> Any:
+        """`solve()`, with its derivative in what `energy` holds. That energy reads all the rows."""
+        return solve()
 
     def iterate(
         self, key: Key, energy: Energy, progress: Progress | None = None, devices: Sequence[Any] | None = None

@@ -15,11 +15,11 @@ from jgprior._core.precision import precisely
 from jgprior._core.threads import in_threads, on_one_cpu
 from jgprior._core.trees import flatten, unflatten_samples
 from jgprior._core.types import Key, Progress, Theta, Vector
-from jgprior.inference.chains import Diagnostics, Samples
+from jgprior.inference.chains import Diagnostics, Sampler, Samples
 from jgprior.inference.energy import Energy, Minibatch
 from jgprior.inference.geometry import MAX_DENSE, Geometry, dense_geometry
 from jgprior.inference.map import run
-from jgprior.inference.method import Method, strongly_typed
+from jgprior.inference.method import strongly_typed
 from jgprior.inference.posterior import Posterior
 from jgprior.models.base import trait
 
@@ -69,7 +69,7 @@ class NUTSState(NamedTuple):
     chains: _Chain
 
 
-class NUTS(Method):
+class NUTS(Sampler):
     """The No-U-Turn sampler; see `sample_nuts`."""
 
     num_samples: int = eqx.field(static=True, default=defaults.NUTS.num_samples)
@@ -80,6 +80,7 @@ class NUTS(Method):
     whiten: bool = eqx.field(static=True, default=True)
     batch_size = None
     has_uneven_steps: ClassVar[bool] = True
+    function_name: ClassVar[str] = "sample_nuts"
 
     def __check_init__(self) -> None:
         check_counts(4, num_samples=self.num_samples)

@@ -79,33 +79,45 @@ def bfgs(gradient_of: Callable[[Vector], Any], z: Vector, inverse: Matrix, max_s
     return Minimum(last.z, converged, last.extras)
 
 
-class _Solve(NamedTuple):
+class Solve(NamedTuple):
     steps: Int[Array, ""]
     solution: Vector
     residual: Vector
     direction: Vector
+    converged: Bool[Array, ""]
+    is_convex: Bool[Array, ""]
+    """H curved upward in every direction that was tried."""
 
 
 def conjugate_gradients(
-    product: Callable[[Vector], Vector], gradient: Vector, max_steps: int, loop: Any = jax.lax.while_loop
-) -> Vector:
-    """Approximately Newton's step −H⁻¹g. Negative curvature counts by its size, and ends the search."""
-    enough = jnp.maximum(1e-6 * gradient @ gradient, 1e-30)
+    product: Callable[[Vector], Vector],
+    gradient: Vector,
+    max_steps: int,
+    loop: Any = jax.lax.while_loop,
+    *,
+    tolerance: float = 1e-3,
+) -> Solve:
+    """Newton's step −H⁻¹g, to a residual of `tolerance`·‖g‖. Negative curvature counts by its size, and ends it."""
+    enough = jnp.maximum(tolerance**2 * gradient @ gradient, 1e-30)
 
-    def step(solve: _Solve) -> _Solve:
+    def step(solve: Solve) -> Solve:
         image = product(solve.direction)
         curvature = solve.direction @ image
         squared = solve.residual @ solve.residual
         size = jnp.where(curvature != 0, squared / jnp.abs(curvature), 1e6)
         residual = solve.residual - size * image
-        return _Solve(
-            steps=jnp.where(curvature > 0, solve.steps + 1, max_steps),
+        return Solve(
+            steps=solve.steps + 1,
             solution=solve.solution + size * solve.direction,
             residual=residual,
             direction=residual + (residual @ residual) / squared * solve.direction,
+            converged=residual @ residual <= enough,
+            is_convex=curvature > 0,
         )
 
-    def is_unfinished(solve: _Solve) -> Array:
-        return (solve.steps < max_steps) & (solve.residual @ solve.residual > enough)
+    def is_unfinished(solve: Solve) -> Array:
+        return (solve.steps < max_steps) & solve.is_convex & (solve.residual @ solve.residual > enough)
 
-    return loop(is_unfinished, step, _Solve(jnp.asarray(0), jnp.zeros_like(gradient), -gradient, -gradient)).solution
+    is_zero = gradient @ gradient <= enough
+    first = Solve(jnp.asarray(0), jnp.zeros_like(gradient), -gradient, -gradient, is_zero, jnp.asarray(True))
+    return loop(is_unfinished, step, first)

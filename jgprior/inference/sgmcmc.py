@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
@@ -15,11 +15,11 @@ from jgprior._core.precision import precise_jit
 from jgprior._core.trees import unflatten_samples
 from jgprior._core.types import Key, Progress, Scalar, Theta, Vector
 from jgprior.inference import curvature
-from jgprior.inference.chains import Diagnostics, Samples
+from jgprior.inference.chains import Diagnostics, Sampler, Samples
 from jgprior.inference.energy import Energy, Minibatch
 from jgprior.inference.geometry import MAX_DENSE, Geometry, preconditioner
 from jgprior.inference.map import run
-from jgprior.inference.method import Method, strongly_typed, take_steps
+from jgprior.inference.method import strongly_typed, take_steps
 from jgprior.inference.posterior import Posterior
 
 _MAX_HEATING = 1.1
@@ -51,7 +51,7 @@ class SGMCMCState(NamedTuple):
     key: Key
 
 
-class SGMCMC(Method):
+class SGMCMC(Sampler):
     """Langevin dynamics on minibatches; see `sample_sgmcmc`."""
 
     batch_size: int = eqx.field(static=True, default=defaults.SGMCMC.batch_size)
@@ -60,6 +60,7 @@ class SGMCMC(Method):
     num_chains: int = eqx.field(static=True, default=defaults.SGMCMC.num_chains)
     thinning: int = eqx.field(static=True, default=defaults.SGMCMC.thinning)
     step_size: float = eqx.field(static=True, default=defaults.SGMCMC.step_size)
+    function_name: ClassVar[str] = "sample_sgmcmc"
 
     def __check_init__(self) -> None:
         check_counts(4, num_samples=self.num_samples)

@@ -6,8 +6,11 @@ With θ = loc + u² − v², the least u² + v² is |θ − loc|. The smooth pro
 from typing import Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
+from jaxtyping import Array, Bool
 
+from jgprior._core.derivatives import frozen, stop_gradient
 from jgprior._core.types import Scalar, Vector
 from jgprior.inference.energy import Energy
 from jgprior.priors import L1, Flat, Laplace, Tilted
@@ -18,6 +21,8 @@ class SmoothedL1(eqx.Module):
     rest: Energy
     loc: Any
     rate: Any
+    log_normaliser: Any
+    """Of the Laplace prior, which `rest` leaves out."""
 
     def lift(self, z: Vector) -> Vector:
         # u = v = 0 is a saddle, so both start away from it.
@@ -32,17 +37,40 @@ class SmoothedL1(eqx.Module):
         return self.rest(self.lower(roots)) + penalty.astype(roots.dtype)
 
 
+class Face(eqx.Module):
+    """The energy near a mode, for its derivative: entries at a kink stay there, and the others keep their signs."""
+
+    whole: SmoothedL1
+    signs: Vector
+    is_at_kink: Bool[Array, "_"]
+
+    @classmethod
+    def at(cls, whole: SmoothedL1, z: Vector) -> "Face":
+        fixed = stop_gradient(whole)
+        gradient = frozen(lambda: jax.grad(lambda z: whole.rest(z))(z))
+        rate, offset = fixed.rate / fixed.rest.posterior.temperature, z - fixed.loc
+        # A soft-thresholding step, of length 1/rate², ends at the kink.
+        return cls(whole, jnp.sign(offset), jnp.abs(gradient - rate**2 * offset) < rate)
+
+    def __call__(self, z: Vector) -> Scalar:
+        rest, offset = self.whole.rest, z - self.whole.loc
+        temperature = rest.posterior.temperature
+        penalties = jnp.where(self.is_at_kink, offset**2 / 2, self.whole.rate * self.signs * offset / temperature)
+        penalty = penalties.sum() + self.whole.log_normaliser / temperature
+        return rest(jnp.where(self.is_at_kink, self.whole.loc, z).astype(z.dtype)) + penalty.astype(z.dtype)
+
+
 def smooth_l1(energy: Energy) -> SmoothedL1 | None:
     """The smooth form, if the prior has a Laplace base or an `L1` tilt."""
 
-    def strip(prior: Any) -> tuple[Any, Any, Any] | None:
+    def strip(prior: Any) -> tuple[Any, Any, Any, Any] | None:
         if isinstance(prior, Laplace):
             loc, scale = prior.flat_parameters(energy.like)
-            return Flat(), loc, 1 / scale
+            return Flat(), loc, 1 / scale, jnp.log(2 * scale).sum()
         if not isinstance(prior, Tilted):
             return None
         if isinstance(prior.regularizer, L1):
-            return prior.base, 0.0, prior.strength * ~spared_entries(energy.like, prior.spare)
+            return prior.base, 0.0, prior.strength * ~spared_entries(energy.like, prior.spare), 0.0
         inner = strip(prior.base)
         if inner and isinstance(prior.base, Laplace):
             # The tilt may hold spared parameters at this base's location, so the base stays, made flat.

@@ -1,5 +1,7 @@
 """Gaussian variational inference."""
 
+import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -10,10 +12,11 @@ from jaxtyping import Array, Float
 
 from jgprior import _defaults as defaults
 from jgprior._core.checks import check_counts, check_range
+from jgprior._core.derivatives import frozen, with_derivative
 from jgprior._core.gaussian import Gaussian
 from jgprior._core.precision import precise_jit
 from jgprior._core.types import Key, Progress, Scalar, Theta, Vector
-from jgprior.inference import pac2
+from jgprior.inference import implicit, pac2
 from jgprior.inference.curvature import value_and_gradient
 from jgprior.inference.energy import Energy, Minibatch
 from jgprior.inference.geometry import MAX_DENSE, Geometry, preconditioner
@@ -197,6 +200,12 @@ class VI(Method):
         theta = energy.theta(geometry.colour(q.mean))
         return VIFit(theta, scale, (residual < _MAX_RESIDUAL) & jnp.isfinite(elbo), elbo, stderr, residual)
 
+    def _differentiable(self, solve: Callable[[], Any], energy: Energy, key: Key) -> VIFit:
+        fit = frozen(solve)
+        q, is_optimal = fit.gaussian, fit.converged & (self.objective == "bayes")
+        z, scale, elbo = with_derivative((q.centre, q.root, fit.elbo), implicit.elbo, energy, q.centre, is_optimal, key)
+        return dataclasses.replace(fit, theta=energy.theta(z), scale=scale, elbo=elbo)
+
 
 def fit_vi(
     key: Key,
@@ -212,6 +221,8 @@ def fit_vi(
     progress: Progress | None = None,
 ) -> VIFit:
     """The Gaussian q that maximises the ELBO, E_q[log_density] + H(q), by Adam from the Laplace fit.
+
+    `.elbo` has a true derivative if q converged under the default objective. That of q itself is NaN.
 
     Args:
         full_rank: Fit a full covariance. The default, mean-field, is too narrow for correlated parameters.

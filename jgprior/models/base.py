@@ -4,7 +4,6 @@ import abc
 from typing import Any, ClassVar, Protocol, runtime_checkable
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
@@ -138,14 +137,16 @@ class Conditional(eqx.Module):
             raise InputError(f"y must have shape ({count},), but has {np.shape(y)}. For a column, use y[:, 0].")
         self.likelihood.check_labels(y, column)
 
-    def _outputs(self, theta: Theta, x: Any) -> tuple[Any, Any]:
+    def observed(self, theta: Theta, x: Any) -> tuple[Likelihood, Any, Any]:
+        """The likelihood, and the outputs and the column that it reads."""
         inputs, column = self.split(x if isinstance(x, dict | tuple) else jnp.asarray(x))
-        return self.outputs(theta, inputs), jax.lax.stop_gradient(column) if self.likelihood.has_column else column
+        return self.likelihood, self.outputs(theta, inputs), column
 
     def loss(self, theta: Theta, batch: Batch) -> Float[Array, "n"]:
         self.check_batch(batch)
-        outputs, column = self._outputs(theta, batch[0])
-        return self.likelihood.checked_loss(theta, outputs, batch[1], column)
+        likelihood, outputs, column = self.observed(theta, batch[0])
+        return likelihood.checked_loss(theta, outputs, batch[1], column)
 
     def predict(self, theta: Theta, x: Any) -> Any:
-        return self.likelihood.distribution(theta, *self._outputs(theta, x))
+        likelihood, outputs, column = self.observed(theta, x)
+        return likelihood.distribution(theta, outputs, column)

@@ -54,7 +54,7 @@ class Wrapped(eqx.Module):
         outputs = jnp.asarray(outputs, jnp.promote_types(outputs.dtype, jnp.float32))
         return outputs[:, 0] if outputs.shape[1:] == (1,) else outputs
 
-    def _parts(self, theta: Theta, x: Any) -> tuple[Likelihood, Any, Any]:
+    def observed(self, theta: Theta, x: Any) -> tuple[Likelihood, Any, Any]:
         x, column = (x[:, :-1], x[:, -1]) if self.likelihood and self.likelihood.has_column else (x, 1.0)
         outputs = self.outputs(theta, x)
         likelihood = self.likelihood or Classes(
@@ -74,7 +74,7 @@ class Wrapped(eqx.Module):
         parts = labelled(self, batch)
         if parts is None:
             raise InputError("A wrapped network takes batches of the form (x, y); for sequences, also (x, y, mask).")
-        likelihood, outputs, column = self._parts(theta, batch[0])
+        likelihood, outputs, column = self.observed(theta, batch[0])
         if outputs.ndim == 3:
             return _of_sequences(likelihood, theta, outputs, *parts[1:])
         if len(batch) == 3:
@@ -88,7 +88,7 @@ class Wrapped(eqx.Module):
         return likelihood.checked_loss(theta, outputs, batch[1], column)
 
     def predict(self, theta: Theta, x: Any) -> Any:
-        likelihood, outputs, column = self._parts(theta, x)
+        likelihood, outputs, column = self.observed(theta, x)
         return likelihood.distribution(theta, outputs, column)
 
 

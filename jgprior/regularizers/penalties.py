@@ -206,6 +206,9 @@ class InputGradient(Regularizer):
         # Rows are independent, so one backward pass of the sum gives every row's gradient.
         total = lambda x: Rows(eqx.tree_at(self.inputs, rows.batch, x)).losses(self.loss_fn, theta).sum()
         gradients = jax.grad(total)(x).reshape(len(x), -1).astype(jnp.promote_types(x.dtype, jnp.float32))
+        likelihood = getattr(getattr(self.loss_fn, "__self__", None), "likelihood", None)
+        if getattr(likelihood, "has_column", False):  # an exposure, say, is no input
+            gradients = gradients.at[:, -1].set(0)
         size, covariance = gradients.shape[1], self.covariance.astype(gradients.dtype)
         if covariance.shape not in ((), (size,), (size, size)):
             raise InputError(f"`covariance` must have shape (), ({size},) or {(size, size)}, not {covariance.shape}.")
