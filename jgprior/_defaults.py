@@ -64,6 +64,12 @@ class Learn:
     learning_rate = 0.03
 
 
+class LearnLastLayer(Learn):
+    tilt_weights = (0.0,)  # type: ignore[assignment]
+    num_steps = 3000
+    learning_rate = 0.005
+
+
 class Trial:
     threshold = 0.95
     margin = 0.0

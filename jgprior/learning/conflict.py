@@ -12,7 +12,7 @@ from jgprior.inference import Posterior
 from jgprior.inference.geometry import MAX_DENSE
 from jgprior.inference.laplace import Laplace
 from jgprior.inference.method import Checked
-from jgprior.learning.objective import theta_like
+from jgprior.learning.setting import theta_like
 from jgprior.priors import Mixture, Normal, Prior
 from jgprior.priors.tilted import untilted
 

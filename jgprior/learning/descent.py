@@ -15,14 +15,18 @@ from jgprior._core.batches import Rows
 from jgprior._core.checks import as_float, check_counts, check_range, checked_scalar
 from jgprior._core.types import Batch, Key, Number, Progress
 from jgprior.errors import InputError
+from jgprior.learning.heads import OfLastLayer, prepared
 from jgprior.learning.hyper import Hyper
 from jgprior.learning.learned import LearnedPrior
 from jgprior.learning.learner import STEPS_PER_ROUND, Learner
-from jgprior.learning.objective import InnerName, Setting, choose_inner, theta_like
+from jgprior.learning.objective import InnerName, check_inner, choose_inner
+from jgprior.learning.setting import Setting, theta_like
 from jgprior.learning.solver import Solver, serves
 from jgprior.learning.tasks import Tasks, arrange, count_held_out
 from jgprior.models.base import noise_of
 from jgprior.models.simulators import Simulator
+from jgprior.priors import LastLayer, Mixture
+from jgprior.priors.families import GaussianFamily
 
 
 @functools.cache
@@ -42,14 +46,18 @@ def make_learner(
     inner: InnerName = "auto",
     num_tasks: int = defaults.Learn.num_tasks,
     validation: float = defaults.Learn.validation,
-    num_steps: int = defaults.Learn.num_steps,
-    learning_rate: float = defaults.Learn.learning_rate,
+    num_steps: int | None = None,
+    learning_rate: float | None = None,
     optimizer: optax.GradientTransformation | None = None,
     learn_noise: bool = False,
     learn_lam: bool = False,
     own_rows: bool = False,
 ) -> Learner | Solver:
-    weights = np.ravel(defaults.Learn.tilt_weights if tilt_weight is None else tilt_weight).astype(float)
+    is_last_layer = isinstance(family, LastLayer)
+    usual = defaults.LearnLastLayer if is_last_layer else defaults.Learn
+    num_steps = usual.num_steps if num_steps is None else num_steps
+    learning_rate = usual.learning_rate if learning_rate is None else learning_rate
+    weights = np.ravel(usual.tilt_weights if tilt_weight is None else tilt_weight).astype(float)
     check_range("tilt_weight", weights)
     check_range("validation", validation, 0, 0.9)
     check_counts(n=n, num_steps=num_steps)
@@ -61,6 +69,16 @@ def make_learner(
         )
     if learn_noise and noise_of(model) is None:
         raise InputError("learn_noise needs a built-in regression model with a starting `noise_scale`.")
+    if isinstance(source, Tasks) and len(source) < 2 and isinstance(family, GaussianFamily | LastLayer | Mixture):
+        raise InputError(
+            "One task cannot show how tasks differ: this family would memorise it in its mean. Give several tasks; "
+            "or, for a prior that suits samples of these rows, pass their batch as a pool."
+        )
+    if is_last_layer:
+        model = getattr(model, "__self__", model)
+        family = prepared(model, family, source)
+        if learn_lam and family.mean.shape[1] > 1:
+            raise InputError("For classes, LastLayer does not descend a bound, so it cannot learn λ.")
     family = family.prior if hasattr(family, "row_sites") else family
     model = model.__self__ if hasattr(getattr(model, "__self__", None), "row_sites") else model
     lam, tilted = checked_scalar("lam", lam, positive=True), bool(weights.any())
@@ -70,16 +88,18 @@ def make_learner(
             "This family has nothing to learn. Give it floating-point arrays; in a NumPyro model, write its "
             "hyperparameters as numpyro.param sites."
         )
-    chosen = choose_inner(inner, model, family, tilted) if inner != "laplace" or hasattr(family, "colour") else None
+    check_inner(inner, setting)
 
     def descent() -> Learner:
         task_key, own_key = jax.random.split(key)
-        curriculum = arrange(task_key, source, n, num_tasks, validation)
-        Rows.checked("source", setting.loss_fn, curriculum.tasks.pooled()[0])
+        chosen = OfLastLayer.of(family, source, n) if is_last_layer else choose_inner(key, inner, setting)
+        curriculum = arrange(task_key, source, n, num_tasks, validation, chosen.cut)
+        if not is_last_layer:
+            Rows.checked("source", setting.loss_fn, curriculum.tasks.pooled()[0])
         num_rounds = -(-num_steps // STEPS_PER_ROUND)
         return Learner(
             dataclasses.replace(setting, reference=None if own_rows else curriculum.reference),
-            chosen or choose_inner(inner, model, family, tilted),
+            chosen,
             curriculum,
             as_float(weights),
             own_key,
@@ -89,7 +109,7 @@ def make_learner(
             learn_noise,
         )
 
-    if not isinstance(source, Tasks):
+    if is_last_layer or not isinstance(source, Tasks):
         return descent()
     if hasattr(family, "check_tasks"):
         family.check_tasks(source.rows)
@@ -124,6 +144,7 @@ def learn_prior(
     Args:
         model: A `Model`, or a loss function.
         family: Any Equinox module with `log_prob` and `sample`. All its floating-point arrays are trained.
+            For a network, use `priors.LastLayer`; its defaults are 3,000 steps at 0.005, and no tilt.
             For a `NumPyroModel`, pass its `.prior`: the `numpyro.param` sites are trained, and returned as `.params`.
         source: Related `Tasks`, a simulator, or one batch as a pool.
         n: The number of rows that a new task is expected to have.

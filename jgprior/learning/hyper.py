@@ -6,7 +6,7 @@ import equinox as eqx
 import jax.numpy as jnp
 
 from jgprior._core.types import Scalar
-from jgprior.learning.objective import Setting
+from jgprior.learning.setting import Setting
 from jgprior.models.base import with_noise
 
 

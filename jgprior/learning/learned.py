@@ -13,51 +13,41 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float
 
 from jgprior import _defaults, priors
-from jgprior._core.batches import count_rows
-from jgprior._core.checks import check_range, known_equal
-from jgprior._core.trees import count_parameters, map_parameters, named_parameters, ravel
-from jgprior._core.types import Batch, Key, Scalar, Thetas
+from jgprior._core.batches import Rows, count_rows, take_rows
+from jgprior._core.checks import check_counts, is_concrete, known_equal
+from jgprior._core.trees import count_parameters, named_parameters, ravel
+from jgprior._core.types import Batch, Key, Scalar
 from jgprior.errors import InputError
 from jgprior.grouped.fitting.convergence import Convergence
-from jgprior.inference import Posterior, predict
+from jgprior.inference import Posterior
 from jgprior.inference.method import Checked, Method
 from jgprior.inference.nuts import NUTS
 from jgprior.inference.prediction import Prediction
 from jgprior.inference.tempering import even_draws
 from jgprior.inference.vi import VI
 from jgprior.learning.comparison import Comparison
+from jgprior.learning.heads import Head, count_classes
 from jgprior.learning.hyper import Hyper, Shared
-from jgprior.learning.objective import Setting, given
+from jgprior.learning.setting import Setting, given, theta_like
+from jgprior.learning.task_fits import TaskFit, fit_task, fit_tasks, start_of, summary_table
+from jgprior.learning.tasks import Tasks
 from jgprior.models.base import noise_of
 from jgprior.models.simulators import gap_under
-from jgprior.priors import Prior, Tilted
+from jgprior.priors import LastLayer, Prior, Tilted
 
 _MAX_SAMPLED = 50
 _NUM_DRAWS = 2000
-
-
-def _table(values: dict[str, Any], draws: dict[str, Any] | None, mass: float) -> Any:
-    """With a row for each entry of each named array."""
-    import pandas as pd
-
-    check_range("mass", mass, 0, 1, open_ends=True)
-    subscript = lambda index: f"[{', '.join(map(str, index))}]" if index else ""
-    names = [name + subscript(index) for name, value in values.items() for index in np.ndindex(np.shape(value))]
-    mean = np.concatenate([np.ravel(value) for value in values.values()]).astype(float)
-    flat = (
-        np.nan * mean[None]
-        if draws is None
-        else np.hstack([np.reshape(draws[name], (len(draws[name]), -1)) for name in values])
-    )
-    lower, upper = np.quantile(flat, [(1 - mass) / 2, (1 + mass) / 2], axis=0)
-    return pd.DataFrame({"mean": mean, "sd": flat.std(0), "lower": lower, "upper": upper}, pd.Index(names, name="term"))
 
 
 def _readable(family: Any, model: Any, has_noise: bool) -> dict[str, Any]:
     """By name, and on the scale that the user wrote them in."""
     if hasattr(family, "params"):
         return family.params
-    if hasattr(family, "colour"):
+    if isinstance(family, LastLayer):
+        own = Head.of(model, family)
+        named = {"last layer": family.centre.squeeze(), "sd(last layer)": jnp.linalg.norm(family.root, axis=1)}
+        named |= own.likelihood.readable(own.free_params)
+    elif hasattr(family, "colour"):
         sds = ravel(family.loc)[1](family.sds())
         named = {name or "theta": leaf for name, leaf in named_parameters(family.loc).items()}
         named |= {f"sd({name or 'theta'})": leaf for name, leaf in named_parameters(sds).items()}
@@ -67,27 +57,16 @@ def _readable(family: Any, model: Any, has_noise: bool) -> dict[str, Any]:
     return named | ({"noise": model.likelihood.noise_scale} if has_noise else {})
 
 
-class TaskFit(eqx.Module):
-    """One new task under a learned prior."""
+def _as_rows(model: Any, data: Batch) -> Batch:
+    return model.as_rows(data) if hasattr(model, "as_rows") else data
 
-    model: Any
-    thetas: Thetas
-    fit: Any
-    """The method's own result, with its diagnostics; None if there were no rows."""
 
-    def predict(self, x: Any) -> Prediction:
-        """The mean and sd of new rows, the learned noise included; or their classes' probabilities."""
-        return predict(self.model, self.thetas, x)
-
-    def losses(self, data: Batch) -> Float[Array, "n"]:
-        """−ln of each row's predictive density."""
-        each = eqx.filter_vmap(lambda theta: getattr(self.model, "loss", self.model)(theta, data))(self.thetas)
-        return np.log(len(each)) - jax.nn.logsumexp(-each, axis=0)
-
-    def summary(self, mass: float = _defaults.MASS) -> Any:
-        """The task's own parameters by name, as a frame. A NumPyro model's are constrained."""
-        draws = self.model.constrain(self.thetas) if hasattr(self.model, "constrain") else named_parameters(self.thetas)
-        return _table({name: np.mean(values, axis=0) for name, values in draws.items()}, draws, mass)
+def _padded(data: Batch) -> Tasks:
+    """To a power of two, so that few shapes are compiled."""
+    count = count_rows(data, "data")
+    indices = np.arange(max(8, 1 << (count - 1).bit_length()))
+    data = jax.device_get(data) if is_concrete(data) else data
+    return Tasks(take_rows(data, np.minimum(indices, count - 1)), indices < count)
 
 
 class LearnedPrior(Checked):
@@ -122,28 +101,66 @@ class LearnedPrior(Checked):
         """A NumPyro model's learned `param` sites, constrained: for `numpyro.handlers.substitute`."""
         return (self.base if hasattr(self.base, "params") else self.model).params
 
+    def _setting(self, classes: Any = None) -> Setting:
+        tilt_weight = None if known_equal(self.tilt_weight, 0) else self.tilt_weight
+        if isinstance(self.base, LastLayer):
+            return Head.of(self.model, self.base, classes).setting(self.lam, tilt_weight)
+        return Setting(self.base, self.model, self.lam, tilt_weight, self.reference, None)
+
+    def _classes(self, rows: Batch, mask: Any = True, num_classes: int | None = None) -> Any:
+        """Which classes each task has, if they are new in each."""
+        if not (isinstance(self.base, LastLayer) and self.base.is_exchangeable):
+            if num_classes is not None:
+                raise InputError("`num_classes` is for a LastLayer whose classes are new in each task. Leave it out.")
+            return None
+        if num_classes is None:
+            counts = count_classes(rows[1], mask)
+        else:
+            check_counts(2, num_classes=num_classes)
+            counts = np.full(np.shape(rows[1])[:-1], num_classes)
+        return jnp.asarray(np.arange(counts.max()) < counts[..., None])
+
     def prior(self, data: Batch) -> Prior:
         """base·exp(−w·n·J) for a new task's data."""
-        data = self._as_rows(data)
-        if known_equal(self.tilt_weight, 0):
-            return given(self.base, data)
-        reference, loss_fn = data if self.reference is None else self.reference, getattr(self.model, "loss", self.model)
-        return Tilted(
-            given(self.base, data), gap_under(reference, loss_fn, self.lam), self.tilt_weight * count_rows(data)
-        )
-
-    def _as_rows(self, data: Batch) -> Batch:
-        return self.model.as_rows(data) if hasattr(self.model, "as_rows") else data
+        return self.posterior(data).prior
 
     def posterior(self, data: Batch) -> Posterior:
-        return Posterior(getattr(self.model, "loss", self.model), self.prior(data), self._as_rows(data), self.lam)
+        """Under a `LastLayer` its θ is the layer's standard noise, whose zero is `.prior.loc`."""
+        setting = self._setting(self._classes(data))
+        rows = _as_rows(setting.model, data)
+        prior = given(setting.family, rows)
+        if setting.tilt_weight is not None:
+            gap = gap_under(rows if self.reference is None else self.reference, setting.loss_fn, self.lam)
+            prior = Tilted(prior, gap, self.tilt_weight * count_rows(rows))
+        return Posterior(setting.loss_fn, prior, rows, self.lam)
 
-    def fit(self, data: Batch, *, key: Key | None = None, method: Method | None = None) -> TaskFit:
-        """A new task, from its rows. The default method is NUTS for up to 50 parameters, and otherwise VI."""
-        start_key, fit_key, draw_key = jax.random.split(jax.random.key(0) if key is None else key, 3)
-        draws = given(self.base, self._as_rows(data)).sample(start_key, 64)
-        init = map_parameters(lambda leaf: jnp.median(leaf, axis=0), draws)
-        method = method or (NUTS(num_samples=500, num_chains=2) if count_parameters(init) <= _MAX_SAMPLED else VI())
+    def fit(
+        self, data: Any, *, key: Key | None = None, method: Method | None = None, num_classes: int | None = None
+    ) -> Any:
+        """A new task, from its rows; or many `Tasks` in one vectorised call.
+
+        Args:
+            method: The default is NUTS for up to 50 parameters, and otherwise VI. A `LastLayer` has its own.
+            num_classes: Of new classes. The default is the highest label, plus one.
+        """
+        key = jax.random.key(0) if key is None else key
+        rows, mask = (data.rows, data.mask) if isinstance(data, Tasks) else (data, True)
+        classes = self._classes(rows, mask, num_classes)
+        setting = self._setting(None if classes is None else classes.reshape(-1, classes.shape[-1])[0])
+        is_head = isinstance(setting.model, Head)
+        if method is None and not is_head:
+            is_small = count_parameters(theta_like(self.base)) <= _MAX_SAMPLED
+            method = NUTS(num_samples=500, num_chains=2) if is_small else VI()
+        if isinstance(data, Tasks):
+            Rows.checked("data", setting.loss_fn, data.pooled()[0])
+            return fit_tasks(key, setting, data, method, classes).reported()
+        if is_head:
+            setting.model.check_batch(data)
+            thetas, fit = fit_task(key, setting, _padded(data), method)
+            return TaskFit(setting.model, thetas, fit.reported())
+        assert method is not None
+        start_key, fit_key, draw_key = jax.random.split(key, 3)
+        init = start_of(start_key, self.base, _as_rows(self.model, data))
         fit = method.fit(fit_key, self.posterior(data), init).reported()
         return TaskFit(self.model, fit.draws(draw_key, _defaults.NUM_AVERAGED), fit)
 
@@ -151,8 +168,10 @@ class LearnedPrior(Checked):
         """For rows x of a new task: given its `data`, or from the prior alone. It includes the learned noise."""
         if data is not None:
             return self.fit(data, key=key).predict(x)
-        base = given(self.base, self.model.completed(x)) if hasattr(self.model, "completed") else self.base
-        return TaskFit(self.model, base.sample(jax.random.key(0) if key is None else key, _NUM_DRAWS), None).predict(x)
+        setting = self._setting()
+        base = given(self.base, self.model.completed(x)) if hasattr(self.model, "completed") else setting.family
+        thetas = base.sample(jax.random.key(0) if key is None else key, _NUM_DRAWS)
+        return TaskFit(setting.model, thetas, None).predict(x)
 
     def summary(self, mass: float = _defaults.MASS) -> Any:
         """What was learned, by name, as a frame: each estimate, its standard error and a central interval.
@@ -169,11 +188,11 @@ class LearnedPrior(Checked):
             return _readable(at.family, at.model, self.has_learned_noise)
 
         if self.covariance_root is None:
-            return _table(readable(flat), None, mass)
+            return summary_table(readable(flat), None, mass)
         offsets = even_draws(_NUM_DRAWS, len(flat), np.random.default_rng(0)) @ np.asarray(self.covariance_root).T
         in_order = lambda vector: collections.OrderedDict(readable(vector))  # JAX would sort a plain dict
         named = jax.jit(jax.vmap(in_order))(flat + np.vstack([0 * offsets[0], offsets]).astype(flat.dtype))
-        return _table(
+        return summary_table(
             {name: values[0] for name, values in named.items()},
             {name: values[1:] for name, values in named.items()},
             mass,
@@ -195,14 +214,16 @@ class LearnedPrior(Checked):
         finite = all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(eqx.filter(self.base, eqx.is_inexact_array)))
         if finite and np.isfinite(self.objective).any():
             return None
-        return "Learning the prior met a NaN. Check the data and the labels, and lower learning_rate."
+        return "Learning the prior met a NaN. Check the data and the labels, lower learning_rate, or change `inner`."
 
     def problems(self) -> list[str]:
         problems = []
         if self.convergence is not None and not self.convergence.converged:
             why = "its objective was still falling. Raise num_steps or learning_rate"
             failed = len(self.convergence.failed_groups)
-            if failed:
+            if np.isinf(self.objective).any():
+                why = "some tasks' fits kept failing, so it could not step. Check the rows, try another `inner`"
+            elif failed:
                 why = f"in {failed} task(s), the search for the task's own parameters failed. Look for wild values"
             elif np.isfinite(self.convergence.gradient):
                 why = f"the optimum may be {self.convergence.gradient:.2g} standard errors away. Raise num_steps"

@@ -9,17 +9,19 @@ import numpy as np
 import optax
 from jaxtyping import Array, Float
 
-from jgprior._core.batches import Rows
+from jgprior._core.batches import Rows, take_rows
 from jgprior._core.checks import is_concrete
 from jgprior._core.precision import precise_jit
 from jgprior._core.trees import choose, take_sample
 from jgprior._core.types import Key, Scalar
 from jgprior.grouped.fitting.convergence import Convergence
 from jgprior.inference.method import strongly_typed
-from jgprior.learning.comparison import Comparison, compare, query_loss
+from jgprior.learning.comparison import Comparison, compare, compare_last_layer
+from jgprior.learning.heads import OfLastLayer
 from jgprior.learning.hyper import Hyper, Shared
+from jgprior.learning.inner import Inner, free_energies, held_out_loss
 from jgprior.learning.learned import LearnedPrior
-from jgprior.learning.objective import Inner, Setting, free_energies
+from jgprior.learning.setting import Setting
 from jgprior.learning.tasks import Curriculum, HeldOut, Tasks
 from jgprior.models.simulators import Simulator
 
@@ -93,6 +95,11 @@ class Learner(eqx.Module):
 
     def _step(self, key: Key, descent: _Descent, weight: Scalar, included: Array) -> tuple[_Descent, Scalar]:
         tasks, held_out = self.curriculum.tasks, self.curriculum.held_out
+        count = self.inner.tasks_a_step(tasks)
+        if count < len(tasks):
+            key, choice_key = jax.random.split(key)
+            chosen = jax.lax.top_k(jax.random.uniform(choice_key, included.shape) + included, count)[1]
+            tasks, included = take_rows((tasks, included), chosen)
         num_rows = jnp.sum(tasks.mask.sum(1), where=included)
 
         def objective(hyper: Hyper, local: Any, held: Any) -> tuple[Scalar, Scalar]:
@@ -110,7 +117,10 @@ class Learner(eqx.Module):
         hyper_update, hyper_state = self.optimizer.update(hyper_gradient, descent.optimizers[0], descent.hyper)
         local_updates, local_state = self._local_optimizer().update(tuple(local_gradients), descent.optimizers[1])
         hyper, local, held = optax.apply_updates(descent[:3], (hyper_update, *local_updates))
-        return _Descent(hyper, local, held, (hyper_state, local_state)), value.astype(self.setting.lam.dtype)
+        # A task whose fit fails has no gradient. That step is skipped, and reported as infinite.
+        is_finite = jnp.isfinite(value + optax.tree.norm((hyper_gradient, local_gradients)))
+        following = choose(is_finite, _Descent(hyper, local, held, (hyper_state, local_state)), descent)
+        return following, jnp.where(is_finite, value, jnp.inf).astype(self.setting.lam.dtype)
 
     @precise_jit
     def advance(self, state: LearnerState, begin: Any, end: Any) -> LearnerState:
@@ -129,16 +139,18 @@ class Learner(eqx.Module):
                 descent, values = jax.lax.scan(step, choose(count == 0, self._fresh(), state.descent), keys)
                 score, better = jnp.asarray(jnp.nan), jnp.asarray(True)
                 if held_out is not None:
-                    score = query_loss(
+                    score = held_out_loss(
                         self.key, self.inner, self._setting(descent.hyper, weight), descent.held_local, held_out
                     )
                     better = ~is_refit & (score < scores.min())
+                is_taken = jnp.isfinite(values)
+                mean = jnp.where(is_taken.mean() > 0.5, jnp.mean(values, where=is_taken), jnp.inf)
                 return LearnerState(
                     descent,
                     choose(better, descent.hyper, state.best),
                     jnp.where(better, jnp.stack([phase, count]), state.best_at),
                     choose(better | is_refit, descent.hyper, state.final),
-                    state.objective.at[phase, count].set(values.mean(), mode="drop"),
+                    state.objective.at[phase, count].set(mean, mode="drop"),
                     state.validation_loss.at[phase, count].set(score, mode="drop"),
                 )
 
@@ -153,19 +165,19 @@ class Learner(eqx.Module):
         else:
             earlier = Rows(reference)
         setting = self._setting(state.final if final else state.best, self.tilt_weights[state.best_at[0]])
+        if isinstance(self.inner, OfLastLayer):
+            return compare_last_layer(self.key, self.inner, setting, self.setting, earlier, held_out, self.learn_noise)
         # A draw from the learned prior would tell the baselines what it learned, and zeros leave a network stuck.
-        init = setting.model.init(self.key) if hasattr(setting.model, "init") else self._first_draw()
-        return compare(
-            self.key, self.inner, setting, init, earlier, held_out, Shared.of(setting.model, self.learn_noise)
-        )
-
-    def _first_draw(self) -> Any:
-        return take_sample(self.setting.family.sample(jax.random.key(0), 1), 0)
+        init = setting.init(self.key)
+        init = take_sample(self.setting.family.sample(jax.random.key(0), 1), 0) if init is None else init
+        shared = Shared.of(setting.model, self.learn_noise)
+        return compare(self.key, self.inner, setting, init, earlier, held_out, shared)
 
     def _convergence(self, state: LearnerState) -> Convergence:
         """Held-out tasks stopped it, or its objective hardly fell in the last third of the rounds."""
         phase, best_round = np.asarray(state.best_at)
         trace = np.asarray(state.objective)[phase]
+        has_failed = np.isinf(trace).any()
         trace, third = trace[np.isfinite(trace)], self.num_rounds // 3
         converged = (
             self.curriculum.held_out is not None
@@ -175,7 +187,9 @@ class Learner(eqx.Module):
         if not converged and third > 1 and len(trace) == self.num_rounds:
             noise = np.abs(np.diff(trace[-third - 1 :], 2)).mean()
             converged = trace[-third - 1] - trace[-1] < max(_SETTLED, 3 * noise)
-        return Convergence(bool(converged), len(trace) * STEPS_PER_ROUND, np.nan, np.nan, 0, (), 1, 0.0)
+        return Convergence(
+            bool(converged and not has_failed), len(trace) * STEPS_PER_ROUND, np.nan, np.nan, 0, (), 1, 0.0
+        )
 
     def trained(self, state: LearnerState, held_out: Comparison | None = None) -> LearnedPrior:
         weight = self.tilt_weights[state.best_at[0]]

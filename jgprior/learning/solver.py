@@ -21,7 +21,7 @@ from jgprior.learning.comparison import BASELINE_SCALES, Comparison
 from jgprior.learning.hyper import Hyper
 from jgprior.learning.learned import LearnedPrior
 from jgprior.learning.learner import Learner
-from jgprior.learning.objective import Setting
+from jgprior.learning.setting import Setting
 from jgprior.learning.task_evidence import Problem, TaskEvidence, TaskObjective
 from jgprior.learning.tasks import HeldOut, Tasks, count_held_out
 

@@ -26,11 +26,11 @@ from jgprior.grouped.fitting.curvature import Curvature
 from jgprior.grouped.structure.workers import threads
 from jgprior.inference.predictive import even_normals
 from jgprior.learning.hyper import Hyper
-from jgprior.learning.objective import Setting, given
+from jgprior.learning.inner import NUM_SCORING_DRAWS, average_loss
+from jgprior.learning.setting import Setting, given
 from jgprior.learning.tasks import Tasks
 
 _ROWS_A_CALL = 2048
-_SCORING_DRAWS = 128
 
 
 class Problem(NamedTuple):
@@ -86,18 +86,19 @@ def _integrate(problem: Problem, vector: Any, tasks: Tasks, start: Any, nodes: N
 
 def _score(problem: Problem, vector: Any, support: Tasks, is_scored: Any, mode: Any, root: Any) -> Any:
     """Each task's total loss on its scored rows, by importance sampling from its Laplace fit."""
-    setting, z = problem.at(vector), even_normals(_SCORING_DRAWS, mode.shape[1])
+    setting, z = problem.at(vector), even_normals(NUM_SCORING_DRAWS, mode.shape[1])
 
     def of_task(task: Tasks, is_scored: Any, mode: Any, root: Any) -> Any:
         def of_draw(z: Any) -> Any:
             u = mode + jnp.sum(root * z, axis=-1)
-            losses = setting.losses(problem.theta(setting, u), Tasks(task.rows, is_scored))
-            return jnp.sum(z**2) / 2 - problem.energy(vector, u, task), losses
+            theta = problem.theta(setting, u)
+            log_weight = jnp.sum(z**2) / 2 - problem.energy(vector, u, task)
+            is_defined = jnp.isfinite(log_weight + setting.losses(theta, query).sum())
+            return theta, jnp.where(is_defined, log_weight, -jnp.inf)
 
-        log_weights, losses = jax.vmap(of_draw)(z)
-        is_defined = jnp.isfinite(log_weights + losses.sum(1))
-        log_weights = jax.nn.log_softmax(jnp.where(is_defined, log_weights, -jnp.inf))
-        return -jnp.sum(jax.nn.logsumexp(log_weights[:, None] - jnp.nan_to_num(losses), axis=0), where=is_scored)
+        query = Tasks(task.rows, is_scored)
+        draws, log_weights = jax.vmap(of_draw)(z)
+        return average_loss(setting, draws, query, jax.nn.log_softmax(log_weights))
 
     return jax.vmap(of_task)(support, is_scored, mode, root)
 

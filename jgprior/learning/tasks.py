@@ -1,6 +1,6 @@
 """Many small data sets, padded to one size so that they can be vmapped."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -121,14 +121,21 @@ def count_held_out(num_tasks: int, share: float) -> int:
     return min(max(1, round(share * num_tasks)), num_tasks - 1)
 
 
-def arrange(key: Key, source: Tasks | Simulator | Batch, n: int, num_tasks: int, validation: float) -> Curriculum:
+def arrange(
+    key: Key,
+    source: Tasks | Simulator | Batch,
+    n: int,
+    num_tasks: int,
+    validation: float,
+    cut: Callable[[Key, Tasks, int], HeldOut],
+) -> Curriculum:
     split_key, task_key, held_key = jax.random.split(key, 3)
     if isinstance(source, Tasks):
         if validation == 0:
             return Curriculum(source, jnp.ones(len(source), bool), None, None)
         chosen = jax.random.permutation(split_key, len(source))[: count_held_out(len(source), validation)]
         return Curriculum(
-            source, jnp.ones(len(source), bool).at[chosen].set(False), take_rows(source, chosen).cut(held_key, n), None
+            source, jnp.ones(len(source), bool).at[chosen].set(False), cut(held_key, take_rows(source, chosen), n), None
         )
     kept, held = (
         (source, source if validation else None)

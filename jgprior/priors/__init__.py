@@ -14,6 +14,7 @@ from jgprior.priors.features import FeaturePrior
 from jgprior.priors.files import describe, load, save
 from jgprior.priors.gaussians import Gaussians
 from jgprior.priors.independent import Laplace, Normal
+from jgprior.priors.last_layer import LastLayer
 from jgprior.priors.mixture import Discrete, Mixture
 from jgprior.priors.multivariate import MultivariateNormal
 from jgprior.priors.tilted import L1, Tilted
@@ -28,6 +29,7 @@ __all__ = [
     "FullGaussian",
     "Gaussians",
     "Laplace",
+    "LastLayer",
     "LayerwiseGaussian",
     "LowRankGaussian",
     "Mixture",

@@ -42,6 +42,10 @@ class GaussianFamily(eqx.Module):
         """The flattened θ that standard noise stands for."""
         return flatten(self.loc) + self._scales() * self._mix(noise)
 
+    def whiten(self, flat: Vector) -> Vector:
+        """The inverse of `colour`."""
+        return self._unmix((flat - flatten(self.loc)) / self._scales())[0]
+
     def sds(self) -> Vector:
         """Of each entry of the flattened θ."""
         if type(self)._mix is GaussianFamily._mix:

@@ -27,12 +27,14 @@ from jgprior._core.trees import (
 from jgprior._core.types import Batch, LossFn, Penalty, Theta
 from jgprior._files import read_arrays, under, write_arrays
 from jgprior.errors import FitWarning, InputError
+from jgprior.models.layers import Layer
 from jgprior.models.simulators import SimulatedGap, gap_under
 from jgprior.priors import population_arrays
 from jgprior.priors.base import Flat, Prior
 from jgprior.priors.families import DiagonalGaussian, FullGaussian, LayerwiseGaussian, LowRankGaussian
 from jgprior.priors.gaussians import Gaussians
 from jgprior.priors.independent import Laplace, Normal
+from jgprior.priors.last_layer import LastLayer
 from jgprior.priors.mixture import Discrete, Mixture
 from jgprior.priors.multivariate import MultivariateNormal
 from jgprior.priors.population_gaussians import linear_gaussians
@@ -71,6 +73,7 @@ _FAMILIES: dict[str, tuple[type, Any, tuple[str, ...]]] = {
         ("log_scale", "factor"),
     ),
 }
+_OF_LAST_LAYER = "mean", "mixing", "log_scale"
 _INDEPENDENT: dict[str, type] = {"normal": Normal, "laplace": Laplace}
 _REGULARIZERS: dict[type, str] = {
     JensenGap: "jensen_gap",
@@ -95,6 +98,9 @@ def _encode(prior: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     for name, (family, _, fields) in _FAMILIES.items():
         if kind is family:
             return {"kind": name}, {"loc": flatten(prior.loc), **{field: getattr(prior, field) for field in fields}}
+    if kind is LastLayer:
+        description = {"kind": "last_layer", "layer": prior.layer, "unit": prior.unit, "same": prior.same_classes}
+        return description, {"body": flatten(prior.body), **{name: getattr(prior, name) for name in _OF_LAST_LAYER}}
     if kind is Gaussians:
         return {"kind": "gaussians"}, population_arrays.gaussian_arrays(prior)
     if kind is PopulationPosterior:
@@ -153,6 +159,11 @@ def _decode(description: Mapping[str, Any], arrays: Mapping[str, Any], theta: Th
     if kind == "discrete":
         return with_logits(Discrete(unflatten_samples(arrays["atoms"], theta)))
     unravel = ravel(theta)[1]
+    if kind == "last_layer":
+        family = LastLayer(unravel(arrays["body"]), same_classes=description["same"])
+        family = family.restarted(Layer(*description["layer"]), description["unit"])
+        learned = lambda each: [getattr(each, name) for name in _OF_LAST_LAYER]
+        return eqx.tree_at(learned, family, [arrays[name] for name in _OF_LAST_LAYER])
     if kind in _INDEPENDENT:
         return _INDEPENDENT[kind](unravel(arrays["loc"]), unravel(arrays["scale"]))
     _, unfitted, fields = _FAMILIES[kind]
@@ -318,7 +329,7 @@ def load(
     """
     header, stored = _read(path)
     try:
-        theta = _theta_of(like) if isinstance(like, Prior) else like
+        theta = _theta_of(like) if isinstance(like, Prior | LastLayer) else like
         if theta is None and header["theta"] is not None:
             theta = _zeros(header["theta"], jnp.result_type(*stored.values()))
         elif theta is not None and header["shapes"] is not None:

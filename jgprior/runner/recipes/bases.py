@@ -32,6 +32,8 @@ def make_learner_from(settings: Settings, model: Model, source: Any, n: int) -> 
     elif name == "auto":
         name = "layerwise"
     family = catalog.call(catalog.resolve(name, catalog.FAMILIES), options.family.args, loc=init, key=family_key)
+    if isinstance(family, priors.LastLayer):
+        raise InputError("A config cannot learn a LastLayer. Call jg.learn_prior; for a table, use learn.flexible.")
     # A prior file holds no rows, so its tilt is chosen as it will be used: under each new task's own.
     own_rows = settings.task == "learn"
     return make_learner(
