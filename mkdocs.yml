@@ -12,7 +12,7 @@ nav:
   - Tables: [tables.md, groups.md, all-groups.md, over-time.md, curves.md, decisions.md, mixed-models.md, reading.md]
   - Networks: [training.md, networks.md, bounds.md]
   - Studies: [configs.md, batch-jobs.md]
-  - The parts: [regularizers.md, inference.md, learning.md]
+  - The parts: [regularizers.md, inference.md, derivatives.md, learning.md]
   - Reference: [glossary.md, theory.md, config-reference.md, api.md, architecture.md]
   - Measurements: [results.md, benchmarks.md]
 exclude_docs: |

@@ -66,7 +66,7 @@ class Learn:
 
 class LearnLastLayer(Learn):
     tilt_weights = (0.0,)  # type: ignore[assignment]
-    num_steps = 3000
+    num_steps = 2000
     learning_rate = 0.005
 
 

@@ -9,6 +9,7 @@ NAMES = (
     "jensen_gap",
     "nuts",
     "marginal",
+    "derivatives",
     "sweep",
     "selection",
     "network_step",

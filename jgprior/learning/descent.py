@@ -144,7 +144,7 @@ def learn_prior(
     Args:
         model: A `Model`, or a loss function.
         family: Any Equinox module with `log_prob` and `sample`. All its floating-point arrays are trained.
-            For a network, use `priors.LastLayer`; its defaults are 3,000 steps at 0.005, and no tilt.
+            For a network, use `priors.LastLayer`; its defaults are 2,000 steps at 0.005, and no tilt.
             For a `NumPyroModel`, pass its `.prior`: the `numpyro.param` sites are trained, and returned as `.params`.
         source: Related `Tasks`, a simulator, or one batch as a pool.
         n: The number of rows that a new task is expected to have.

@@ -165,10 +165,10 @@ class OfLastLayer(Inner):
 
     def cut(self, key: Key, tasks: Tasks, n: int) -> HeldOut:
         """A fixed number of cuts, however many the tasks."""
-        return self._cut(key, take_rows(tasks, np.arange(_HELD_OUT_CUTS) % len(tasks)), n)
+        return self.cut_once(key, take_rows(tasks, np.arange(_HELD_OUT_CUTS) % len(tasks)), n)
 
     @eqx.filter_jit
-    def _cut(self, key: Key, tasks: Tasks, n: int) -> HeldOut:
+    def cut_once(self, key: Key, tasks: Tasks, n: int) -> HeldOut:
         if self.num_classes is None:
             return tasks.cut(key, n)
         return jax.vmap(lambda key, task: _cut_by_class(key, task, n))(jax.random.split(key, len(tasks)), tasks)
@@ -188,7 +188,7 @@ class OfLastLayer(Inner):
         if not self.has_classes:
             fit = self._fit(key, setting, task)[1]
             return jnp.where(fit.converged, -fit.log_marginal, jnp.nan)
-        support, query = take_rows(self._cut(key, take_rows(task, None), self.n), 0)
+        support, query = take_rows(self.cut_once(key, take_rows(task, None), self.n), 0)
         mean = self.query_loss(key, setting, None, support, query) / jnp.maximum(query.mask.sum(), 1)
         return setting.lam * task.mask.sum() * mean
 

@@ -14,7 +14,7 @@ from examples import pretrained_resnet
 from experiments import sinusoids
 from experiments.grouped import ours, rivals, tables
 from experiments.studies import __main__ as studies
-from experiments.studies import regression, taylor
+from experiments.studies import gradient_search, omniglot, regression, taylor
 from jgprior.runner import config
 from jgprior.runner.recipes.problem import make_batches
 
@@ -84,6 +84,19 @@ def test_a_network_prior_learns_sinusoids():
     before, after = sinusoids.run(0, num_test_tasks=20)
     assert is_clearly_positive(before - after)
     assert not is_clearly_positive(after - 0.309)  # PACOH's published figure
+
+
+@pytest.mark.optimised
+def test_a_gradient_finds_the_best_of_a_grid_in_fewer_fits(public_data):
+    grid, gradient = gradient_search.run(quick=True)
+    assert gradient["held-out loss"] <= grid["held-out loss"] + 1e-4
+    assert gradient["fits"] < grid["fits"] / 3
+
+
+@pytest.mark.exhaustive
+@pytest.mark.optimised
+def test_every_method_learns_new_characters(public_data):
+    assert max(row["error"] for row in omniglot.run(quick=True)) < 0.75  # chance is 0.95
 
 
 def test_g_prior(cli):
