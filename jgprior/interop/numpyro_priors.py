@@ -106,7 +106,7 @@ def sample_sites(prior: Any, model: NumPyroModel | None = None, *, name: str = "
     """
     if hasattr(prior, "without_rows"):
         new_group = prior.without_rows()
-        values = new_group.terms.named(numpyro.sample(name, as_distribution(new_group.coefficients())))
+        values = new_group.terms.named(numpyro.sample(name, as_distribution(new_group.coefficients)))
     else:
         if hasattr(prior, "held_out"):
             if prior.tilt_weight:

@@ -150,7 +150,7 @@ def test_the_commands_take_a_curve(cli):
     np.testing.assert_allclose(printed, prior.summary(of="population"), rtol=0.01)
     new = "fit", "new.csv", "--target=conc", "--prior=prior.npz", "--out=new"
     assert "--allow-code" in cli(*new, status=2).err
-    assert "sampler of its own" in cli(*new, "--allow-code", "inference=nuts", status=2).err
+    assert "solver of its own" in cli(*new, "--allow-code", "inference=nuts", status=2).err
     cli(*new, "--allow-code")
     cli("fit", "old.csv", "--by=Subject", "--out=all", *flags)
     cli("update", "all", "new.csv", "--out=all", "--curve=pk.py:curve")

@@ -251,6 +251,6 @@ def test_the_commands_take_a_time_and_draw_forecasts(cli):
     assert "2024-01-" in Path("all/report.html").read_text("utf-8")
     assert "--by" in cli("fit", "all.csv", "--target=y", "--time=t", "--out=none", status=2).err
     assert (
-        "over time"
+        "`time` cannot go with"
         in cli("fit", "one.csv", "--target=y", "--prior=p.npz", "--out=nuts", "inference=nuts", status=2).err
     )
