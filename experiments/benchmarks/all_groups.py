@@ -60,7 +60,7 @@ def _many(num_groups: int, size: int, is_binary: bool) -> str:
             model.predict(new)
         counts = [count for count in (1, 100, 1000, 10_000) if count <= num_groups]
         updates = [
-            f"{_update_milliseconds(model, x[::size][:count], y[::size][:count]):.0f} ms ({count:,})"
+            f"{_update_milliseconds(model, x[::size][:count], y[1::size][:count]):.0f} ms ({count:,})"
             for count in counts
         ]
     return (

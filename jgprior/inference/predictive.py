@@ -114,10 +114,10 @@ class Predictive(NamedTuple):
         arrays = jax.tree.map(lambda *leaves: np.concatenate(leaves), *(mixture[1:] for mixture in mixtures))
         return Predictive(mixtures[0].likelihood, *arrays)
 
-    def ask(self, question: Question, values: Any = None) -> Any:
+    def ask(self, question: Question, values: Any = None, *, least_rows: int = _FEW_ROWS) -> Any:
         """`question(predictive, values)` over blocks of a fixed shape, so that it compiles once."""
         count, rows = self.column.shape
-        size = _FEW_ROWS if rows < MANY_ROWS else MANY_ROWS
+        size = least_rows if rows < MANY_ROWS else MANY_ROWS
         step = next((few for few in _FEW_ATOMS if count <= few), _ATOMS_AT_ONCE)
         atoms = np.arange(-(-count // step) * step) % count
 

@@ -60,7 +60,14 @@ class _Flat(NamedTuple):
 
 
 def _evaluate(
-    flat: _Flat, likelihood: Likelihood, predictor: Predictor, rows: Rows, nodes: Nodes | None, inputs: Any, count: Any
+    flat: _Flat,
+    with_gradient: bool,
+    likelihood: Likelihood,
+    predictor: Predictor,
+    rows: Rows,
+    nodes: Nodes | None,
+    inputs: Any,
+    count: Any,
 ) -> tuple[Any, GroupFits]:
     """For the first `count` chunks of a stack. Each group's input is its population, its signs and its start.
 
@@ -79,7 +86,11 @@ def _evaluate(
             groups = group_fits(likelihood, predictor, populations, rows, start, mirrored)
             return groups.log_evidence.sum(), groups
 
-        gradient, groups = jax.grad(total, has_aux=True)(flat.unpack(inputs))
+        populations = flat.unpack(inputs)
+        if with_gradient:
+            gradient, groups = jax.grad(total, has_aux=True)(populations)
+        else:
+            gradient, groups = jax.tree.map(lambda leaf: leaf * np.nan, populations), total(populations)[1]
         modes = jnp.where(groups.converged[:, None], groups.mode[:, 0], 0)
         return jnp.hstack([groups.log_evidence[:, None], flat.pack(gradient), modes]), groups
 
@@ -93,7 +104,7 @@ def _evaluate(
     return jax.lax.fori_loop(0, count, fill, zeros)
 
 
-_compiled = quick_jit(_evaluate, functools.partial(jax.jit, static_argnums=0), SHORT_AXES)
+_compiled = quick_jit(_evaluate, functools.partial(jax.jit, static_argnums=(0, 1)), SHORT_AXES)
 
 
 @functools.lru_cache(maxsize=16)
@@ -108,6 +119,7 @@ class Chunks:
     Args:
         max_batch: The most copies of the table that are worth packing.
         shape: That of a table with larger groups, whose compiled program this one is to use.
+        is_brief: It has one group, whose gradient is not needed, and so takes a far smaller program.
     """
 
     def __init__(
@@ -119,6 +131,7 @@ class Chunks:
         *,
         max_batch: int = 1,
         shape: Shape | None = None,
+        is_brief: bool = False,
     ) -> None:
         self.likelihood, self.predictor = likelihood, predictor
         self.is_conjugate = is_conjugate(likelihood, predictor)
@@ -130,7 +143,8 @@ class Chunks:
 
         table = table._replace(time=None) if like.process is None else in_time_order(table)
         fitting_shape, sizes = self._layout(table)
-        self.shape = shape or fitting_shape
+        self.shape = shape or (fitting_shape.for_one_group(sizes, max_batch) if is_brief else fitting_shape)
+        self._with_gradient = not is_brief
         num_tiles = self.shape.count_tiles(sizes)
         self._chunks_a_copy = max(num_tiles.sum() / self.shape.tiles, self.num_groups / self.shape.groups)
         self._num_copies = int(np.clip(_CHUNKS_OF_COPIES // self._chunks_a_copy, 1, max_batch))
@@ -198,7 +212,7 @@ class Chunks:
             signs = self._signs[stack.group[entries]]
             inputs = np.concatenate([packed[stack.copy[entries]], signs, self._modes[index]], axis=-1)
             outputs, fits = _compiled(
-                self._flat, self.likelihood, traced, stack.rows, nodes, inputs, stack.chunk[-1] + 1
+                self._flat, self._with_gradient, self.likelihood, traced, stack.rows, nodes, inputs, stack.chunk[-1] + 1
             )
             outputs = np.asarray(outputs)[stack.chunk, stack.slot]
             self._modes[index, stack.chunk, stack.slot] = outputs[:, -self.num_effects :]

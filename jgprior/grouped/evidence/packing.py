@@ -20,6 +20,7 @@ MAX_BYTES = 2 * 10**9
 _ROWS_OVER_TIME = 1024
 """In a chunk."""
 _MAX_PADDING = 6
+_FEW_GROUPS = 8
 
 
 class Shape(NamedTuple):
@@ -66,6 +67,12 @@ class Shape(NamedTuple):
             )
         count = max(nonlinear.ROWS_A_CHUNK // tile, 1)
         return cls(CHUNKS, count, count, tile)
+
+    def for_one_group(self, sizes: np.ndarray, num_copies: int) -> "Shape":
+        """One chunk. A series, which is one tile, gets no more copies than it needs."""
+        num_tiles = 2 ** math.ceil(math.log2(self.count_tiles(sizes)[0]))
+        count = min(_FEW_GROUPS, num_copies) if self.tile > _ROWS_OVER_TIME else _FEW_GROUPS
+        return Shape(1, count, count * num_tiles, self.tile)
 
     def count_tiles(self, sizes: np.ndarray) -> np.ndarray:
         return -(-sizes // self.tile)

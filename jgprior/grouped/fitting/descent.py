@@ -104,7 +104,6 @@ def _unravelled(frame: Frame, position: Any) -> tuple[Population, FeatureMap, Bo
 
 
 _compiled = quick_jit(_descend, options=SHORT_AXES)
-_ravelled = quick_jit(ravel)
 
 
 class DescentState(NamedTuple):
@@ -196,7 +195,7 @@ class Descent:
         mean_basis = _with_learned_inputs(coordinates.mean_basis, contrasts, True)
         effect_basis = _with_learned_inputs(coordinates.effect_basis, contrasts, has_slopes)
         frame = Frame(likelihood, mean_basis, effect_basis, starts[0], num_intercepts, amounts)
-        positions = tuple(np.asarray(_ravelled(each)) for each in starts)
+        positions = tuple(map(ravel, starts))
         is_free = np.ones(len(positions[0]))
         is_free[-1] = amounts is None or learns_power  # any power comes last
         return cls(frame, positions, held, num_steps, seed, is_free, time_index)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Float
 
@@ -53,7 +54,8 @@ def _arrays(tree: Any) -> Any:
 
 
 def ravel(trainable: Trainable) -> Float[Any, "size"]:
-    return ravel_pytree(_arrays(trainable))[0]
+    """On the host: any program would have to wait for the long compilations that run beside it."""
+    return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(_arrays(trainable))])
 
 
 class Frame(NamedTuple):

@@ -97,7 +97,7 @@ class IndependentGroups:
         return rows._replace(weights=self.lam * rows.weights)
 
     def _of_first_rows(self) -> Conditioned:
-        unseen = [prior_states(self.likelihood, submodel) for submodel in self.submodels]
+        unseen = [prior_states(self.likelihood, *pair) for pair in zip(self.submodels, self.effects, strict=True)]
         nothing = tuple(np.zeros(0) for _ in unseen)
         if not self.history.first.num_rows:
             return Conditioned(tuple(unseen), nothing)

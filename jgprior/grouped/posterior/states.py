@@ -73,9 +73,9 @@ def _tie(levels: NoiseLevels) -> Any:
     return 1.0 if levels.tie is None else levels.tie[:, None]
 
 
-def prior_states(likelihood: Likelihood, submodel: Submodel) -> States:
+def prior_states(likelihood: Likelihood, submodel: Submodel, effects: EffectMap | None = None) -> States:
     """Of one group that has no rows."""
-    effects, levels = EffectMap.of(likelihood, submodel), _levels_of(likelihood, submodel)
+    effects, levels = effects or EffectMap.of(likelihood, submodel), _levels_of(likelihood, submodel)
     count, size = submodel.num_components, effects.num_effects
     log_weights = level = np.zeros((count, 1))
     variances = np.ones((count, 1))
@@ -136,9 +136,11 @@ def states_of(likelihood: Likelihood, submodel: Submodel, table: Table, shape: S
     """Of each group of one factor. A group's does not depend on which others the table has."""
     table, log_jacobians = submodel.warped(table)
     populations, count = submodel.populations, submodel.num_components
-    chunks = Chunks(likelihood, submodel.predictor, table, populations, max_batch=count, shape=shape)
     effects = EffectMap.of(likelihood, submodel)
-    states = prior_states(likelihood, submodel).take(np.zeros(chunks.num_groups, int))
+    is_one_new_group = len(table.sizes) == 1 and not effects.num_shared and shape is None
+    is_brief = is_one_new_group and is_conjugate(likelihood, submodel.predictor)
+    chunks = Chunks(likelihood, submodel.predictor, table, populations, max_batch=count, shape=shape, is_brief=is_brief)
+    states = prior_states(likelihood, submodel, effects).take(np.zeros(chunks.num_groups, int))
     for result in chunks.results(populations, chunks.first_rule):
         for leaf, values in zip(states[:-1], _of_result(likelihood, submodel, effects, result), strict=False):
             leaf[result.groups, result.populations] = values[:, 0]

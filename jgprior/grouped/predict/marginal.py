@@ -32,6 +32,8 @@ _FEWEST_NODES = 16
 _GRIDS = {1.0: _FEWEST_NODES, 10.0: 128, np.inf: 1024}
 """The nodes for one output, by its sd in units of the likelihood's width."""
 _GRID_SDS = 6
+_ROUGH_ROWS = 256
+"""In a block. With so few atoms, the calls cost more than the rows."""
 _MULTIVARIATE_NODES = 128
 
 
@@ -166,7 +168,10 @@ def ask(
             mixtures = _linear_blocks(holder, some, variance[chosen], is_rough or question is predictive.mean_and_sd)
         for block, mixture in mixtures:
             indices.append(everyone[chosen][block])
-            answers.append(mixture.ask(question, None if values is None else values[indices[-1]]))
+            given = None if values is None else values[indices[-1]]
+            answers.append(
+                mixture.ask(question, given, least_rows=_ROUGH_ROWS) if is_rough else mixture.ask(question, given)
+            )
     return np.concatenate(answers)[np.argsort(np.concatenate(indices), kind="stable")]
 
 
