@@ -85,7 +85,8 @@ def _attach(function: Any, result: Any, extras: Any, *, rule: Any) -> Any:
 def _attach_jvp(primals: Any, tangents: Any, *, rule: Any) -> Any:
     function, _, extras = primals
     result = _attach(*primals, rule=rule)  # so that the rule can be differentiated in turn
-    perturbed = Perturbed(function, jax.tree.structure(function).flatten_up_to(tangents[0]))
+    structure: Any = jax.tree.structure(function)
+    perturbed = Perturbed(function, structure.flatten_up_to(tangents[0]))
     return result, _apply(rule, perturbed, result, extras)
 
 

@@ -112,21 +112,24 @@ def newton(
 
     def step_size(z: Any, step: Step) -> Any:
         """The share of the direction to take, or 0 if none descends."""
-        rounding = resolution(step.value)
+        rounding, shortest = resolution(step.value), _SHORTEST_STEP * step.longest
 
+        def is_open(search: Any) -> Any:
+            trial, accepted = search
+            return (accepted == 0) & (trial > shortest)
+
+        # Every pass shortens the trial, since XLA may round the test differently in each place that uses it.
         def shorten(search: Any) -> Any:
-            size, is_open = search
-            gain = step.value - energy(z + broadcast(size) * step.direction)
-            is_enough = gain >= 0.1 * size * step.decrement - rounding
+            trial, accepted = search
+            gain = step.value - energy(z + broadcast(xp.where(accepted == 0, trial, accepted)) * step.direction)
+            is_enough = gain >= 0.1 * trial * step.decrement - rounding
             # A gain far beyond the gradient's promise is an overflow or a cancellation, not a better point.
-            is_plausible = gain <= 20 * size * step.decrement + 1 + rounding
-            is_open &= ~(is_enough & is_plausible)
-            size = xp.where(is_open, size / 3, size)
-            size = xp.where(size > _SHORTEST_STEP * step.longest, size, 0)
-            return size, is_open & (size > 0)
+            is_plausible = gain <= 20 * trial * step.decrement + 1 + rounding
+            return trial / 3, xp.where(is_open(search) & is_enough & is_plausible, trial, accepted)
 
-        first = step.longest * xp.ones_like(step.value), step.decrement >= trusted
-        return while_loop(lambda search: search[1].any(), shorten, first)[0]
+        longest = step.longest * xp.ones_like(step.value)
+        first = longest, xp.where(step.decrement >= trusted, 0, longest)
+        return while_loop(lambda search: is_open(search).any(), shorten, first)[1]
 
     def advance(state: NewtonState) -> NewtonState:
         step = quadratic(state.z)

@@ -116,7 +116,7 @@ def conjugate_gradients(
         )
 
     def is_unfinished(solve: Solve) -> Array:
-        return (solve.steps < max_steps) & solve.is_convex & (solve.residual @ solve.residual > enough)
+        return (solve.steps < max_steps) & solve.is_convex & ~solve.converged
 
     is_zero = gradient @ gradient <= enough
     first = Solve(jnp.asarray(0), jnp.zeros_like(gradient), -gradient, -gradient, is_zero, jnp.asarray(True))

@@ -132,6 +132,6 @@ def compare_last_layer(
     if inner.num_classes is None:
         pooled = _pooled_head_loss(key, setting, earlier, held_out.query, learn_noise)
     else:
-        counts = jax.vmap(lambda support: inner.head(setting, support).classes)(held_out.support).sum(1)
+        counts = jnp.max(held_out.support.rows[1], axis=1, where=held_out.support.mask, initial=1) + 1
         pooled = jnp.average(jnp.log(counts), weights=held_out.query.mask.sum(1))
     return Comparison(loss_with(setting.family, setting.model, setting.tilt_weight), jnp.nanmin(separate), pooled)

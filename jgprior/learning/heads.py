@@ -108,7 +108,8 @@ def fit_head(key: Key, setting: Setting, task: Tasks) -> Fit:
         return MAP().fit(key, setting.posterior(task), head.init())
     if setting.tilt_weight is not None:
         return Laplace().fit(key, setting.posterior(task), head.init())
-    return fit_linear(head.likelihood, head.free_params, *task.rows, setting.lam * task.mask)
+    design, y = task.rows
+    return fit_linear(head.likelihood, head.free_params, design, y, setting.lam * task.mask)
 
 
 def count_classes(labels: Any, mask: Any) -> np.ndarray:

@@ -184,8 +184,8 @@ def submodel_of(likelihood: Likelihood, gaussians: Gaussians, *, is_linear: bool
     if is_linear and has_normal_noise(likelihood):
         narrow = _with_narrow_noise(gaussians)
         variances = noise_variances(narrow)
-        levels = levels_of_variance(variances / (1 + variances), np.zeros(len(variances)))
-        return with_noise_levels(likelihood, narrow, levels)
+        untied = levels_of_variance(variances / (1 + variances), np.zeros(len(variances)))
+        return with_noise_levels(likelihood, narrow, untied)
     submodel, sds = _independent(likelihood, gaussians)
     levels = DispersionSds(dispersion_by_name(likelihood, sds)) if sds.size else None
     return submodel._replace(populations=submodel.populations._replace(levels=levels))

@@ -19,7 +19,7 @@ Tasks = learning.Tasks
 def lines(count, size=8, seed=0):
     rng = np.random.default_rng(seed)
     inputs = [rng.normal(size=(size - index % 3, 1)) for index in range(count)]
-    return [(x, rng.normal(50 + rng.normal(0, 10) * x[:, 0], 1)) for x in inputs]
+    return [(x, rng.normal(rng.normal(50, 2) + rng.normal(0, 10) * x[:, 0], 1)) for x in inputs]
 
 
 def clusters(counts, seed=0, size=6):
@@ -187,9 +187,9 @@ def test_laplaces_objective_for_a_network_is_the_public_fits(x64, key):
     x, y = load_iris(return_X_y=True)
     model, rows = jg.models.MLP(4, 3, width=4), ((x - x.mean(0)) / x.std(0), y)
     zeros = jax.tree.map(lambda leaf: 0 * leaf if eqx.is_array(leaf) else leaf, model.init(key))
-    fitted = jax.jit(
-        lambda s: -jg.fit_laplace(jg.Posterior(model.loss, priors.Normal(zeros, s), rows), model.init(key)).log_marginal
-    )
+    fit = eqx.filter_jit(lambda s, init: jg.fit_laplace(jg.Posterior(model.loss, priors.Normal(zeros, s), rows), init))
+    cold = fit(jnp.array(1.0), model.init(key))
+    fitted = lambda scale: -fit(jnp.array(scale), cold.theta).log_marginal
 
     def objective(scale):
         family = priors.LayerwiseGaussian(zeros, scale)
