@@ -44,7 +44,7 @@ def _is_smooth(f: Function, z: Vector, value: Scalar, gradient: Vector, product:
 def _iterative_solve(product: Product, vector: Vector) -> Vector:
     """H⁻¹v; or NaN, unless H curves upward in every direction tried and the residual vanishes."""
     size = jnp.abs(vector).max()
-    tolerance = 1e-8 if vector.dtype == jnp.float64 else 1e-5
+    tolerance = 1e-8 if vector.dtype == jnp.float64 else 1e-4
     solve = conjugate_gradients(product, -vector / jnp.where(size > 0, size, 1), _MAX_SOLVE_STEPS, tolerance=tolerance)
     return jnp.where(solve.converged & solve.is_convex, size * solve.solution, jnp.nan)
 

@@ -37,9 +37,12 @@ _MAX_NONLINEARITY = 0.03
 _CHECKED_ROWS = 256
 _FIRST_NOISE = 0.3
 """As a share of the target's sd."""
+_MODE_TOLERANCE = 1e-6
+"""Nats. Below it, line searches in float32 are long and gain nothing."""
 _QUERY_ROWS = 64
 _HELD_OUT_CUTS = 32
-_CELLS_A_STEP, _LEAST_ROWS_A_STEP, _MOST_ROWS_A_STEP = 2**16, 100, 640
+_MODES_A_STEP = 4
+_CELLS_A_STEP, _LEAST_ROWS_A_STEP, _MOST_ROWS_A_STEP = 2**16, 100, 320
 
 
 class Head(eqx.Module):
@@ -105,7 +108,7 @@ def fit_head(key: Key, setting: Setting, task: Tasks) -> Fit:
     """For the `setting` of a `Head`, and rows that it has prepared."""
     head = setting.model
     if head.likelihood.output_shape:
-        return MAP().fit(key, setting.posterior(task), head.init())
+        return MAP(tolerance=_MODE_TOLERANCE).fit(key, setting.posterior(task), head.init())
     if setting.tilt_weight is not None:
         return Laplace().fit(key, setting.posterior(task), head.init())
     design, y = task.rows
@@ -162,7 +165,7 @@ class OfLastLayer(Inner):
         cells = sum(leaf[0, 0].size for leaf in jax.tree.leaves(tasks.rows))
         rows = min(max(_CELLS_A_STEP // cells, _LEAST_ROWS_A_STEP), _MOST_ROWS_A_STEP)
         size = min(tasks.mask.shape[1], self.n + _QUERY_ROWS) if self.num_classes else tasks.mask.shape[1]
-        return min(max(rows // size, 1), len(tasks))
+        return min(max(rows // size, 1), len(tasks), _MODES_A_STEP if self.has_classes else len(tasks))
 
     def cut(self, key: Key, tasks: Tasks, n: int) -> HeldOut:
         """A fixed number of cuts, however many the tasks."""

@@ -28,6 +28,7 @@ from jgprior.models.simulators import Simulator
 STEPS_PER_ROUND = 25
 _SETTLED = 0.01
 """Nats a row."""
+_SLIGHT_SHARE = 0.1
 
 
 class _Descent(NamedTuple):
@@ -186,7 +187,9 @@ class Learner(eqx.Module):
         )
         if not converged and third > 1 and len(trace) == self.num_rounds:
             noise = np.abs(np.diff(trace[-third - 1 :], 2)).mean()
-            converged = trace[-third - 1] - trace[-1] < max(_SETTLED, 3 * noise)
+            # A network's body gains a little for as long as it is trained.
+            slight = _SLIGHT_SHARE * (trace[0] - trace[-1]) if isinstance(self.inner, OfLastLayer) else 0
+            converged = trace[-third - 1] - trace[-1] < max(_SETTLED, 3 * noise, slight)
         return Convergence(
             bool(converged and not has_failed), len(trace) * STEPS_PER_ROUND, np.nan, np.nan, 0, (), 1, 0.0
         )
