@@ -19,6 +19,7 @@ from .errors import InputError as InputError
 from .inference import Annealing as Annealing
 from .inference import Method as Method
 from .inference import Posterior as Posterior
+from .inference import calibrate as calibrate
 from .inference import cross_validate as cross_validate
 from .inference import evaluate as evaluate
 from .inference import expectation as expectation

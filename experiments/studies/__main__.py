@@ -21,6 +21,7 @@ NAMES = (
     "new_tasks",
     "omniglot",
     "gradient_search",
+    "wrong_models",
     "noisy_labels",
     "text",
     "narrowing",

@@ -15,6 +15,7 @@ from jgprior.cli.request import Request
 from jgprior.data.cells import Layout
 from jgprior.data.tables import read_new_rows
 from jgprior.errors import FitNote, InputError
+from jgprior.estimators.records import on_widened
 from jgprior.estimators.results import groups
 from jgprior.estimators.results.cautions import cautions
 from jgprior.estimators.results.fitted import Fitted
@@ -162,6 +163,8 @@ def summary(path: Path, mass: float, trial: str | None, of: str | None = None, c
         say("--of spread gives the variation between groups, and --of groups each group's own coefficients.")
     for name, value in saved.parameters.items():
         say(f"{name.capitalize()}: {value:.4g}")
+    for line in on_widened(frame.attrs.get("widened")):
+        say(line)
     if frame.columns.name:
         say(f"{_on_mass(mass)} --mass sets another.")
     if not sys.stdout.isatty():

@@ -9,6 +9,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 from jgprior.certificates.units import MANY_REPEATS
 from jgprior.grouped.fitting.convergence import Convergence
 
+_MAX_LISTED = 20
 PriorKind = Literal["default", "wide", "carried"]
 Number = Annotated[float, BeforeValidator(lambda value: math.nan if value is None else value)]
 """JSON has null in place of NaN."""
@@ -104,6 +105,8 @@ class About(Naming):
     time: str | None = None
     origins: tuple[Number, ...] | None = None
     """Each group's first time, if the time counts from that."""
+    widened: Mapping[str, float] | None = None
+    """For the terms of which the model was too sure: their sds in the summary, over the model's own."""
 
 
 class Drift(Record):
@@ -165,6 +168,8 @@ class Provenance(Naming):
     spread: float | None = None
     """The median sd of the intercept between groups."""
     overview: Overview | None = None
+    widened: Mapping[str, float] | None = None
+    """As in `About`, for the population's effects."""
     curve: CurveRecord | None = None
     time: str | None = None
     """The column along which each group has a Gaussian process."""
@@ -194,3 +199,12 @@ class Provenance(Naming):
                 raise
             foreign = {problem["loc"][0] for problem in error.errors()}
             return cls.model_validate({key: value for key, value in source.items() if key not in foreign})
+
+
+def on_widened(ratios: Mapping[str, float] | None) -> list[str]:
+    if not ratios:
+        return []
+    largest = sorted(ratios, key=ratios.__getitem__, reverse=True)
+    listed = ", ".join(f"{name} by {ratios[name]:.2f}" for name in largest[:_MAX_LISTED])
+    others = f", and {len(ratios) - _MAX_LISTED} more by less" if len(ratios) > _MAX_LISTED else ""
+    return [f"The data vary more than the model expects, so some intervals are widened: {listed}{others}."]

@@ -1,4 +1,5 @@
 from .annealing import Annealing as Annealing
+from .calibration import calibrate as calibrate
 from .ensemble import Ensemble as Ensemble
 from .ensemble import fit_ensemble as fit_ensemble
 from .expectations import expectation as expectation

@@ -76,6 +76,34 @@ class Curvature(NamedTuple):
     """Σ outer_weights·∇ℓ."""
 
 
+def _row_loss(likelihood: Likelihood, arguments: Vector, row: Table) -> Scalar:
+    outputs = layout_of(likelihood).outputs
+    dispersion = dispersion_by_name(likelihood, arguments[outputs:])
+    if "log_scale" in dispersion:
+        dispersion["log_scale"] += row.log_noise
+    return likelihood.loss(dispersion, arguments[:outputs].reshape(likelihood.output_shape), row.y, row.column)
+
+
+@quick_jit(jit=jax.jit)
+def _argument_gradients(likelihood: Likelihood, arguments: Any, rows: Table) -> Any:
+    return jax.vmap(jax.grad(_row_loss, 1), (None, 0, 0))(likelihood, arguments, rows)
+
+
+def row_gradients(likelihood: Likelihood, rows: Table, theta: np.ndarray) -> Float[Any, "rows arguments"]:
+    """∇ₐℓ, unweighted."""
+    (outputs, num_dispersions), count = layout_of(likelihood), rows.num_rows
+    arguments = np.tile(theta[: outputs + num_dispersions], (count, 1))
+    arguments[:, :outputs] += rows.x @ theta[outputs + num_dispersions :].reshape(-1, outputs) + or_zero(rows.offset)
+    shape = -(-count // _LARGE_BLOCK), _LARGE_BLOCK
+    by_row = arguments, rows.y, rows.column, np.zeros(count) + or_zero(rows.log_noise)
+    blocks = zip(*(_blocked(np.asarray(leaf, float), shape, fill=1) for leaf in by_row), strict=True)
+    gradients = [
+        _argument_gradients(likelihood, block, Table(None, y, column, None, None, log_noise=log_noise))
+        for block, y, column, log_noise in blocks
+    ]
+    return np.concatenate(gradients)[:count]
+
+
 class Design(NamedTuple):
     """A table in blocks, padded with rows of no weight and with columns of zeros."""
 
@@ -112,13 +140,7 @@ class Design(NamedTuple):
         return z[: outputs + num_dispersions] + jnp.pad(linear, ((0, 0), (0, num_dispersions)))
 
     def _loss(self, arguments: Vector, row: Table) -> Scalar:
-        outputs = layout_of(self.likelihood).outputs
-        dispersion = dispersion_by_name(self.likelihood, arguments[outputs:])
-        if "log_scale" in dispersion:
-            dispersion["log_scale"] += row.log_noise
-        return self.likelihood.loss(
-            dispersion, arguments[:outputs].reshape(self.likelihood.output_shape), row.y, row.column
-        )
+        return _row_loss(self.likelihood, arguments, row)
 
     def _losses_and_gradients(self, z: Vector, block: Table) -> tuple[Any, Any]:
         return jax.vmap(jax.value_and_grad(self._loss))(self._arguments(z, block), block)

@@ -14,15 +14,18 @@ from jaxtyping import Array, ArrayLike, Float, Int
 from jgprior import _defaults as defaults
 from jgprior._core.batches import Rows, count_rows, row_bytes, take_rows
 from jgprior._core.checks import as_float, check_counts, check_range
+from jgprior._core.gaussian import Gaussian
 from jgprior._core.precision import precise_jit
 from jgprior._core.trees import flatten, parameter_axis, ravel, unflatten_samples
 from jgprior._core.types import Batch, Key, LossFn, Scalar, Theta, Thetas, Vector
 from jgprior.errors import InputError
 from jgprior.inference import curvature
 from jgprior.inference.energy import Energy
+from jgprior.inference.geometry import MAX_DENSE
 from jgprior.inference.map import MAP, Newton, suited
 from jgprior.inference.method import Checked, strongly_typed
 from jgprior.inference.posterior import Posterior
+from jgprior.inference.prediction import model_average_loss
 from jgprior.inference.quasi_newton import bfgs
 from jgprior.inference.ridge_path import by_likelihood
 from jgprior.models.references import PERTURBED, TAUGHT, origin
@@ -31,6 +34,7 @@ from jgprior.priors.tilted import has_kinks, is_proper
 from jgprior.regularizers import JensenGap
 
 _TOLERANCE = 1e-6
+_NUM_DRAWS, _PROBES, _MAX_RESCALINGS = 256, 16, 20
 _DEFAULT_STRENGTHS = (0.0, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0)
 
 
@@ -38,7 +42,7 @@ class CrossValidation(Checked):
     lams: Float[Array, "lams"]
     strengths: Float[Array, "strengths"]
     fold_losses: Float[Array, "lams strengths folds"]
-    """The mean validation loss of each fold's MAP fit."""
+    """The mean validation loss of each fold's model average; or of its mode, if there is one λ."""
     fold_sizes: Float[Array, "folds"]
     converged: Array
     """Per candidate: did every fold's fit converge?"""
@@ -58,7 +62,14 @@ class CrossValidation(Checked):
 
     @property
     def best(self) -> tuple[Array, ...]:
-        return jnp.unravel_index(jnp.argmin(jnp.where(jnp.isnan(self.loss), jnp.inf, self.loss)), self.loss.shape)
+        """λ = 1, if it is a candidate, stands unless another gains over two standard errors, paired by fold."""
+        losses = jnp.where(jnp.isnan(self.loss), jnp.inf, self.loss)
+        least = jnp.unravel_index(jnp.argmin(losses), losses.shape)
+        at_one = jnp.where(self.lams[:, None] == 1, losses, jnp.inf)
+        plain = jnp.unravel_index(jnp.argmin(at_one), losses.shape)
+        error = jnp.std(self.fold_losses[plain] - self.fold_losses[least], ddof=1) / len(self.fold_sizes) ** 0.5
+        stands = at_one.min() - losses.min() <= 2 * error
+        return tuple(jnp.where(stands, *indices) for indices in zip(plain, least, strict=True))
 
     @property
     def lam(self) -> Scalar:
@@ -116,6 +127,27 @@ def _inverse_hessian(energy: Energy, z: Vector) -> Any:
     return root @ root.T
 
 
+def _gaussian_draws(energy: Energy, mode: Vector) -> Float[Array, "draws d"]:
+    """From Laplace's fit, rescaled until the energy rises as it should: at a kink the Hessian says too little."""
+    key, f = jax.random.key(0), lambda z: energy(z)
+    if len(mode) <= MAX_DENSE:
+        root = curvature.Spectrum.of(curvature.quadratic_model(f, mode)[2]).inverse_root()
+    else:
+        root = jax.lax.rsqrt(jnp.abs(curvature.hessian_diagonal(f, mode, key)) + 1e-12)
+    noise = jax.random.normal(key, (_NUM_DRAWS // 2, len(mode)), mode.dtype)
+    noise = jnp.stack([noise, -noise], axis=1).reshape(_NUM_DRAWS, -1)
+    offsets, wanted = Gaussian(mode, root).offset(noise), jnp.sum(noise[:_PROBES] ** 2) / (2 * _PROBES)
+
+    def rescale(state: Any) -> Any:
+        scale, _, count = state
+        rise = jax.vmap(f)(mode + scale * offsets[:_PROBES]).mean() - f(mode)
+        factor = jnp.clip(jnp.nan_to_num(jnp.sqrt(wanted / rise), nan=0), 0.1, 2)
+        return scale * factor, jnp.abs(factor - 1) > 0.05, count + 1
+
+    first = jnp.ones((), mode.dtype), jnp.asarray(True), 0
+    return mode + jax.lax.while_loop(lambda state: state[1] & (state[2] < _MAX_RESCALINGS), rescale, first)[0] * offsets
+
+
 class Search(eqx.Module):
     """Fits of `make_posterior(fold, lam, strength)`, which gives that fold's rows no weight, scored on those rows.
 
@@ -131,6 +163,8 @@ class Search(eqx.Module):
     method: Any
     keep_fits: bool = eqx.field(static=True, default=False)
     warm_start: bool | None = eqx.field(static=True, default=None)
+    averages: bool = eqx.field(static=True, default=False)
+    """Score each fit's model average. A mode hardly depends on λ, so it cannot choose that."""
 
     @property
     def total_steps(self) -> int:
@@ -165,6 +199,11 @@ class Search(eqx.Module):
             losses = Rows(posterior.data).losses(posterior.loss_fn, unravel(z))
             return jnp.mean(losses, where=folds == fold), converged, z
 
+        def average_loss(fold: Any, mode: Vector, candidate: Any) -> Scalar:
+            posterior = make_posterior(fold, *candidate)
+            thetas = unflatten_samples(_gaussian_draws(Energy(posterior, init), mode), init)
+            return model_average_loss(posterior.loss_fn, thetas, posterior.data, weights=folds == fold)
+
         # Folds need about as many steps as each other, so they share a vmap. Candidates do not.
         def every_fold(step: Any, state: Any) -> Any:
             (starts, tables), index = state, self.total_steps - 1 - step
@@ -175,6 +214,8 @@ class Search(eqx.Module):
             losses, converged, fits = jax.vmap(score, (0, 0, None, None))(
                 jnp.arange(len(starts)), starts, candidate, inverse
             )
+            if self.averages:
+                losses = jax.lax.map(lambda each: average_loss(*each, candidate), (jnp.arange(len(fits)), fits))
             results = losses, converged, fits if self.keep_fits else None
             tables = jax.tree.map(lambda table, row: table.at[index].set(row.astype(table.dtype)), tables, results)
             return jnp.where(converged[:, None], fits, starts) if warm_start else starts, tables
@@ -202,7 +243,9 @@ def score_candidates(
     warm_start: bool | None = None,
 ) -> CrossValidation:
     """A whole `Search`, as one compiled program."""
-    search = Search(make_posterior, init, folds, num_folds, lams, strengths, method, keep_fits, warm_start)
+    search = Search(
+        make_posterior, init, folds, num_folds, lams, strengths, method, keep_fits, warm_start, len(lams) > 1
+    )
     return search.finish(search.advance(search.start(), 0, search.total_steps))
 
 
@@ -264,7 +307,10 @@ def cross_validate(
     keep_fits: bool = False,
     warm_start: bool | None = None,
 ) -> CrossValidation:
-    """Choose λ and the strength of a tilt by the validation loss of MAP fits.
+    """Choose λ and the strength of a tilt by cross-validation.
+
+    With several λ it scores the model average of a Gaussian about each mode, and keeps λ = 1 unless the data clearly
+    prefer another. With one λ it scores the modes.
 
     The result has `.lam`, `.strength`, the table `.loss` with its `.stderr`, and the chosen `.posterior`.
 

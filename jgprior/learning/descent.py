@@ -92,7 +92,11 @@ def make_learner(
 
     def descent() -> Learner:
         task_key, own_key = jax.random.split(key)
-        chosen = OfLastLayer.of(family, source, n) if is_last_layer and isinstance(source, Tasks) else choose_inner(key, inner, setting)
+        chosen = (
+            OfLastLayer.of(family, source, n)
+            if is_last_layer and isinstance(source, Tasks)
+            else choose_inner(key, inner, setting)
+        )
         curriculum = arrange(task_key, source, n, num_tasks, validation, chosen.cut)
         if not is_last_layer:
             Rows.checked("source", setting.loss_fn, curriculum.tasks.pooled()[0])

@@ -17,7 +17,7 @@ from jgprior.data.encoding import Encoding
 from jgprior.errors import InputError
 from jgprior.estimators.diagnostics import estimability
 from jgprior.estimators.diagnostics.conflict import conflicts, curve_conflicts
-from jgprior.estimators.fits import defaults, incomplete
+from jgprior.estimators.fits import defaults, incomplete, sandwich
 from jgprior.estimators.fits.solvers import Solved, Task, as_one_group, solve
 from jgprior.estimators.inputs import clock
 from jgprior.estimators.inputs.setting import (
@@ -255,7 +255,10 @@ def fit_table(
     with in_float64():
         task = Task(unfitted, data, rows, folds, carried, prior == "wide", lam, method, seed).with_gaps_allowed_for()
         solved = solve(task)
-        warnings = _warnings(task, solved, original)
+        warnings, widened = _warnings(task, solved, original), None
+        if not carried and method is None:
+            fitted, widened = sandwich.widened(solved.fitted, task.counted(task.rows), lam, data.groups)
+            solved = solved._replace(fitted=fitted)
 
     kind: PriorKind = "carried" if original else "wide" if task.is_wide else "default"
     about = About(
@@ -266,6 +269,7 @@ def fit_table(
         curve=carried.record.curve if carried else None,
         time=unfitted.about.time,
         origins=origins,
+        widened=widened or None,
         private=_on_far_values(task, solved.fitted, original),
     )
     fitted = solved.fitted.but(about=about, warnings=tuple(warnings))

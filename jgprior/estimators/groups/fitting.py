@@ -73,6 +73,7 @@ def _of_learned(data: Dataset, factors: Sequence[Factor], spec: Spec, progress: 
         weight=plan.data.total_weight,
         prior=f"a {kind} population learned from these rows",
         origins=unfitted.about.origins,
+        widened=prior.record.widened,
         notes=plan.data.notes,
         advice=tuple(dict.fromkeys([*notes, *prior.notes, *on_residuals(fit)])),
     )

@@ -19,6 +19,7 @@ from jgprior.grouped.fitting.new_group import prior_for_a_new_group
 from jgprior.grouped.fitting.populations import Model
 from jgprior.grouped.fitting.solution import given_the_process, solve
 from jgprior.grouped.model.hyperprior import Hyperprior
+from jgprior.models.layout import coefficient_indices
 from jgprior.models.table import Table
 from jgprior.priors.population_gaussians import gaussians_of
 
@@ -47,9 +48,10 @@ def model_of(plan: Plan, network: Network = None) -> Model:
             unfitted.encoding.features_of(names)
             for names in (plan.varying, *(names for _, names in plan.other_factors))
         ]
-    return Model(
-        unfitted.likelihood, varying, unfitted.curve, network, unfitted.time_index, is_pool=plan.kind is Kind.POOL
-    )
+    directions, is_pool = unfitted.terms.directions, plan.kind is Kind.POOL
+    terms = directions[:, coefficient_indices(unfitted.likelihood, directions.shape[1]).ravel()]
+    model = Model(unfitted.likelihood, varying, unfitted.curve, network, unfitted.time_index, is_pool=is_pool)
+    return model if is_pool else dataclasses.replace(model, terms=terms)
 
 
 def _as_table(plan: Plan, rows: Table) -> Table:

@@ -11,6 +11,7 @@ from jgprior.estimators.results.overview import overview_of
 from jgprior.estimators.results.prior import CarriedPrior
 from jgprior.estimators.results.stored_curves import record_of
 from jgprior.estimators.spec import Spec
+from jgprior.grouped.fitting.components import as_gaussians, components_of
 from jgprior.grouped.fitting.convergence import Convergence
 from jgprior.grouped.fitting.hyperposterior import Hyperposterior
 from jgprior.grouped.fitting.populations import Stage
@@ -30,6 +31,14 @@ def _conflicts(unfitted: Fitted, draws: Hyperposterior) -> Iterator[str]:
             f"so the prior is drawn away from the old groups. Widen it, with {key}={scale:.2g} or more (learn.{key} "
             "in a command)."
         )
+
+
+def _widened(unfitted: Fitted, reported: Stage) -> dict[str, float] | None:
+    solution, draws = reported
+    if draws.added_root is None:
+        return None
+    both = (components_of(solution, each) for each in (draws._replace(added_root=None), draws))
+    return unfitted.terms.widened(*(as_gaussians(unfitted.likelihood, components) for components in both))
 
 
 def recorded(
@@ -53,6 +62,7 @@ def recorded(
         convergence=convergence,
         spread=float(np.median(draws.intercept_sds) * unfitted.encoding.target.scale),
         overview=overview_of(unfitted, solution, draws),
+        widened=_widened(unfitted, reported),
         curve=curve,
         time=unfitted.about.time,
         notes=(),

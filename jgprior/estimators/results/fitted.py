@@ -346,9 +346,10 @@ class Fitted:
         if self.prior is not None:
             return self.prior.summary(mass, of="population")
         coefficients = self.coefficients
-        return self.terms.summary(
-            coefficients, mass, self.over_theta.flat if self.has_draws and not self.gaussians else None
-        )
+        draws = self.over_theta.flat if self.has_draws and not self.gaussians else None
+        table = self.terms.summary(coefficients, mass, draws)
+        table.attrs["widened"] = dict(self.about.widened or {})
+        return table
 
     def generator(self, random_state: Any) -> np.random.Generator:
         """For draws. One seed gives independent streams under different posteriors, and None a fresh one."""

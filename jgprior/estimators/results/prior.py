@@ -327,6 +327,7 @@ class CarriedPrior:
             raise InputError(f"`of` must be 'new group' or 'population', but got {of!r:.60}.")
         if of == "population":
             table = with_mass(self.template.terms.with_ratios(as_frame(self.overview.effects, mass)), mass)
+            table.attrs["widened"] = dict(self.record.widened or {})
             if self.record.overview is None:
                 announce([], [NO_OVERVIEW])
         else:

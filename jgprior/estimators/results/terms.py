@@ -152,10 +152,20 @@ class Terms(NamedTuple):
     def _num_cuts(self) -> int:
         return layout_of(self.likelihood).dispersions + 1 if self.likelihood.is_ordered else 0
 
+    def gradients(self, theta: np.ndarray) -> np.ndarray:
+        return self.directions + self.gaps * np.exp(np.where(self.gaps.any(0), theta, 0))
+
+    def widened(self, before: Gaussians, after: Gaussians) -> dict[str, float]:
+        """The ratio of sds, for the terms in which it shows."""
+        old, new = (
+            np.linalg.norm(self.gradients(before.mean) @ each.covariance_root, axis=1) for each in (before, after)
+        )
+        return {name: round(float(b / a), 2) for name, a, b in zip(self.names, old, new, strict=True) if b > 1.01 * a}
+
     def marginals(self, gaussians: Gaussians, levels: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The means, the sds, and the quantiles as [levels, terms], with cut-points linearised."""
         centre = gaussians.mean
-        directions = self.directions + self.gaps * np.exp(np.where(self.gaps.any(0), centre, 0))
+        directions = self.gradients(centre)
         mean, sd = (
             self.values(centre[None]).to_numpy()[0],
             np.linalg.norm(directions @ gaussians.covariance_root, axis=1),

@@ -235,12 +235,16 @@ class Crossed:
         blocks = np.array([[self._design * weights @ self._design.T for weights in row] for row in hessians])
         of_rows = blocks.transpose(2, 0, 3, 1).reshape(size, size)
         coupling = self.coupling(mode)
+        scores = [
+            np.bincount(self.table.groups, -x * each, count) for x in self._design for each in mode.at.gradients[0]
+        ]
         return Information(
             log_evidence=np.full(count, mode.log_evidence[0] / count),
             converged=np.full(count, mode.converged[0]),
             about_intercepts=tuple(np.bincount(codes, hessians[0, 0]) for codes in self.table.codes.T),
             of_rows=of_rows,
             about_mean=of_rows - coupling.T @ mode.factor.solve(coupling[None])[0],
+            scores=np.transpose(scores),
         )
 
     @np.errstate(all="ignore")

@@ -51,6 +51,8 @@ class Information(NamedTuple):
     """Σ XᵀWX."""
     about_mean: Float[Any, "coefficients coefficients"]
     """That, less what the groups' random effects take up."""
+    scores: Float[Any, "groups coefficients"]
+    """The gradient of ln evidence in the mean, by the groups of the first factor."""
 
     @classmethod
     def of(cls, results: Iterable[Result], population: Population, num_groups: int) -> "Information":
@@ -59,7 +61,9 @@ class Information(NamedTuple):
         log_evidence, about_intercepts = np.zeros((2, num_groups))
         converged = np.zeros(num_groups, bool)
         of_rows, taken_up = np.zeros((2, len(root), len(root)))
+        scores = np.zeros((num_groups, len(root)))
         for result in results:
+            scores[result.groups] = result.gradient.mean.reshape(len(result.groups), -1)
             log_evidence[result.groups] = result.fits.log_evidence
             converged[result.groups] = result.fits.converged
             design, weighted = result.weighted_design()
@@ -69,9 +73,8 @@ class Information(NamedTuple):
             values, vectors = np.linalg.eigh(root.T @ cross)
             cross = cross @ vectors / np.sqrt(1 + np.abs(values))[:, None]
             taken_up += np.tensordot(cross, cross, ((0, 2), (0, 2)))
-        return cls(
-            log_evidence, converged & np.isfinite(log_evidence), (about_intercepts,), of_rows, of_rows - taken_up
-        )
+        converged &= np.isfinite(log_evidence)
+        return cls(log_evidence, converged, (about_intercepts,), of_rows, of_rows - taken_up, scores)
 
     @property
     def errors(self) -> Float[Any, "factors"]:

@@ -81,13 +81,16 @@ def components_of(solution: Solution, draws: Hyperposterior, *, is_whole: bool =
     head = to_theta.shape[1]
     centres = draws.vectors[:, :head] @ to_theta.T
     gaussian_root, unseen_root = to_theta @ solution.curvature.dense[:head], unseen(to_theta)
+    added = to_theta[:, :0]
+    if draws.added_root is not None:
+        added = to_theta[:, solution.objective.coordinates.slices.mean] @ draws.added_root
     components = []
     for band in [np.arange(len(centres))] if is_whole else _bands(solution.objective.coordinates, draws):
         centre = centres[band].mean(0)
         # A few sampled draws cannot span many coefficients, so the Gaussian at the optimum fills in.
         borrowed = head / (head + len(band) / 2) if draws.is_sampled else 0.0
         covariance = (1 - borrowed) * (centres[band] - centre).T @ (centres[band] - centre) / len(band)
-        covariance += borrowed * gaussian_root @ gaussian_root.T + unseen_root @ unseen_root.T
+        covariance += borrowed * gaussian_root @ gaussian_root.T + unseen_root @ unseen_root.T + added @ added.T
         components.append(Component(len(band) / len(centres), draws.vectors[band], centre, covariance))
     return components
 

@@ -51,6 +51,8 @@ class Hyperposterior(NamedTuple):
     is_checked: bool
     """False where the Gaussian stands only because nothing else was affordable."""
     converged: bool
+    added_root: Float[Any, "means widened"] | None = None
+    """Of what `widened` adds to the covariance of the mean."""
 
     @classmethod
     def of(

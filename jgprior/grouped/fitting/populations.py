@@ -16,7 +16,7 @@ from jgprior._core.precision import in_float64
 from jgprior._core.resuming import resumable
 from jgprior._core.types import Progress
 from jgprior.errors import FitError
-from jgprior.grouped.fitting import baselines, features, levels, optimum, validation
+from jgprior.grouped.fitting import baselines, features, levels, optimum, sandwich, validation
 from jgprior.grouped.fitting.components import learned_submodel
 from jgprior.grouped.fitting.convergence import Convergence
 from jgprior.grouped.fitting.curve_start import curve_setups
@@ -63,6 +63,8 @@ class Model:
     """Of a positive target that may be warped. Under a network, held-out groups decide unless it `must_warp`."""
     must_warp: bool = False
     is_pool: bool = False
+    terms: np.ndarray | None = None
+    """The combinations of the flattened mean whose intervals should hold even if the model is wrong."""
 
     def with_time(self, table: Table) -> Table:
         return table if self.time_index is None else table._replace(time=table.x[:, self.time_index].astype(float))
@@ -257,6 +259,7 @@ def fit_populations(
         draws = without_open_directions(solution, draws, rows.x) if model.curve is None else draws
     else:
         reported = sample_hyperposterior(one_level, draw_rng, num_draws)
+        reported = reported if model.terms is None else sandwich.widened(one_level, reported, model.terms)
         draws = reported._replace(vectors=levels.moved(reported.vectors, one_level, solution))
     first = prior_for_a_new_group(solution, draws).with_process(coordinates.process, model.time_index)
     stages = Stage(solution, draws), Stage(one_level, reported)

@@ -511,6 +511,8 @@ class Settings(Section):
     select: Select = Select()
     draws: PositiveInt = defaults.NUM_AVERAGED
     """The most draws of θ that are averaged over and stored."""
+    calibrate: bool = False
+    """Stretch the draws to their sampling error, as `jg.calibrate` does. The units are the rows, or `data.group`."""
     log_marginal: bool = False
     """Also report the log-marginal, with the ELBO and Laplace values."""
     annealing: Annealing = Annealing()
@@ -613,14 +615,23 @@ class Settings(Section):
         if data.name in catalog.SIMULATORS and data.n is None:
             raise ValueError("a simulator needs data.n, the number of rows to draw.")
         if self.task != "fit":
-            unused = ["inference", "select", "temperature", "log_marginal"]
+            unused = ["inference", "select", "temperature", "calibrate", "log_marginal"]
             unused += ["prior.name", "prior.base", "data.train_on_pool"] if self.task != "bounds" else []
             unused += {"certify": ["lam"], "learn": ["prior.file"]}.get(self.task, [])
             self._refuse_if_set(unused, f"on the task {self.task}")
         if self.uses_estimators:
             if prior.name not in TABLE_PRIORS and not (prior.name == "none" and prior.file) and not data.by:
                 raise ValueError("inference: auto needs the prior auto or wide, or a prior.file.")
-            unused = ["model", "select", "temperature", "log_marginal", "metrics", "data.pool", "prior.strength"]
+            unused = [
+                "model",
+                "select",
+                "temperature",
+                "calibrate",
+                "log_marginal",
+                "metrics",
+                "data.pool",
+                "prior.strength",
+            ]
             self._refuse_if_set(
                 [*unused, "prior.base", "prior.base_scale", "prior.spare"], "under the estimators' priors"
             )
@@ -636,6 +647,10 @@ class Settings(Section):
             self.inference.name == "map" and select.by == "cross_validation" and (select.strength or select.lam)
         ):
             raise ValueError("select.average needs inference: map, and candidates to cross-validate.")
+        if self.calibrate and self.inference.name in ("map", "newton", "ensemble"):
+            raise ValueError("calibrate needs draws, and not modes. Use inference: nuts, laplace, vi or sgmcmc.")
+        if self.calibrate and data.group and data.train_on_pool:
+            raise ValueError("calibrate by groups cannot be combined with data.train_on_pool.")
         if self.repeats and self.task not in ("bounds", "certify"):
             raise ValueError("repeats is for the tasks bounds and certify. Use a grid of seeds.")
         return self

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from jgprior.estimators.records import on_widened
 from jgprior.runner.report import single
 from jgprior.runner.report.bands import panels
 from jgprior.runner.report.charts import LEFT, RIGHT, Chart
@@ -84,6 +85,7 @@ def mixed_page(record: Mapping[str, Any], **common: Any) -> str:
         target=details["encoding"]["target"]["name"],
         inputs=single.inputs_of(details["encoding"]),
         about=details["about"],
+        widened=on_widened(details["about"].get("widened")),
         report=report,
         metrics=record["metrics"],
         warnings=record["warnings"],

@@ -7,6 +7,7 @@ from typing import Any
 
 import jinja2
 
+from jgprior.estimators.records import on_widened
 from jgprior.runner.report import new_group
 from jgprior.runner.report.bands import panels
 from jgprior.runner.report.charts import figure
@@ -118,6 +119,7 @@ def fit_page(record: Mapping[str, Any], **common: Any) -> str:
         target=encoding["target"]["name"],
         inputs=inputs_of(encoding),
         about=details["about"],
+        widened=on_widened(details["about"].get("widened")),
         report=report,
         warnings=record["warnings"],
         statements=details.get("statements", ()),

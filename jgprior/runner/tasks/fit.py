@@ -15,9 +15,7 @@ from jgprior._core.checks import as_float
 from jgprior._core.compiling import quick_jit
 from jgprior._core.precision import in_float64
 from jgprior._core.resuming import resumable
-from jgprior._core.trees import (
-    count_parameters,
-)
+from jgprior._core.trees import count_parameters, flatten_samples, named_parameters
 from jgprior._core.types import Key, Scalar, Theta, Thetas
 from jgprior.data.copies import copy_labels
 from jgprior.errors import InputError
@@ -26,7 +24,9 @@ from jgprior.estimators.fits import adoption
 from jgprior.estimators.fits.general import key_for_rows, thinned
 from jgprior.estimators.records import About
 from jgprior.estimators.results.fitted import Fitted
-from jgprior.inference import Annealing, Posterior, log_marginal
+from jgprior.estimators.results.terms import Terms
+from jgprior.inference import Annealing, Ensemble, Posterior, log_marginal
+from jgprior.inference.calibration import Calibrated, calibration
 from jgprior.inference.energy import Energy
 from jgprior.inference.map import MAP, Newton, check_proper, suited
 from jgprior.inference.marginal import select_by_marginal
@@ -45,6 +45,8 @@ from jgprior.runner.recipes.methods import make_method
 from jgprior.runner.recipes.problem import Batches, Problem, make_batches, make_problem
 from jgprior.runner.tasks import Outcome, table
 from jgprior.runner.tasks.scoring import score
+
+_MAX_RATIOS = 20
 
 
 class _Inputs(eqx.Module):
@@ -121,7 +123,9 @@ def _fold_posterior(inputs: _Inputs, fold: Any, lam: Scalar, strength: Scalar) -
 def _search(inputs: _Inputs) -> Search:
     method = inputs.method if isinstance(inputs.method, MAP) else MAP()
     grid = inputs.folds, inputs.num_folds, inputs.lams, inputs.strengths
-    return Search(eqx.Partial(_fold_posterior, inputs), inputs.problem.init, *grid, method, inputs.average)
+    averages = len(inputs.lams) > 1 and not isinstance(inputs.method, MAP | Newton | Ensemble)
+    make_posterior = eqx.Partial(_fold_posterior, inputs)
+    return Search(make_posterior, inputs.problem.init, *grid, method, inputs.average, averages=averages)
 
 
 def _start_search(inputs: _Inputs) -> Any:
@@ -279,6 +283,33 @@ def _as_table_fit(
     return table.record_fit(outcome, settings, adoption.adopted(unfitted, data, study, prior, batches.carried))
 
 
+def _ratios_by_term(calibrated: Calibrated, thetas: Thetas, batches: Batches, model: Any) -> dict[str, float]:
+    """A table's linear model has the terms of its summary, and any other the entries of θ."""
+    encoding = batches.encoding
+    if encoding is not None and isinstance(model, Conditional) and model.is_linear and model.intercept:
+        terms = Terms.of(encoding, model.likelihood)
+        before, after = (terms.values(np.asarray(flatten_samples(each))).std() for each in (thetas, calibrated.thetas))
+        return (after / before).to_dict()
+    return {
+        name + (str(list(index)) if index else ""): float(ratio)
+        for name, leaf in named_parameters(calibrated.ratio).items()
+        for index, ratio in np.ndenumerate(np.asarray(leaf))
+    }
+
+
+def _record_calibration(outcome: Outcome, calibrated: Calibrated, thetas: Thetas, batches: Batches, model: Any) -> None:
+    ratios = _ratios_by_term(calibrated, thetas, batches, model)
+    outcome.metrics |= {"calibrated_lam": float(calibrated.lam), "median_ratio": float(np.median([*ratios.values()]))}
+    farthest = sorted(ratios, key=lambda name: -abs(np.log(ratios[name] + 1e-30)))[:_MAX_RATIOS]
+    listed = ", ".join(f"{name} {ratios[name]:.2f}" for name in farthest)
+    general = "The draws are calibrated, so their spread is the sampling error even if the model is wrong."
+    most = f", for the {_MAX_RATIOS} that changed most" if len(ratios) > _MAX_RATIOS else ""
+    outcome.details["general_statements"] = [general]
+    outcome.details["statements"] = [
+        f"{general} Their sds over the posterior's{most}: {listed}. On average, λ = {calibrated.lam:.3g} gives that width."
+    ]
+
+
 def _outcome(settings: Settings, batches: Batches, inputs: _Inputs, choice: _Choice, fit: Any) -> Outcome:
     checked = [result for result in (choice.validation, fit) if result is not None]
     failures = [failure for result in checked if (failure := result.failure())]
@@ -286,8 +317,17 @@ def _outcome(settings: Settings, batches: Batches, inputs: _Inputs, choice: _Cho
         return Outcome(error=failures[0])
     problem, (draw_key, marginal_key) = inputs.problem, jax.random.split(jax.random.fold_in(inputs.key, 1))
     thetas = _averaged(choice.validation, problem.init, False) if fit is None else fit.draws(draw_key, settings.draws)
+    calibrated, uncalibrated = None, thetas
+    if settings.calibrate:
+        groups = None if batches.groups is None else batches.groups[: count_rows(problem.train)]
+        calibrated = calibration(_posterior(problem, choice.lam, choice.strength), thetas, groups)
+        if calibrated.failure():
+            return Outcome(error=calibrated.failure())
+        thetas, checked = calibrated.thetas, [*checked, calibrated]
     thetas = thinned(thetas, settings.draws)
     outcome = score(settings, problem.model, thetas, batches)
+    if calibrated is not None:
+        _record_calibration(outcome, calibrated, uncalibrated, batches, problem.model)
     outcome.warnings = [line for result in checked for line in result.problems()]
     if outcome.warnings and (outcome.error or not np.isfinite(getattr(fit, "log_density", 0))):
         outcome.error = outcome.warnings[-1]
@@ -305,7 +345,9 @@ def _outcome(settings: Settings, batches: Batches, inputs: _Inputs, choice: _Cho
         outcome.metrics["chosen_lam"] = float(choice.lam)
     if choice.validation is not None:
         unit = batches.encoding.target.scale if batches.encoding else 1.0
-        outcome.metrics.setdefault("validation_loss", float(np.nanmin(choice.validation.loss) + np.log(unit)))
+        outcome.metrics.setdefault(
+            "validation_loss", float(np.asarray(choice.validation.loss)[choice.validation.best] + np.log(unit))
+        )
     outcome.metrics |= {name: np.asarray(value).item() for name, value in (fit.summary() if fit else {}).items()}
     if settings.log_marginal and not outcome.error:
         estimate = log_marginal(
