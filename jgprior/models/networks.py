@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from jgprior._core.checks import check_counts
@@ -86,6 +87,15 @@ class MLP(_Network):
         return x
 
 
+def _convolve(convolution: Any, image: Float[Array, "height width colours"]) -> Float[Array, "rows columns channels"]:
+    """As a product with the 3 × 3 patches. Inside a loop on a CPU, XLA's own has a gradient ten times as slow."""
+    height, width, _ = image.shape
+    padded = jnp.pad(image.astype(convolution.weight.dtype), ((1, 1), (1, 1), (0, 0)))
+    shifted = [padded[down : down + height : 2, right : right + width : 2] for down, right in np.ndindex(3, 3)]
+    kernel = convolution.weight.transpose(2, 3, 1, 0).reshape(-1, convolution.out_channels)
+    return jnp.concatenate(shifted, axis=-1) @ kernel + convolution.bias.ravel()
+
+
 class CNN(_Network):
     """A small convolutional network: 3 × 3 convolutions of stride 2, then one dense hidden layer.
 
@@ -135,9 +145,9 @@ class CNN(_Network):
 
     def outputs(self, theta: Theta, x: Float[Array, "n features"]) -> Float[Array, "n ..."]:
         def of_image(row: Float[Array, "features"]) -> Float[Array, "..."]:
-            image = jnp.moveaxis(row.reshape(self.image_shape), -1, 0)
+            image = row.reshape(self.image_shape)
             for convolution in theta["convolutions"]:
-                image = _ACTIVATIONS[self.activation](convolution(image.astype(convolution.weight.dtype)))
-            return theta["network"](image.ravel())
+                image = _ACTIVATIONS[self.activation](_convolve(convolution, image))
+            return theta["network"](jnp.moveaxis(image, -1, 0).ravel())
 
         return jax.vmap(of_image)(x)
