@@ -8,7 +8,7 @@ theme:
   features: [content.code.copy, navigation.sections]
 nav:
   - index.md
-  - Guides: [patients.md, trials.md, own-curve.md, tutorial.md, from-r.md]
+  - Guides: [patients.md, trials.md, own-curve.md, quantiles.md, tutorial.md, from-r.md]
   - Tables: [tables.md, groups.md, all-groups.md, over-time.md, curves.md, decisions.md, mixed-models.md, reading.md]
   - Networks: [training.md, networks.md, bounds.md]
   - Studies: [configs.md, batch-jobs.md]

@@ -1,8 +1,8 @@
 """How often a slope's 90% interval holds when the model is wrong, before and after `jg.calibrate`, beside statsmodels.
 
-Each case has 1,000 simulated sets, an intercept and a slope under N(0, 10²), and 1,000 draws of NUTS. The peer is HC3, or
-the cluster-robust interval with Student's t; for quantiles it is `QuantReg`'s own. The hinge loss has none, and its true
-slope minimises the loss on two million rows.
+Each case has 1,000 simulated sets, an intercept and a slope under N(0, 10²), and 1,000 draws of NUTS. The peer is HC3,
+or the cluster-robust interval with Student's t; for quantiles it is `QuantReg`'s own. The hinge loss has none, and its
+true slope minimises the loss on two million rows.
 """
 
 import functools

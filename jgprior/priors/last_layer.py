@@ -15,6 +15,8 @@ from jgprior.errors import InputError
 from jgprior.models.layers import Coefficients, Layer, candidate_layers
 
 _SCALE_FOR_CLASSES = 3.0
+_SD_OF_A_CLASS_BIAS = 10.0
+"""Wide, so that it does not matter where the features are centred."""
 
 
 class LastLayer(eqx.Module):
@@ -54,11 +56,14 @@ class LastLayer(eqx.Module):
         coefficients = layer.coefficients(self.body)
         coefficients = coefficients.astype(jnp.promote_types(coefficients.dtype, jnp.float32))
         size, num_outputs = coefficients.shape
-        scale = _SCALE_FOR_CLASSES if num_outputs > 1 else 1.0
+        scale = (_SCALE_FOR_CLASSES if num_outputs > 1 else 1.0) / size**0.5
+        mixing = jnp.eye(size, dtype=coefficients.dtype)
+        if num_outputs > 1 and layer.bias is not None:
+            mixing = mixing.at[-1, -1].set(_SD_OF_A_CLASS_BIAS / scale)
         return {
             "mean": coefficients / unit,
-            "mixing": jnp.eye(size, dtype=coefficients.dtype),
-            "log_scale": jnp.log(jnp.asarray(scale / size**0.5, coefficients.dtype)),
+            "mixing": mixing,
+            "log_scale": jnp.log(jnp.asarray(scale, coefficients.dtype)),
             "layer": layer,
             "unit": unit,
         }

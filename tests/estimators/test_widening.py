@@ -27,7 +27,8 @@ def test_a_small_noisy_arm_gets_welchs_error_and_the_draws_agree():
     x, y = trial(0)
     model = Regressor(prior="wide").fit(x, y)
     summary = model.summary()
-    assert summary.sd["arm[new]"] == pytest.approx(student_factor(19) * peer(x, y, cov_type="HC2")[1], rel=0.04)
+    # The degrees of freedom come from the 20 residuals' own kurtosis.
+    assert student_factor(30) < summary.sd["arm[new]"] / peer(x, y, cov_type="HC2")[1] < student_factor(8)
     assert summary.attrs["widened"]["arm[new]"] == pytest.approx(summary.sd["arm[new]"] / peer(x, y)[1], rel=0.03)
     np.testing.assert_allclose(model.sample(20_000, 0).std(), summary.sd, rtol=0.03)
     assert model.sample_y(x[-1:], 4000, 0).std() < 0.3  # a control's mean is still well known

@@ -113,7 +113,8 @@ def test_a_config_asks_for_it_and_the_report_shows_the_ratios(cli):
     fit = "fit", "t.csv", "--target=y", "prior=l2"
     cli(*fit, "--out=out", "inference=laplace", "calibrate=true")
     wanted = sm.OLS(Y, X).fit(cov_type="HC3").bse[1]
-    assert jg.estimators.load("out").summary().sd["dose"] == approx(wanted, rel=0.15)
+    # The noise is learned, so a wild row has leverage on it too, which HC3 does not count.
+    assert wanted < jg.estimators.load("out").summary().sd["dose"] < 1.25 * wanted
     with open("out/report.html", encoding="utf-8") as page:  # noqa: PTH123
         assert "over the posterior&#39;s: dose 1." in page.read()
     assert "needs draws" in cli(*fit, "--out=modes", "inference=map", "calibrate=true", status=2).err

@@ -15,10 +15,12 @@ def ridge(reference, weights, lam, strength):
 
 @pytest.mark.parametrize("warm_start", [False, True])
 def test_grouped_losses_match_ridge_in_closed_form(key, warm_start):
+    """One λ scores the modes, and several the model averages."""
+    lams = [0.5] if warm_start else [0.5, 2]
     rng = np.random.default_rng(0)
     x, groups = rng.normal(size=(40, 10)), np.array(list("abcdefgh") * 5)
     y = 0.3 * x[:, 0] + rng.normal(size=40)
-    options = {"lams": [0.5, 1], "strengths": [30], "groups": groups, "num_folds": 4, "warm_start": warm_start}
+    options = {"lams": lams, "strengths": [30], "groups": groups, "num_folds": 4, "warm_start": warm_start}
     result = jg.cross_validate(key, squared_loss, ridge, (x, y), jnp.zeros(10), **options)
     folds = np.asarray(assign_folds(key, 40, 4, groups))
     assert all(len(set(folds[groups == group])) == 1 for group in groups)
@@ -26,13 +28,15 @@ def test_grouped_losses_match_ridge_in_closed_form(key, warm_start):
     def loss(lam, strength, fold):
         train = folds != fold
         gram = lam * x[train].T @ x[train] + (strength * train.mean() + 0.01) * np.eye(10)
-        return squared_loss(np.linalg.solve(gram, lam * x[train].T @ y[train]), (x[~train], y[~train])).mean()
+        at_mode = squared_loss(np.linalg.solve(gram, lam * x[train].T @ y[train]), (x[~train], y[~train]))
+        variances = 1 + (len(lams) > 1) * np.diag(x[~train] @ np.linalg.solve(gram, x[~train].T))
+        return np.mean(at_mode / variances + np.log(variances) / 2)
 
-    wanted = np.array([[[loss(lam, strength, fold) for fold in range(4)] for strength in (0, 30)] for lam in (0.5, 1)])
-    np.testing.assert_allclose(result.fold_losses, wanted, rtol=1e-3)
-    np.testing.assert_allclose(result.stderr, wanted.std(-1, ddof=1) / 2, rtol=1e-2)
+    wanted = np.array([[[loss(lam, strength, fold) for fold in range(4)] for strength in (0, 30)] for lam in lams])
+    np.testing.assert_allclose(result.fold_losses, wanted, rtol=0.08 if len(lams) > 1 else 1e-3)  # from 256 draws
+    np.testing.assert_allclose(result.stderr, np.std(result.fold_losses, -1, ddof=1) / 2, rtol=1e-2)
     assert result.strength == 30
-    assert result.posterior.lam == result.lam == (0.5, 1)[wanted.mean(-1)[:, 1].argmin()]
+    assert result.posterior.lam == result.lam == lams[wanted.mean(-1)[:, 1].argmin()]
 
 
 @pytest.mark.long

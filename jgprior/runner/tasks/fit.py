@@ -305,9 +305,8 @@ def _record_calibration(outcome: Outcome, calibrated: Calibrated, thetas: Thetas
     general = "The draws are calibrated, so their spread is the sampling error even if the model is wrong."
     most = f", for the {_MAX_RATIOS} that changed most" if len(ratios) > _MAX_RATIOS else ""
     outcome.details["general_statements"] = [general]
-    outcome.details["statements"] = [
-        f"{general} Their sds over the posterior's{most}: {listed}. On average, λ = {calibrated.lam:.3g} gives that width."
-    ]
+    on_lam = f"On average, λ = {calibrated.lam:.3g} gives that width."
+    outcome.details["statements"] = [f"{general} Their sds over the posterior's{most}: {listed}. {on_lam}"]
 
 
 def _outcome(settings: Settings, batches: Batches, inputs: _Inputs, choice: _Choice, fit: Any) -> Outcome:
