@@ -10,6 +10,7 @@ NAMES = (
     "nuts",
     "marginal",
     "derivatives",
+    "calibration",
     "sweep",
     "selection",
     "network_step",

@@ -2,7 +2,7 @@
 
 Each case has 1,000 simulated sets, an intercept and a slope under N(0, 10²), and 1,000 draws of NUTS. The peer is HC3,
 or the cluster-robust interval with Student's t; for quantiles it is `QuantReg`'s own. The hinge loss has none, and its
-true slope minimises the loss on two million rows.
+true slope minimises the loss on two million rows. The last two cases are an arm's effect in `Regressor`'s summary.
 """
 
 import functools
@@ -20,6 +20,7 @@ from scipy import optimize, special
 
 import jgprior as jg
 from experiments.studies import display
+from jgprior.estimators import Regressor
 
 Generator = np.random.Generator
 
@@ -120,6 +121,31 @@ def _intervals(case: Case, arguments: Any) -> Any:
     return jnp.quantile(both[..., 1], jnp.array([0.05, 0.95]), axis=1).T
 
 
+def _scored(case: str, truth: float, intervals: dict[str, Any]) -> Iterator[display.Row]:
+    for method, ends in intervals.items():
+        lower, upper = np.transpose(ends)
+        coverage = np.mean((lower < truth) & (truth < upper))
+        yield {"case": case, "method": method, "coverage": coverage, "width": np.mean(upper - lower)}
+
+
+def _arm(rng: Generator, noise: float) -> list[Any]:
+    """The intervals for an effect of 2, in 20 rows of 200."""
+    x = 1.0 * (np.arange(200) < 20)
+    y = rng.normal(2 * x, np.where(x, noise, 1))
+    with warnings.catch_warnings(action="ignore"):
+        summary = Regressor().fit(pd.DataFrame({"arm": x}), y).summary()
+    ends, mean = summary.loc["arm", ["lower", "upper"]].to_numpy(float), summary["mean"]["arm"]
+    own = mean + (ends - mean) / summary.attrs["widened"].get("arm", 1)
+    return [own, ends, _hc3(y, sm.add_constant(x)).conf_int(0.1)[1]]
+
+
+def summaries(count: int) -> Iterator[display.Row]:
+    for case, noise in (("summary: a small, noisy arm", 4.0), ("summary, right: a small arm", 1.0)):
+        rng = np.random.default_rng(0)
+        ends = np.swapaxes([_arm(rng, noise) for _ in range(count)], 0, 1)
+        yield from _scored(case, 2.0, dict(zip(("posterior", "calibrated", "statsmodels"), ends, strict=True)))
+
+
 def run(quick: bool = False) -> Iterator[display.Row]:
     count = 100 if quick else 1000
     for name, case in list((WRONG | RIGHT).items())[4:5] if quick else (WRONG | RIGHT).items():
@@ -133,9 +159,8 @@ def run(quick: bool = False) -> Iterator[display.Row]:
             with warnings.catch_warnings(action="ignore"):
                 fits = (case.peer(targets, sm.add_constant(inputs)) for inputs, targets in zip(x, y, strict=True))
                 intervals["statsmodels"] = np.array([fit.conf_int(0.1)[1] for fit in fits])
-        for method, (lower, upper) in ((method, ends.T) for method, ends in intervals.items()):
-            coverage = np.mean((lower < truth) & (truth < upper))
-            yield {"case": name, "method": method, "coverage": coverage, "width": np.mean(upper - lower)}
+        yield from _scored(name, truth, intervals)
+    yield from summaries(count)
 
 
 def summarise(results: pd.DataFrame) -> pd.DataFrame:

@@ -215,7 +215,9 @@ class Search(eqx.Module):
                 jnp.arange(len(starts)), starts, candidate, inverse
             )
             if self.averages:
-                losses = jax.lax.map(lambda each: average_loss(*each, candidate), (jnp.arange(len(fits)), fits))
+                losses = jax.lax.map(
+                    lambda each: average_loss(each[0], each[1], candidate), (jnp.arange(len(fits)), fits)
+                )
             results = losses, converged, fits if self.keep_fits else None
             tables = jax.tree.map(lambda table, row: table.at[index].set(row.astype(table.dtype)), tables, results)
             return jnp.where(converged[:, None], fits, starts) if warm_start else starts, tables

@@ -286,7 +286,7 @@ def _as_table_fit(
 def _ratios_by_term(calibrated: Calibrated, thetas: Thetas, batches: Batches, model: Any) -> dict[str, float]:
     """A table's linear model has the terms of its summary, and any other the entries of θ."""
     encoding = batches.encoding
-    if encoding is not None and isinstance(model, Conditional) and model.is_linear and model.intercept:
+    if encoding is not None and getattr(model, "is_linear", False) and getattr(model, "intercept", False):
         terms = Terms.of(encoding, model.likelihood)
         before, after = (terms.values(np.asarray(flatten_samples(each))).std() for each in (thetas, calibrated.thetas))
         return (after / before).to_dict()
