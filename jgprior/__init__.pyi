@@ -30,6 +30,7 @@ from .inference import fit_vi as fit_vi
 from .inference import log_marginal as log_marginal
 from .inference import model_average_loss as model_average_loss
 from .inference import predict as predict
+from .inference import sample_mclmc as sample_mclmc
 from .inference import sample_nuts as sample_nuts
 from .inference import sample_sgmcmc as sample_sgmcmc
 from .inference import select_by_marginal as select_by_marginal

@@ -36,6 +36,7 @@ PRIORS = {
     "l2": "jgprior.runner.recipes.priors:l2",
     "l1": "jgprior.runner.recipes.priors:l1",
     "multivariate_normal": "jgprior.runner.recipes.priors:multivariate_normal",
+    "layer_scales": "jgprior.runner.recipes.priors:layer_scales",
     "shared_scale": "jgprior.runner.recipes.priors:shared_scale",
     **PRIORS_WITH_REFERENCE,
 }

@@ -30,6 +30,15 @@ class NUTS:
     max_tree_depth = 10
 
 
+class MCLMC:
+    num_samples = 250
+    num_warmup = 125
+    num_chains = 4
+    thinning = 32
+    energy_error = 1e-3
+    descent_steps = 2000
+
+
 class SGMCMC:
     batch_size = 256
     num_samples = 1000
@@ -68,6 +77,10 @@ class LearnLastLayer(Learn):
     tilt_weights = (0.0,)  # type: ignore[assignment]
     num_steps = 2000
     learning_rate = 0.005
+
+
+class LearnNewClasses(LearnLastLayer):
+    tilt_weights = (1.0,)
 
 
 class Trial:

@@ -52,12 +52,13 @@ class FolderRules(NamedTuple):
     """Without them the commands spell out a prior and a method, λ = 1 means unset, and a grid costs a bound nothing."""
     has_dates: bool
     imputes: bool
+    samples_networks: bool
     quickstart: str
     """The shipped config that has the trials of its quickstart."""
 
 
 def folder_rules(version: int) -> FolderRules:
-    return FolderRules(version > 1, version > 2, version > 3, "quickstart" if version > 2 else "clinics")
+    return FolderRules(version > 1, version > 2, version > 3, version > 3, "quickstart" if version > 2 else "clinics")
 
 
 def trial_of_folder(details: Header, manifest: Mapping[str, Any]) -> Header:

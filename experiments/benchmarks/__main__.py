@@ -8,6 +8,7 @@ import jax
 NAMES = (
     "jensen_gap",
     "nuts",
+    "networks",
     "marginal",
     "derivatives",
     "calibration",

@@ -19,7 +19,7 @@ OPTIMIZER, RUNNING = optax.adam(1e-3), jg.RunningGap(self_scaling=True)
 
 
 def with_running_gap(losses: Any, state: Any) -> tuple[Any, Any]:
-    losses, state = RUNNING(losses, state)
+    losses, state = RUNNING(losses, state[0])
     return losses.mean(), RUNNING.update(state)
 
 
@@ -29,6 +29,21 @@ OBJECTIVES = {
     "loss_variance": lambda losses, state: (losses.mean() + jg.loss_variance(losses, axis=None), None),
     "RunningGap": with_running_gap,
 }
+
+
+def across(count: int) -> tuple[Any, Any]:
+    """Two objectives across that many groups; and their state, under `count`, and ids, under `-count`."""
+    ids, running = np.random.default_rng(0).integers(count, size=256), jg.RunningGap(-1.0, 1.0, count)
+
+    def with_running(losses: Any, state: Any) -> tuple[Any, Any]:
+        losses, following = running(losses, state[count], groups=state[-count])
+        return losses.mean(), running.update(following)
+
+    def one_line(losses: Any, state: Any) -> tuple[Any, Any]:
+        return losses.mean() + jg.jensen_gap(losses, -1.0, state[-count], count), None
+
+    objectives = {f"jensen_gap, {count:,} groups": one_line, f"RunningGap, {count:,} groups": with_running}
+    return objectives, {count: running.init(), -count: jax.device_put(ids)}
 
 
 def step(loss: Any, rest: Any, objective: Any, parameters: Any, optimizer_state: Any, state: Any, batch: Any) -> Any:
@@ -57,8 +72,11 @@ def cases() -> dict[str, tuple[Any, Any, Any]]:
 def main(quick: bool = False) -> None:
     for label, (loss, theta, batch) in list(cases().items())[: 1 if quick else None]:
         (parameters, rest), batch = eqx.partition(theta, eqx.is_array), jax.device_put(batch)
-        arguments = parameters, OPTIMIZER.init(parameters), RUNNING.init(), batch
-        steps = {name: jax.jit(functools.partial(step, loss, rest, each)) for name, each in OBJECTIVES.items()}
+        objectives, states = dict(OBJECTIVES), {0: RUNNING.init()}
+        for more, their_states in map(across, (2, 10_000) if label == "MLP" else ()):
+            objectives, states = objectives | more, states | their_states
+        arguments = parameters, OPTIMIZER.init(parameters), states, batch
+        steps = {name: jax.jit(functools.partial(step, loss, rest, each)) for name, each in objectives.items()}
         calls = {name: functools.partial(each, *arguments) for name, each in compile_all(steps, *arguments).items()}
         times = interleaved(calls, 5 if quick else 500)
         plain = times.pop("plain")

@@ -1,8 +1,9 @@
 """New classes from one drawing each: `LastLayer` beside a prototypical network and MAML, on Omniglot's standard tests.
 
 All have one CNN, Adam with a cosine schedule, and 2,000 episodes of 20 classes from the first minimal split. A task
-is an alphabet, turned or mirrored. `LastLayer` has its default learning rate. Each rival has two, and the better on the
-tests is reported, which favours it. MAML takes one step, at a learned rate for each array, from a last layer of zeros.
+is an alphabet, turned or mirrored. `LastLayer` has its default learning rate, and its default tilt is 1. Each rival has
+two rates, and the better on the tests is reported, which favours it. MAML takes one step, at a learned rate for each
+array, from a last layer of zeros.
 
 The data are by Lake, Salakhutdinov and Tenenbaum (MIT licence). Put `images_background_small1.zip` and `all_runs.zip`,
 from `python/` of the repository brendenlake/omniglot, in `$JGPRIOR_DATA/omniglot`.
@@ -122,7 +123,7 @@ def run(quick: bool = False) -> Iterator[display.Row]:
         parameters = _train(key, logits_of, MODEL.init(key), tasks, jnp.asarray(rate), num_steps)
         return jax.nn.softmax(jax.vmap(lambda x, others: logits_of(parameters, (x, labels), others))(shown, asked))
 
-    methods = [("LastLayer", ours, (0.0,)), ("LastLayer, tilted", ours, (1.0,))]
+    methods = [("LastLayer", ours, (1.0,)), ("LastLayer, untilted", ours, (0.0,))]
     methods += [("prototypical", rival, (_prototypical, rate)) for rate in RIVAL_RATES]
     methods += [("MAML", rival, (_maml, rate)) for rate in RIVAL_RATES]
     for seed in range(1 if quick else 3):

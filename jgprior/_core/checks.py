@@ -52,7 +52,9 @@ def check_range(name: str, value: Any, low: float = 0.0, high: float = np.inf, *
     inside = (array > low) & (array < high) if open_ends else (array >= low) & (array <= high)
     inside &= np.isfinite(array)
     if not inside.all():
-        if high == np.inf:
+        if (low, high) == (-np.inf, np.inf):
+            wanted = "finite"
+        elif high == np.inf:
             wanted = f"finite and {'above' if open_ends else 'at least'} {low:g}"
         else:
             wanted = f"{'strictly ' if open_ends else ''}between {low:g} and {high:g}"
@@ -72,10 +74,10 @@ def checked_mask(name: str, mask: Any) -> Any:
     return jnp.asarray(mask, bool)
 
 
-def checked_scalar(name: str, value: Number, *, positive: bool = False) -> Scalar:
+def checked_scalar(name: str, value: Number, *, positive: bool = False, signed: bool = False) -> Scalar:
     if np.ndim(value) != 0:
         raise InputError(f"`{name}` must be one number, but has shape {np.shape(value)}. Use vmap to sweep it.")
-    check_range(name, value, open_ends=positive)
+    check_range(name, value, -np.inf if signed else 0.0, open_ends=positive)
     return as_float(value)
 
 

@@ -28,6 +28,11 @@ class Gaussian(eqx.Module):
         """A gradient in θ, as a gradient in the noise."""
         return gradient @ self.root if self.root.ndim == 2 else gradient * self.root
 
+    def in_pairs(self, key: Key, num_samples: int) -> Float[Array, "draws d"]:
+        """Draws, each followed by its mirror image, so that their mean is the centre."""
+        noise = jax.random.normal(key, (-(-num_samples // 2), len(self.centre)), self.root.dtype)
+        return self.colour(jnp.stack([noise, -noise], axis=1).reshape(-1, len(self.centre))[:num_samples])
+
     def sample(self, key: Key, num_samples: int) -> Float[Array, "samples d"]:
         return self.colour(jax.random.normal(key, (num_samples, len(self.root)), self.root.dtype))
 

@@ -4,7 +4,7 @@ import jax
 
 from jgprior._core.types import Key
 
-_PURPOSES = ("data", "init", "fit", "split", "learn", "reference")
+_PURPOSES = ("data", "init", "fit", "split", "learn", "reference", "model", "starts")
 
 
 def key_for(seed: int, purpose: str) -> Key:

@@ -9,7 +9,7 @@ from jgprior import _defaults as defaults
 from jgprior._core.checks import check_counts, checked_scalar
 from jgprior._core.precision import precisely
 from jgprior._core.types import Batch, Key, LossFn, Number, Theta
-from jgprior.bounds.kinds import Bound, Kind
+from jgprior.bounds.kinds import Bound, Kind, positive
 from jgprior.bounds.kl import confidence_cost
 from jgprior.bounds.overfitting import estimate_overfitting
 from jgprior.inference.annealing import Annealing
@@ -47,7 +47,7 @@ def deviation_bound(
     level, kind = confidence_cost(delta, choices) / n, _kind(isinstance(reference, Simulator), saw_data)
     terms: dict[str, Any]
     if lam is not None:
-        lam = checked_scalar("lam", lam, positive=True)
+        lam = positive(checked_scalar("lam", lam, positive=True))
         terms = {"jensen_gap": gap_under(reference, loss_fn, lam)(theta) / lam, "confidence": level / lam}
         return Bound(terms, jnp.zeros(()), kind, delta, ())
     penalty = gap_under(reference, loss_fn, 1.0)
@@ -76,7 +76,7 @@ def prior_deviation_bound(
 ) -> Bound:
     """With probability 1 − δ over θ ~ prior and the data together: L − L̂ ≤ (R + ln(1/δ))/(λn)."""
     check_counts(n=n)
-    lam, cost = checked_scalar("lam", lam, positive=True), confidence_cost(delta, choices)
+    lam, cost = positive(checked_scalar("lam", lam, positive=True)), confidence_cost(delta, choices)
     term = estimate_overfitting(key, prior, gap_under(reference, loss_fn, lam), n, effort)
     terms = {"overfitting": term.value / (lam * n), "confidence": cost / (lam * n)}
     kind = _kind(isinstance(reference, Simulator) and term.exact, saw_data)

@@ -54,6 +54,11 @@ class Bound(Checked):
         return [problem for check in self.checks for problem in check.problems()]
 
 
+def positive(lam: Scalar) -> Scalar:
+    """λ as a bound divides by it. A traced one cannot be refused, so it becomes NaN."""
+    return jnp.where(lam > 0, lam, jnp.nan)
+
+
 def reuses_rows(data: Batch, reference: Any) -> bool:
     """Is either batch contained in the other, or made from it? What cannot be checked counts as reuse."""
     if isinstance(reference, Stream) or origin(reference) or not is_concrete(data, reference):

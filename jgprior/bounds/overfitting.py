@@ -15,6 +15,7 @@ from jgprior._core.derivatives import frozen, shown_as
 from jgprior._core.precision import precise_jit, precisely
 from jgprior._core.trees import as_pytree, flatten_samples, ravel, take_sample
 from jgprior._core.types import Key, Number, Penalty, Scalar, Theta, Vector
+from jgprior.errors import InputError
 from jgprior.inference.annealing import Annealing, AnnealingRun, anneal, check_annealable, population_scale
 from jgprior.inference.marginal import DEFAULT_EFFORT, divide, log_normaliser, log_tilt, scaled
 from jgprior.inference.method import Checked
@@ -97,6 +98,9 @@ def _tail_ratio(key: Key, base: Any, log_factor: Penalty) -> Scalar:
 @precisely
 def estimate_overfitting(key: Key, prior: Prior, gap: Penalty, n: Number, effort: Annealing) -> OverfittingTerm:
     check_range("n", n)
+    check_range("lam", getattr(gap, "lam", 0.0))
+    if getattr(gap, "is_across_groups", False):
+        raise InputError("R is for the gap of independent rows. Leave out `groups`.")
     base, gap, remaining, rest = untilted(prior), as_pytree(gap), jnp.asarray(n, float), prior
     check_annealable(base, "R")
     if isinstance(prior, Tilted) and not prior.spare and is_same(prior.regularizer, gap):

@@ -13,7 +13,7 @@ from jgprior._core.checks import check_counts, check_range, checked_scalar, is_c
 from jgprior._core.precision import precise_jit, precisely
 from jgprior._core.trees import ravel, take_sample
 from jgprior._core.types import Batch, Key, LossFn, Number, Scalar
-from jgprior.bounds.kinds import Bound, Kind, reuses_rows
+from jgprior.bounds.kinds import Bound, Kind, positive, reuses_rows
 from jgprior.bounds.kl import confidence_cost, gaussian_kl
 from jgprior.bounds.overfitting import OverfittingTerm, estimate_overfitting, is_same
 from jgprior.errors import InputError
@@ -59,7 +59,7 @@ def _gap_of(posterior: Posterior, reference: Batch | Simulator | None) -> Any:
     if reference is not None:
         return gap_under(reference, posterior.loss_fn, posterior.lam)
     gap = getattr(posterior.prior, "regularizer", None)
-    if isinstance(gap, JensenGap | SimulatedGap):
+    if isinstance(gap, SimulatedGap) or (isinstance(gap, JensenGap) and not gap.is_across_groups):
         given, wanted = (gap.loss_fn, gap.lam), (posterior.loss_fn, posterior.lam)
         if not is_concrete(given, wanted) or is_same(given, wanted):
             return gap
@@ -101,7 +101,7 @@ def high_probability_bound(
     gap, n, prior = _gap_of(posterior, reference), posterior.rows.count, posterior.prior
     run_key, normaliser_key, term_key = jax.random.split(key, 3)
     scale, cost, run = (
-        posterior.lam * n,
+        positive(posterior.lam) * n,
         confidence_cost(delta, choices),
         unnormalised_marginal(run_key, posterior, effort),
     )
@@ -179,7 +179,7 @@ def expectation_bound(
         checked_scalar("lam", lam, positive=True),
         source if isinstance(source, Simulator) else jax.tree.map(jnp.asarray, source),
     )
-    gap, scale = gap_under(source, loss_fn, lam), lam * n
+    gap, scale = gap_under(source, loss_fn, lam), positive(lam) * n
     data_key, normaliser_key, term_key = jax.random.split(key, 3)
     term, one_run = estimate_overfitting(term_key, prior, gap, n, effort), _allows_one_run(prior, gap, n)
     runs, true_losses = _simulate(jax.random.split(data_key, num_datasets), loss_fn, prior, source, n, lam, effort)
@@ -215,7 +215,7 @@ def variational_bound(
     """
     _check_plain(posterior)
     prior, n = posterior.prior, posterior.rows.count
-    scale, base, thetas = posterior.lam * n, untilted(prior), q.sample(key, num_samples)
+    scale, base, thetas = positive(posterior.lam) * n, untilted(prior), q.sample(key, num_samples)
     per_draw = {"empirical_loss": map_samples(posterior.total_loss, thetas) / n}
     terms: dict[str, Any] = {"confidence": confidence_cost(delta, choices) / scale}
     gap = _gap_of(posterior, None) if isinstance(prior, Tilted) else None

@@ -24,6 +24,10 @@ class Request:
         return folder_rules(self.version).has_estimators
 
     @property
+    def samples_networks(self) -> bool:
+        return folder_rules(self.version).samples_networks
+
+    @property
     def keys(self) -> set[str]:
         return {override.partition("=")[0] for override in self.overrides}
 

@@ -24,9 +24,17 @@ def table_defaults(is_classification: bool, cells: int) -> dict[str, Any]:
     return as_settings(is_classification, cells)
 
 
+def _samples_network(request: Request, settings: schema.Settings) -> bool:
+    """Is it `model=mlp`, with no other method asked for?"""
+    asked = {key.removeprefix("inference.") for key in request.keys if key.startswith("inference.")}
+    is_named = "inference" in request.keys or "name" in asked
+    suits = settings.inference.name == "mclmc" if is_named else asked <= schema.MCLMC.model_fields.keys()
+    return settings.model.name == "mlp" and request.samples_networks and not settings.prior.file and suits
+
+
 def _spelled_out(request: Request, settings: schema.Settings, data: Any, cells: int) -> dict[str, Any]:
     """The defaults as a study would state them, less those that a choice of the user's own contradicts."""
-    from jgprior.estimators.fits.defaults import as_settings
+    from jgprior.estimators.fits.defaults import as_settings, network_args
     from jgprior.estimators.inputs.setting import likelihood_name
     from jgprior.models import likelihoods
     from jgprior.runner.recipes import prior_files
@@ -46,6 +54,14 @@ def _spelled_out(request: Request, settings: schema.Settings, data: Any, cells: 
             else "map"
             if is_classification and not request.has_estimators
             else "laplace"
+        }
+    elif _samples_network(request, settings):
+        prior = {"name": "layer_scales"} if settings.prior.name == "none" else {}
+        prior |= {} if prior and not request.keys & {"prior", "prior.name"} else {"base_scale": 1.0}
+        contents = {
+            "model.args": network_args(family, len(data), settings.model.args),
+            "prior": prior,
+            "inference": "mclmc",
         }
     elif settings.model.name not in ("auto", "linear", "logistic", "softmax") or settings.model.args:
         contents = {"prior": "l2", "inference": "map"}
@@ -83,7 +99,11 @@ def fit(table: Path, out: Path, options: Mapping[str, Any], overrides: list[str]
         )
     cells = len(data) * sum(len(v.cat.categories) if v.dtype.kind != "f" else 1 for _, v in data.features.items())
     extra: dict[str, Any] = {"run": {"x64": False}} if cells > MAX_CELLS_IN_FLOAT64 else {}
-    is_study = settings.data.pool or any(key.partition(".")[0] in _STUDY_SECTIONS for key in request.keys - _FAST_KEYS)
+    changed = {key.partition(".")[0] for key in request.keys - _FAST_KEYS}
+    if _samples_network(request, settings) and not changed & (set(_STUDY_SECTIONS) - {"model", "inference"}):
+        extra |= {"inference.name": "mclmc"} if "inference" in changed and not settings.data.pool else {}
+        changed -= {"model", "inference"}
+    is_study = settings.data.pool or changed & set(_STUDY_SECTIONS)
     if settings.task == "fit" and not settings.uses_estimators:
         extra |= (
             _spelled_out(request, settings, data, cells)

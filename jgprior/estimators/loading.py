@@ -36,6 +36,8 @@ def load(path: PathLike, *, like: Any = None, trial: str | None = None, allow_co
         prior=carried or ("wide" if about.prior_kind == "wide" else None),
         lam=None if about.lam == (carried.lam if carried else 1) else about.lam,
     )
+    if fitted.described["name"] == "mlp" and about.prior_kind == "default":
+        estimator.set_params(model=fitted.described)
     estimator._carried = carried
     if estimator.prior is None and about.prior_kind != "default":
         estimator._lost_prior = about.prior or "a prior"

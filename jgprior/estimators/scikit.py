@@ -39,6 +39,7 @@ class _Estimator(BaseEstimator):
     lam: float | None
     vague: float
     method: Any
+    model: Any
     fitted_: Fitted
     _carried: CarriedPrior | None = None
     """What the fit was under, with any vague component."""
@@ -97,7 +98,7 @@ class _Estimator(BaseEstimator):
     def _fit(self, data: Dataset, about: About, name: str, prior: Any, levels: Sequence[str] = ()) -> Self:
         with blas.for_table(data.features.size):
             options: Any = {"lam": self.lam, "vague": self.vague, "method": self.method, "levels": levels}
-            fit = fit_table(data, name, prior, seed=seed_of(self.random_state), **options)
+            fit = fit_table(data, name, prior, seed=seed_of(self.random_state), model=self.model, **options)
             notes = [*data.notes, *fit.notes]
             if fit.prior is None and self.likelihood == "auto" and not data.role:
                 notes += advice.on_target(data)
@@ -251,6 +252,8 @@ class Classifier(ClassifierMixin, _Estimator):
             order. `.levels_` has that order, whereas `.classes_` and the columns of `predict_proba` are sorted.
         lam: λ, the power of the likelihood. The default is the prior's own, or 1.
         vague: The weight of a wide component to add to a carried prior.
+        model: `"mlp"` samples a small Bayesian network, which has predictions and no coefficients. To set
+            its arguments, give `{"name": "mlp", "args": {"width": 32}}`.
         method: Any `Method`, such as `jg.inference.NUTS()`, in place of the fast solver.
         certify: `"pac_bayes"` or `"hold_out"`: train for a certificate of the error rate, kept as `.certificate_`.
         delta: The chance that the certificate may fail.
@@ -273,14 +276,17 @@ class Classifier(ClassifierMixin, _Estimator):
         certify: str | None = None,
         delta: float = _defaults.DELTA,
         levels: Any = None,
+        model: Any = "auto",
     ) -> None:
-        self.levels = levels
+        self.levels, self.model = levels, model
         self.prior, self.likelihood, self.random_state = prior, likelihood, random_state
         self.lam, self.vague, self.method, self.certify, self.delta = lam, vague, method, certify, delta
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, *, groups: Any = None) -> Self:
         """`groups`, labels or a column's name, keeps a subject's rows in one fold and makes it a certificate's unit."""
         values, plan = class_labels(y), None
+        if self.certify and self.model != "auto":
+            raise InputError("`certify` is for the linear model. For a network's certificate, use jg.certify.")
         if self.certify:
             from jgprior.estimators.fits.certifying import Plan, certify_table
 
@@ -382,10 +388,11 @@ class Regressor(RegressorMixin, _Estimator):
         lam: float | None = None,
         vague: float = 0.0,
         method: Any = None,
+        model: Any = "auto",
     ) -> None:
         self.prior, self.likelihood, self.random_state = prior, likelihood, random_state
         self.exposure, self.trials, self.event, self.stderr = exposure, trials, event, stderr
-        self.lam, self.vague, self.method = lam, vague, method
+        self.lam, self.vague, self.method, self.model = lam, vague, method, model
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, *, groups: Any = None) -> Self:
         """A row of weight k counts as k rows. With a carried prior, X may have no rows."""

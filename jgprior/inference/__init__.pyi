@@ -10,6 +10,8 @@ from .map import Newton as Newton
 from .map import fit_map as fit_map
 from .marginal import log_marginal as log_marginal
 from .marginal import select_by_marginal as select_by_marginal
+from .mclmc import MCLMC as MCLMC
+from .mclmc import sample_mclmc as sample_mclmc
 from .method import Fit as Fit
 from .method import Method as Method
 from .nuts import NUTS as NUTS

@@ -16,7 +16,6 @@ _DIRECTIONS_AT_ONCE = 128
 _ENTRIES_AT_ONCE = 2**29
 MAX_EXACT_DIAGONAL = 2048
 MAX_FOR_NEWTON = 256
-_NUM_PROBES = 512
 
 
 def value_and_gradient(f: Function, z: Vector) -> tuple[Scalar, Vector]:
@@ -43,17 +42,17 @@ def quadratic_model(f: Function, z: Vector) -> tuple[Scalar, Vector, Matrix]:
     return value, gradient, (hessian + hessian.T) / 2
 
 
-def hessian_diagonal(f: Function, z: Vector, key: Key) -> Vector:
-    """Exact up to 2,048 entries; beyond that, Hutchinson's estimate from 512 random sign vectors."""
+def hessian_diagonal(f: Function, z: Vector, key: Key, num_probes: int = 512) -> Vector:
+    """Exact up to 2,048 entries; beyond that, Hutchinson's estimate from random sign vectors."""
     _, linear = jax.linearize(jax.grad(f), z)
     if len(z) <= MAX_EXACT_DIAGONAL:
         return _over_directions(lambda i: linear(jax.nn.one_hot(i, len(z), dtype=z.dtype))[i], len(z), linear)
 
     def add_probe(index: Any, total: Vector) -> Vector:
         signs = jax.random.rademacher(jax.random.fold_in(key, index), z.shape, z.dtype)
-        return total + signs * linear(signs) / _NUM_PROBES
+        return total + signs * linear(signs) / num_probes
 
-    return jax.lax.fori_loop(0, _NUM_PROBES, jax.checkpoint(add_probe), jnp.zeros_like(z))
+    return jax.lax.fori_loop(0, num_probes, jax.checkpoint(add_probe), jnp.zeros_like(z))
 
 
 def resolution(value: Float[Any, "*batch"]) -> Float[Any, "*batch"]:

@@ -41,9 +41,9 @@ class Energy(eqx.Module):
             )
 
     def _is_subsampled(self, regularizer: Any) -> bool:
-        return isinstance(regularizer, Regularizer) and (
-            regularizer.rows.is_stream or regularizer.rows.count > (self.batch_size or float("inf"))
-        )
+        if not isinstance(regularizer, Regularizer) or regularizer.is_across_groups:
+            return False
+        return regularizer.rows.is_stream or regularizer.rows.count > (self.batch_size or float("inf"))
 
     @property
     def _subsampled(self) -> tuple[Any, ...]:

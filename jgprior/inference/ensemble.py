@@ -15,12 +15,13 @@ from jgprior._core.batches import take_rows
 from jgprior._core.checks import check_counts
 from jgprior._core.derivatives import frozen, without_derivative
 from jgprior._core.trees import flatten, parameter_axis, split_parameters
-from jgprior._core.types import Key, Progress, Theta, Thetas, Vector
+from jgprior._core.types import Key, Progress, Theta, Thetas
 from jgprior.inference import pac2
 from jgprior.inference.energy import Energy, Minibatch
 from jgprior.inference.map import MAP, MAPFit, run, with_mode_derivative
 from jgprior.inference.method import Fit, Method, take_steps
 from jgprior.inference.posterior import Posterior
+from jgprior.inference.starts import MakeInit, first_positions
 
 
 class EnsembleFit(Fit):
@@ -54,7 +55,7 @@ class Ensemble(Method):
 
     member: MAP
     num_members: int = eqx.field(static=True, default=defaults.Ensemble.num_members)
-    make_init: Callable[[Key], Theta] | None = None
+    make_init: MakeInit = None
     objective: pac2.Objective = eqx.field(static=True, default="bayes")
     needs_proper_posterior: ClassVar[bool] = False
 
@@ -75,21 +76,10 @@ class Ensemble(Method):
     def total_steps(self) -> int:
         return self.member.total_steps
 
-    def _first_position(self, key: Key, like: Theta) -> Vector:
-        if self.make_init is not None:
-            return flatten(self.make_init(key))
-        size = lambda leaf: jnp.full_like(leaf, jnp.where(leaf.any(), jnp.sqrt(jnp.mean(leaf**2)), 0.1))
-        sds = flatten(jax.tree.map(size, split_parameters(like)[0]))
-        return flatten(like) + sds * jax.random.normal(key, sds.shape, sds.dtype)
-
     def start(self, key: Key, energy: Energy) -> Any:
-        def one(key: Key) -> Any:
-            init_key, key = jax.random.split(key)
-            return self.member.start_at(
-                key, energy, energy.extend(energy.theta(self._first_position(init_key, energy.like)))
-            )
-
-        return jax.vmap(one)(jax.random.split(key, self.num_members))
+        init_keys, keys = jax.vmap(jax.random.split, out_axes=1)(jax.random.split(key, self.num_members))
+        one = lambda key, position: self.member.start_at(key, energy, energy.extend(energy.theta(position)))
+        return jax.vmap(one)(keys, first_positions(self.make_init, init_keys, energy.like))
 
     @eqx.filter_jit
     def advance(self, energy: Energy, state: Any, begin: Any, end: Any, block: Minibatch | None = None) -> Any:
@@ -150,7 +140,7 @@ def fit_ensemble(
             subtracts their `diversity` from each row's loss.
         devices: Shard the members over these, such as `jax.devices()`.
         make_init: Draws a start from a key, as `model.init` does. By default each array of `init` gets
-            noise of its own root mean square (0.1 if it is all zero).
+            noise of its own root mean square (0.1 if it is all zero). Identical starts are an error.
     """
     method = Ensemble(MAP(optimizer, max_steps, batch_size), num_members, make_init, objective)
     return run(method, key, posterior, init, progress, devices)

@@ -64,7 +64,7 @@ def _polish(energy: Energy, z: Vector, max_steps: int) -> Geometry:
     return Geometry(last.z, root, scale, last.value, last.converged, last.factor.is_positive_definite)
 
 
-def diagonal_geometry(key: Key, energy: Energy, max_steps: int = 2000) -> Geometry:
+def _diagonal_geometry(key: Key, energy: Energy, max_steps: int = 2000) -> Geometry:
     """The mode, and 1/√Hᵢᵢ. Where the diagonal is only estimated, no entry falls below the base prior's."""
     mode_key, probe_key = jax.random.split(key)
     method, state = _find_mode(mode_key, energy, max_steps)
@@ -76,28 +76,17 @@ def diagonal_geometry(key: Key, energy: Energy, max_steps: int = 2000) -> Geomet
     return Geometry(z, scale, scale, -fit.log_density, fit.converged, (diagonal > 0).all())
 
 
-def _base_energy(energy: Energy, z: Vector) -> Scalar:
+def base_energy(energy: Energy, z: Vector) -> Scalar:
     return -untilted(energy.posterior.prior).log_prob(energy.theta(z)) / energy.posterior.temperature
 
 
 @precise_jit
 def _base_curvature(energy: Energy, z: Vector, key: Key) -> Vector:
-    return curvature.hessian_diagonal(lambda z: _base_energy(energy, z), z, key)
-
-
-def with_base(energy: Energy, z: Vector) -> tuple[Scalar, Scalar]:
-    return energy(z), _base_energy(energy, z)
-
-
-def diagonal_curvature(key: Key, energies: Any, z: Vector) -> Vector:
-    """That of `diagonal_geometry`, from `with_base`."""
-    probe_key = jax.random.split(key)[1]
-    of_part = lambda index: curvature.hessian_diagonal(lambda z: energies(z)[index], z, probe_key)
-    return jnp.maximum(of_part(0), of_part(1)) if len(z) > curvature.MAX_EXACT_DIAGONAL else of_part(0)
+    return curvature.hessian_diagonal(lambda z: base_energy(energy, z), z, key)
 
 
 def preconditioner(key: Key, energy: Energy, *, dense: bool) -> Geometry:
     """Coordinates for a method that only needs them to be roughly right. A runaway fit gives the identity."""
-    geometry = (dense_geometry if dense else diagonal_geometry)(key, energy)
+    geometry = (dense_geometry if dense else _diagonal_geometry)(key, energy)
     finite = jnp.isfinite(geometry.value) & jnp.isfinite(geometry.root).all()
     return geometry.or_identity(finite & (geometry.positive_definite | (not dense)), energy.extend(energy.like))

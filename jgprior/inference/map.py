@@ -54,7 +54,8 @@ class MAPFit(Fit):
             ]
         return [
             f"MAP did not converge: about {self.shortfall:.2g} nats remain after {self.num_steps} steps. "
-            "Raise max_steps, standardise the features, or use float64."
+            "Raise max_steps, standardise the features, or use float64. A network's mode fits the noise, so more "
+            "steps can predict worse: sample it by MCLMC instead."
         ]
 
     def draws(self, key: Key, num_samples: int) -> Thetas:
@@ -240,7 +241,7 @@ def suited(method: Any, posterior: Posterior, init: Theta) -> Any:
     is_default = isinstance(method, MAP) and method.is_lbfgs and not Energy(posterior, init, 1).is_stream
     is_small = trait(posterior.loss_fn, "is_linear") and count_parameters(init) <= curvature.MAX_FOR_NEWTON
     is_smooth = is_proper(posterior.prior) and not has_kinks(posterior.prior)
-    return Newton(method.max_steps) if is_default and is_small and is_smooth else method
+    return Newton(method.max_steps) if is_default and is_small and is_smooth else method.suited_to(posterior, init)
 
 
 def _as_function(energy: Any) -> curvature.Function:

@@ -88,6 +88,10 @@ class Method(eqx.Module):
     def energy(self, posterior: Posterior, init: Theta) -> Energy:
         return Energy(posterior, init, self.batch_size)
 
+    def suited_to(self, posterior: Posterior, init: Theta) -> "Method":
+        """With whatever it must settle while the arrays are concrete."""
+        return self
+
     def chains(self, state: Any) -> Any:
         """The parts of the state that have a leading axis of independent chains or members."""
         return ()

@@ -40,13 +40,20 @@ def _average(fn: Callable[[Theta], tuple[Any, Any]], thetas: Thetas, num_rows: i
 
 
 @precise_jit
-def _loss_totals(loss_fn: LossFn, thetas: Thetas, rows: Rows) -> Float[Array, "2"]:
+def row_losses(loss_fn: LossFn, thetas: Thetas, rows: Rows) -> tuple[Float[Array, "..."], Float[Array, "..."]]:
+    """Each row's loss under the model average, and its mean loss under one draw."""
+
     def both(theta: Theta) -> tuple[Any, Any]:
         losses = rows.losses(loss_fn, theta)
         return -losses, losses
 
     log_likelihoods, losses = _average(both, thetas, rows.count)
-    return jnp.stack([-rows.total(log_likelihoods), rows.total(losses)])
+    return -log_likelihoods, losses
+
+
+@precise_jit
+def _loss_totals(loss_fn: LossFn, thetas: Thetas, rows: Rows) -> Float[Array, "2"]:
+    return jnp.stack([rows.total(losses) for losses in row_losses(loss_fn, thetas, rows)])
 
 
 def _mean_losses(loss_fn: LossFn, thetas: Thetas, rows: Rows) -> Float[Array, "2"]:

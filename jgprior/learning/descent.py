@@ -34,6 +34,12 @@ def _default_optimizer(learning_rate: float, num_steps: int) -> Any:
     return optax.adam(optax.cosine_decay_schedule(learning_rate, num_steps), b2=0.99)
 
 
+def _usual_settings(family: Any) -> Any:
+    if not isinstance(family, LastLayer):
+        return defaults.Learn
+    return defaults.LearnNewClasses if family.is_exchangeable else defaults.LearnLastLayer
+
+
 def make_learner(
     key: Key,
     model: Any,
@@ -54,7 +60,10 @@ def make_learner(
     own_rows: bool = False,
 ) -> Learner | Solver:
     is_last_layer = isinstance(family, LastLayer)
-    usual = defaults.LearnLastLayer if is_last_layer else defaults.Learn
+    if is_last_layer:
+        model = getattr(model, "__self__", model)
+        family = prepared(model, family, source)
+    usual = _usual_settings(family)
     num_steps = usual.num_steps if num_steps is None else num_steps
     learning_rate = usual.learning_rate if learning_rate is None else learning_rate
     weights = np.ravel(usual.tilt_weights if tilt_weight is None else tilt_weight).astype(float)
@@ -74,11 +83,8 @@ def make_learner(
             "One task cannot show how tasks differ: this family would memorise it in its mean. Give several tasks; "
             "or, for a prior that suits samples of these rows, pass their batch as a pool."
         )
-    if is_last_layer:
-        model = getattr(model, "__self__", model)
-        family = prepared(model, family, source)
-        if learn_lam and family.mean.shape[1] > 1:
-            raise InputError("For classes, LastLayer does not descend a bound, so it cannot learn λ.")
+    if is_last_layer and learn_lam and family.mean.shape[1] > 1:
+        raise InputError("For classes, LastLayer does not descend a bound, so it cannot learn λ.")
     family = family.prior if hasattr(family, "row_sites") else family
     model = model.__self__ if hasattr(getattr(model, "__self__", None), "row_sites") else model
     lam, tilted = checked_scalar("lam", lam, positive=True), bool(weights.any())
@@ -148,7 +154,8 @@ def learn_prior(
     Args:
         model: A `Model`, or a loss function.
         family: Any Equinox module with `log_prob` and `sample`. All its floating-point arrays are trained.
-            For a network, use `priors.LastLayer`; its defaults are 2,000 steps at 0.005, and no tilt.
+            For a network, use `priors.LastLayer`; its defaults are 2,000 steps at 0.005, and a tilt
+            of 1 for new classes and otherwise none.
             For a `NumPyroModel`, pass its `.prior`: the `numpyro.param` sites are trained, and returned as `.params`.
         source: Related `Tasks`, a simulator, or one batch as a pool.
         n: The number of rows that a new task is expected to have.

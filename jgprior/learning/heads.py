@@ -15,7 +15,6 @@ from jaxtyping import Array, Bool, Float
 
 from jgprior._core.batches import count_rows, take_rows
 from jgprior._core.checks import is_concrete
-from jgprior._core.precision import precise_jit
 from jgprior._core.types import Batch, Key, Scalar
 from jgprior.errors import InputError
 from jgprior.inference import MAP, Fit, Laplace
@@ -23,7 +22,7 @@ from jgprior.learning.inner import NUM_SCORING_DRAWS, Inner, average_loss
 from jgprior.learning.linear_task import fit_linear
 from jgprior.learning.setting import Setting
 from jgprior.learning.tasks import HeldOut, Tasks
-from jgprior.models.layers import Design, Layer, candidate_layers
+from jgprior.models.layers import CHECKED_ROWS, Design, candidate_layers, find_last, is_last
 from jgprior.models.layout import Dispersion
 from jgprior.models.likelihoods import Classes, Likelihood
 from jgprior.models.likelihoods.base import is_count
@@ -33,8 +32,6 @@ Effects = Float[Array, "effects ..."]
 
 _ABSENT = -1e4
 """The logit of a class that a task lacks."""
-_MAX_NONLINEARITY = 0.03
-_CHECKED_ROWS = 256
 _FIRST_NOISE = 0.3
 """As a share of the target's sd."""
 _MODE_TOLERANCE = 1e-6
@@ -202,11 +199,6 @@ class OfLastLayer(Inner):
         return average_loss(own, draws.reshape(len(draws), -1), Tasks(own.model.as_rows(query.rows), query.mask))
 
 
-@precise_jit
-def _is_last(layer: Layer, model: Any, theta: Any, x: Any) -> Bool[Array, ""]:
-    return layer.nonlinearity(model, theta, x) < _MAX_NONLINEARITY
-
-
 def _check_network(model: Any) -> None:
     if not hasattr(model, "observed"):
         raise InputError("LastLayer needs the model itself: a built-in network, or one from jg.models.wrap.")
@@ -215,12 +207,12 @@ def _check_network(model: Any) -> None:
 def checked_layer(model: Any, family: LastLayer, x: Any) -> Bool[Array, ""]:
     """Are the outputs linear in the family's layer? Where that is known to be false, it raises."""
     _check_network(model)
-    is_last = _is_last(family.layer, model, family.body, take_rows(x, slice(_CHECKED_ROWS)))
-    if is_concrete(is_last) and not is_last:
+    is_linear = is_last(family.layer, model, family.body, x)
+    if is_concrete(is_linear) and not is_linear:
         raise InputError(
             f"The outputs are not linear in {family.layer.weight!r}. Name the last layer, as LastLayer's `head`."
         )
-    return is_last
+    return is_linear
 
 
 def prepared(model: Any, family: LastLayer, tasks: Any) -> LastLayer:
@@ -230,16 +222,9 @@ def prepared(model: Any, family: LastLayer, tasks: Any) -> LastLayer:
         raise InputError("LastLayer learns from related tasks of (x, y). Make them with jg.learning.Tasks.")
     rows, mask = tasks.pooled()
     real = np.flatnonzero(mask)
-    x, y = take_rows(rows, real[np.linspace(0, len(real) - 1, min(len(real), _CHECKED_ROWS)).astype(int)])
+    x, y = take_rows(rows, real[np.linspace(0, len(real) - 1, min(len(real), CHECKED_ROWS)).astype(int)])
     likelihood, outputs, _ = eqx.filter_jit(model.observed)(family.body, x)
-    layers = [family.layer, *candidate_layers(family.body, family.head)]
-    fitting = (layer for layer in layers if layer.coefficients(family.body).shape[1] == outputs[0].size)
-    layer = next((layer for layer in fitting if outputs.ndim < 3 and _is_last(layer, model, family.body, x)), None)
-    if layer is None:
-        raise InputError(
-            "LastLayer found no dense layer in which the outputs are linear. The network must end in one that is not "
-            "frozen, and give one row of logits or one mean for each row, with no softmax after it."
-        )
+    layer = find_last([family.layer, *candidate_layers(family.body, family.head)], model, family.body, x)
     family = family if layer == family.layer else family.restarted(layer)
     if family.is_exchangeable:
         count_classes(tasks.rows[1], tasks.mask)

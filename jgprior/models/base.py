@@ -29,6 +29,12 @@ class Model(Protocol):
         """A NumPyro distribution with one entry per row."""
 
 
+def model_of(loss_fn: Any) -> Any:
+    """The model whose `loss` this is, if it has outputs under a likelihood; else None."""
+    model = getattr(loss_fn, "__self__", None)
+    return model if hasattr(model, "observed") and loss_fn.__name__ == "loss" else None
+
+
 def trait(model: Any, name: str) -> bool:
     """What a model, or the model whose `loss` this is, declares about itself. Silence means no."""
     return bool(getattr(getattr(model, "__self__", model), name, False))

@@ -1,18 +1,24 @@
 """A network's last layer: where it lies in θ, and the features in which the outputs are linear."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
+from jgprior._core.batches import take_rows
+from jgprior._core.precision import precise_jit
 from jgprior._core.trees import named_parameters, path_name, select_named, split_parameters
 from jgprior._core.types import Scalar, Theta
+from jgprior.errors import InputError
 
 Coefficients = Float[Array, "features outputs"]
 
 _USUAL_NAMES = ("head", "out", "classifier", "final", "last", "logits")
+_MAX_NONLINEARITY = 0.03
+CHECKED_ROWS = 256
 
 
 class Design(NamedTuple):
@@ -94,3 +100,21 @@ def candidate_layers(theta: Theta, name: str | None = None) -> list[Layer]:
             if named[weight].size > 1:
                 ranked.append((rank, layer))
     return [layer for _, layer in sorted(ranked, key=lambda pair: pair[0], reverse=True)]
+
+
+@precise_jit
+def is_last(layer: Layer, model: Any, theta: Theta, x: Any) -> Bool[Array, ""]:
+    return layer.nonlinearity(model, theta, take_rows(x, slice(CHECKED_ROWS))) < _MAX_NONLINEARITY
+
+
+def find_last(layers: Iterable[Layer], model: Any, theta: Theta, x: Any) -> Layer:
+    """The first of them in which the outputs are linear."""
+    shape = eqx.filter_eval_shape(model.observed, theta, x)[1].shape
+    fitting = (layer for layer in layers if layer.coefficients(theta).shape[1] == (*shape, 1)[1])
+    layer = next((layer for layer in fitting if len(shape) < 3 and is_last(layer, model, theta, x)), None)
+    if layer is None:
+        raise InputError(
+            "There is no dense layer in which the outputs are linear. The network must end in one that is not "
+            "frozen, and give one row of logits or one mean for each row, with no softmax after it."
+        )
+    return layer

@@ -15,8 +15,11 @@ from jgprior._core.types import Key, Number, Theta
 from jgprior.errors import InputError, suggest
 from jgprior.models.base import Conditional
 from jgprior.models.likelihoods import Classes, Likelihood, Normal
+from jgprior.models.likelihoods.normal import VaryingNormal
 
 _ACTIVATIONS = {"tanh": jax.nn.tanh, "relu": jax.nn.relu, "gelu": jax.nn.gelu, "silu": jax.nn.silu}
+_NOISE_RANGE = 3.0
+"""Of its logarithm. Unbounded, it would vanish at a repeated row and overflow at a far one."""
 
 
 def _likelihood(num_classes: int | None, noise_scale: Number | None, given: Likelihood | None) -> Likelihood:
@@ -32,8 +35,12 @@ class _Network(Conditional):
         if self.activation not in _ACTIVATIONS:
             raise InputError(f"There is no activation {self.activation!r}. {suggest(self.activation, _ACTIVATIONS)}")
 
+    @property
+    def has_varying_noise(self) -> bool:
+        return isinstance(self.likelihood, VaryingNormal)
+
     def _dense(self, key: Key, num_inputs: int, depth: int) -> eqx.nn.MLP:
-        num_outputs: Any = (*self.likelihood.output_shape, "scalar")[0]
+        num_outputs: Any = "scalar" if self.has_varying_noise else (*self.likelihood.output_shape, "scalar")[0]
         return eqx.nn.MLP(num_inputs, num_outputs, self.width, depth, _ACTIVATIONS[self.activation], key=key)
 
 
@@ -42,6 +49,10 @@ class MLP(_Network):
 
     θ is `{"network": equinox.nn.MLP}`, with `log_scale` beside it when the noise scale is learned.
     `depth` counts hidden layers. L-BFGS, Laplace and NUTS do best with a smooth activation.
+
+    Args:
+        varying_noise: Let a regression's noise depend on the inputs. The last hidden layer then adds up to ±3 to its
+            logarithm, through the weights θ["noise"].
     """
 
     depth: int = eqx.field(static=True)
@@ -49,7 +60,7 @@ class MLP(_Network):
 
     @property
     def draws_units(self) -> bool:  # type: ignore[override]
-        return bool(self.likelihood.output_shape)
+        return bool(self.likelihood.output_shape) and not self.has_varying_noise
 
     def __init__(
         self,
@@ -61,16 +72,27 @@ class MLP(_Network):
         activation: str = "tanh",
         noise_scale: Number | None = None,
         likelihood: Likelihood | None = None,
+        varying_noise: bool = False,
     ) -> None:
         check_counts(depth=depth)
-        super().__init__(num_features, _likelihood(num_classes, noise_scale, likelihood), width, activation)
+        likelihood = _likelihood(num_classes, noise_scale, likelihood)
+        if varying_noise and not (likelihood.is_normal and likelihood.parameters()):
+            raise InputError("varying_noise is for a normal regression whose noise is learned. Leave it out.")
+        super().__init__(num_features, VaryingNormal() if varying_noise else likelihood, width, activation)
         self.depth = depth
 
     def init(self, key: Key) -> Theta:
-        return {"network": self._dense(key, self.num_features, self.depth), **self.first_dispersion()}
+        theta = {"network": self._dense(key, self.num_features, self.depth), **self.first_dispersion()}
+        return theta | {"noise": jnp.zeros(self.width)} if self.has_varying_noise else theta
 
     def outputs(self, theta: Theta, x: Float[Array, "n features"]) -> Float[Array, "n ..."]:
-        return jax.vmap(theta["network"])(x)
+        if not self.has_varying_noise:
+            return jax.vmap(theta["network"])(x)
+        *hidden, last = theta["network"].layers
+        for layer in hidden:
+            x = _ACTIVATIONS[self.activation](jax.vmap(layer)(x))
+        mean, log_noise = x @ last.weight[0] + last.bias[0], x @ theta["noise"]
+        return jnp.stack([mean, _NOISE_RANGE * jnp.tanh(log_noise / _NOISE_RANGE)], axis=-1)
 
     def sample_outputs(
         self, key: Key, mean: Theta, sd: Theta, x: Float[Array, "n features"]

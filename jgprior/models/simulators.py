@@ -164,10 +164,10 @@ def _linear_gaussian_gap(simulator: Any, model: LinearGaussian, lam: Scalar, the
 
 
 def gap_under(reference: Batch | Simulator, loss_fn: LossFn, lam: Number, weights: Any = None) -> Any:
-    """J under a simulator, or under a batch that stands in for one."""
+    """J under a simulator, or under a batch that stands in for one. It serves bounds, so λ may not be negative."""
     if isinstance(reference, Simulator):
         return reference.gap(loss_fn, lam)
-    return JensenGap(loss_fn, reference, lam, weights=weights)
+    return JensenGap(loss_fn, reference, checked_scalar("lam", lam), weights=weights)
 
 
 def draw_rows(key: Key, source: Batch | Simulator, n: int) -> Batch:

@@ -15,6 +15,7 @@ from jgprior.priors.files import describe, load, save
 from jgprior.priors.gaussians import Gaussians
 from jgprior.priors.independent import Laplace, Normal
 from jgprior.priors.last_layer import LastLayer
+from jgprior.priors.layer_scales import LayerScales
 from jgprior.priors.mixture import Discrete, Mixture
 from jgprior.priors.multivariate import MultivariateNormal
 from jgprior.priors.tilted import L1, Tilted
@@ -30,6 +31,7 @@ __all__ = [
     "Gaussians",
     "Laplace",
     "LastLayer",
+    "LayerScales",
     "LayerwiseGaussian",
     "LowRankGaussian",
     "Mixture",

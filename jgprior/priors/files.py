@@ -83,6 +83,12 @@ _REGULARIZERS: dict[type, str] = {
 }
 
 
+def _regularizer_name(regularizer: Any) -> str:
+    """One across groups, or of a negative λ, is not rebuilt from a reference alone."""
+    is_usual = not getattr(regularizer, "is_across_groups", False) and getattr(regularizer, "lam", 1.0) >= 0
+    return _REGULARIZERS.get(type(regularizer), "custom") if is_usual else "custom"
+
+
 def _learned_part(prior: Any) -> Any:
     """A NumPyro model's prior also holds that model's rows, which a file must not."""
     is_trainable = getattr(prior, "is_trainable", None)
@@ -244,7 +250,7 @@ def packed(prior: Any, **facts: Any) -> dict[str, Any]:
         "shapes": None if theta is None else {name: leaf.shape for name, leaf in named_parameters(theta).items()},
         "tilts": [
             {
-                "regularizer": _REGULARIZERS.get(type(tilt.regularizer), "custom"),
+                "regularizer": _regularizer_name(tilt.regularizer),
                 "lam": float(getattr(tilt.regularizer, "lam", 1.0)),
                 "strength": float(tilt.strength),
                 "spare": tilt.spare,

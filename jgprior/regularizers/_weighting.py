@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jgprior._core.checks import check_range, checked_mask
+from jgprior._core.checks import check_range, checked_mask, is_concrete
 from jgprior.errors import InputError
 
 Axis = int | tuple[int, ...] | None
@@ -22,35 +22,47 @@ def at_least_float32(losses: Any) -> Losses:
     return losses.astype(jnp.promote_types(losses.dtype, jnp.float32))
 
 
+def _axes(shape: tuple[int, ...], axis: Axis) -> tuple[int, ...]:
+    return np.lib.array_utils.normalize_axis_tuple(range(len(shape)) if axis is None else axis, len(shape))
+
+
+def _examples_last(array: Any, axes: tuple[int, ...]) -> Any:
+    moved = array.transpose(*(index for index in range(array.ndim) if index not in axes), *axes)
+    return moved.reshape(*moved.shape[: -len(axes)], math.prod(moved.shape[-len(axes) :]))
+
+
+def aligned(name: str, given: Any, shape: tuple[int, ...], axis: Axis) -> Any:
+    """An argument with an entry for each loss of that shape, with the examples on its last axis."""
+    axes, library = _axes(shape, axis), np if is_concrete(given) else jnp
+    array = library.asarray(given)
+    if len(axes) == 1 and array.shape == (shape[axes[0]],):
+        return array
+    fits = array.ndim == len(shape) and all(a in (1, b) for a, b in zip(array.shape, shape, strict=True))
+    if not (fits or array.ndim == 0):
+        raise InputError(
+            f"`{name}` has shape {array.shape}, but `losses` has {shape}. Give it the shape of `losses`, "
+            "or one entry per example along `axis`."
+        )
+    return _examples_last(library.broadcast_to(array, shape), axes)
+
+
 def prepare(losses: Any, axis: Axis, weights: Any, where: Any) -> tuple[Losses, Shares]:
     """Losses in at least float32, with the examples on the last axis and masked entries made harmless."""
     losses = at_least_float32(losses)
-    if losses.ndim == 0 or losses.size == 0:
-        raise InputError(f"`losses` needs one loss per example, but has shape {losses.shape}. Do not average it.")
-    axes = np.lib.array_utils.normalize_axis_tuple(range(losses.ndim) if axis is None else axis, losses.ndim)
     shape = losses.shape
-
-    def examples_last(array: Any) -> Any:
-        array = jnp.moveaxis(array, axes, range(-len(axes), 0))
-        return array.reshape(*array.shape[: -len(axes)], math.prod(shape[i] for i in axes))
-
-    def aligned(name: str, given: Any) -> Any:
-        array = jnp.asarray(given)
-        if len(axes) == 1 and array.shape == (shape[axes[0]],):
-            return array
-        fits = array.ndim == len(shape) and all(a in (1, b) for a, b in zip(array.shape, shape, strict=True))
-        if not (fits or array.ndim == 0):
-            raise InputError(
-                f"`{name}` has shape {array.shape}, but `losses` has {shape}. Give it the shape of `losses`, "
-                "or one entry per example along `axis`."
-            )
-        return examples_last(jnp.broadcast_to(array, shape))
-
-    losses = examples_last(losses)
+    if losses.ndim == 0 or losses.size == 0:
+        raise InputError(f"`losses` needs one loss per example, but has shape {shape}. Do not average it.")
+    losses = _examples_last(losses, _axes(shape, axis))
+    if losses.shape[-1] == 1 < losses.size:
+        raise InputError(
+            f"`losses` has shape {shape}, so each set along `axis` holds one example, and nothing varies. For a "
+            "column of losses, use losses[:, 0] or axis=None."
+        )
     if weights is None and where is None:
         return losses, None
-    mask = True if where is None else aligned("where", checked_mask("where", where))
-    weights = jnp.where(mask, 1 if weights is None else aligned("weights", weights), 0).astype(losses.dtype)
+    mask = True if where is None else aligned("where", checked_mask("where", where), shape, axis)
+    weights = 1 if weights is None else aligned("weights", weights, shape, axis)
+    weights = jnp.where(mask, weights, 0).astype(losses.dtype)
     check_range("weights", weights)
     weights = jnp.where(weights < 0, jnp.nan, weights)
     total = weights.sum(-1, keepdims=True)

@@ -32,6 +32,10 @@ def weighted_mean(values: Float[Array, "..."], weights: Any) -> Scalar:
 
 class Form(eqx.Module):
     @abc.abstractmethod
+    def value(self, losses: Float[Array, "..."], weights: Any, groups: Any = None, count: int | None = None) -> Scalar:
+        """Over all the entries, or across their groups."""
+
+    @abc.abstractmethod
     def summarise(self, losses: Float[Array, "..."], weights: Any) -> Summary: ...
 
     @abc.abstractmethod
@@ -60,8 +64,11 @@ class GapForm(Form):
 
     lam: Scalar
 
+    def value(self, losses: Float[Array, "..."], weights: Any, groups: Any = None, count: int | None = None) -> Scalar:
+        return jensen_gap(losses, self.lam, groups, count, axis=None, weights=weights)
+
     def summarise(self, losses: Float[Array, "..."], weights: Any) -> Summary:
-        gap = jensen_gap(losses, self.lam, axis=None, weights=weights)
+        gap = self.value(losses, weights)
         return Summary(gap, gap - self.lam.astype(gap.dtype) * weighted_mean(losses, weights))
 
     def merge(self, parts: Summary, weights: Float[Array, "parts"]) -> Summary:
@@ -79,7 +86,7 @@ class GapForm(Form):
     def effective_share(self, squared_gradient: Scalar) -> Scalar:
         """1/mean q²."""
         lam = self.lam.astype(squared_gradient.dtype)
-        return 1 / (1 + squared_gradient / jnp.where(lam > 0, lam, 1) ** 2)
+        return 1 / (1 + squared_gradient / jnp.where(lam != 0, lam, 1) ** 2)
 
     def tethered(self, auxiliary: Scalar, best: Scalar, squared_gradient: Scalar) -> Scalar:
         """Where the weights are tame, a small r is left alone: it is harmless, and a few examples can give one."""
@@ -89,8 +96,11 @@ class GapForm(Form):
 
 
 class VarianceForm(Form):
+    def value(self, losses: Float[Array, "..."], weights: Any, groups: Any = None, count: int | None = None) -> Scalar:
+        return loss_variance(losses, groups, count, axis=None, weights=weights)
+
     def summarise(self, losses: Float[Array, "..."], weights: Any) -> Summary:
-        return Summary(loss_variance(losses, axis=None, weights=weights), weighted_mean(losses, weights))
+        return Summary(self.value(losses, weights), weighted_mean(losses, weights))
 
     def merge(self, parts: Summary, weights: Float[Array, "parts"]) -> Summary:
         between = loss_variance(parts.auxiliary, weights=weights)

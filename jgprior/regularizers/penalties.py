@@ -6,13 +6,15 @@ from typing import Any, ClassVar
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from jgprior._core.batches import Rows
-from jgprior._core.checks import checked_scalar
+from jgprior._core.checks import checked_scalar, is_concrete
 from jgprior._core.trees import as_pytree
 from jgprior._core.types import Batch, LossFn, Number, Scalar, Theta
 from jgprior.errors import InputError
+from jgprior.regularizers._grouping import Groups
 from jgprior.regularizers.forms import Form, GapForm, Summary, VarianceForm, weighted_mean
 
 
@@ -36,6 +38,11 @@ class Regularizer(eqx.Module):
     def reference(self) -> Batch:
         """The batch that stands in for the distribution of the data."""
         return self.rows.batch
+
+    @property
+    def is_across_groups(self) -> bool:
+        """It then has no minibatch form, and a fit reads its whole reference in each step."""
+        return False
 
     def __call__(self, theta: Theta) -> Scalar:
         return self._summary(theta).value
@@ -87,25 +94,62 @@ class Regularizer(eqx.Module):
     def _terms(self, theta: Theta, auxiliary: Any, rows: Rows) -> Float[Array, "..."]: ...
 
 
+def _checked_groups(rows: Rows, groups: Any, num_groups: int | None) -> Groups | None:
+    if groups is None:
+        if num_groups is not None:
+            raise InputError("`num_groups` needs `groups`, each row's id. Give both, or neither.")
+        return None
+    if rows.is_stream:
+        raise InputError("A stream takes no `groups`. Load the rows, or use RunningGap or RunningVariance.")
+    if np.shape(groups) != (rows.count,):
+        raise InputError(f"`groups` needs one id for each of {rows.count} rows, but has shape {np.shape(groups)}.")
+    weights = np.asarray(rows.weights) if rows.weights is not None and is_concrete(rows.weights) else rows.weights
+    checked = Groups.checked(groups, num_groups, None if weights is None else weights.reshape(rows.count, -1).sum(1))
+    if num_groups is None and is_concrete(groups):  # numbered once, so that no call has to sort
+        distinct, ids = np.unique(np.asarray(groups), return_inverse=True)
+        return Groups(jnp.asarray(ids, jnp.int32), len(distinct))
+    return checked
+
+
 class _OfLosses(Regularizer):
+    groups: Groups | None
+
     @property
     @abc.abstractmethod
     def _form(self) -> Form: ...
 
+    @property
+    def is_across_groups(self) -> bool:
+        return self.groups is not None
+
+    def __call__(self, theta: Theta) -> Scalar:
+        if self.groups is None:
+            return super().__call__(theta)
+        losses = self.rows.losses(self.loss_fn, theta)
+        ids = self.groups.ids.reshape(-1, *[1] * (losses.ndim - 1))
+        return self._form.value(losses, self.rows.weights, ids, self.groups.count)
+
+    def _check_ungrouped(self) -> None:
+        if self.groups is not None:
+            raise InputError("Across groups, one scalar cannot make a minibatch unbiased. Use RunningGap(num_groups=).")
+
     def _summarise(self, theta: Theta, rows: Rows) -> Summary:
+        self._check_ungrouped()
         return self._form.summarise(rows.losses(self.loss_fn, theta), rows.weights)
 
     def _merge(self, parts: Summary, counts: Any) -> Summary:
         return self._form.merge(parts, counts)
 
     def _terms(self, theta: Theta, auxiliary: Any, rows: Rows) -> Float[Array, "..."]:
+        self._check_ungrouped()
         return self._form.terms(rows.losses(self.loss_fn, theta), auxiliary, rows.weights)
 
 
 class JensenGap(_OfLosses):
     """θ ↦ J(θ, λ), the Jensen gap of `loss_fn(theta, reference)`.
 
-    The minibatch form is mean h(−λℓ − c), with h(u) = exp(u) − 1 − u; the best c is ln mean exp(−λℓ).
+    The minibatch form is mean h(−λℓ − c), with h(u) = exp(u) − 1 − u; the best c is ln mean exp(−λℓ). With `groups`,
+    one id for each row, J is across the groups' mean losses, as in `jensen_gap`, and has no such form.
 
     >>> gap = JensenGap(lambda theta, x: theta * x, jnp.array([0.0, 2.0]), lam=1.0)
     >>> round(float(gap(jnp.array(1.0))), 5)
@@ -120,11 +164,14 @@ class JensenGap(_OfLosses):
         reference: Batch,
         lam: Number = 1.0,
         *,
+        groups: ArrayLike | None = None,
+        num_groups: int | None = None,
         weights: ArrayLike | None = None,
         where: ArrayLike | None = None,
     ) -> None:
         Regularizer.__init__(self, loss_fn, reference, weights=weights, where=where)
-        self.lam = checked_scalar("lam", lam)
+        self.groups = _checked_groups(self.rows, groups, num_groups)
+        self.lam = checked_scalar("lam", lam, signed=True)
 
     __hash__ = object.__hash__
 
@@ -136,16 +183,24 @@ class JensenGap(_OfLosses):
 class LossVariance(_OfLosses):
     """θ ↦ Var ℓ on the reference. At strength n·λ²/2 it is the Jensen-gap prior to second order.
 
-    The minibatch form is mean (ℓ − c)²; the best c is the mean loss.
+    The minibatch form is mean (ℓ − c)²; the best c is the mean loss. `groups` is as in `JensenGap`.
 
     >>> float(LossVariance(lambda theta, x: theta * x, jnp.array([0.0, 2.0]))(jnp.array(1.0)))
     1.0
     """
 
     def __init__(
-        self, loss_fn: LossFn, reference: Batch, *, weights: ArrayLike | None = None, where: ArrayLike | None = None
+        self,
+        loss_fn: LossFn,
+        reference: Batch,
+        *,
+        groups: ArrayLike | None = None,
+        num_groups: int | None = None,
+        weights: ArrayLike | None = None,
+        where: ArrayLike | None = None,
     ) -> None:
         Regularizer.__init__(self, loss_fn, reference, weights=weights, where=where)
+        self.groups = _checked_groups(self.rows, groups, num_groups)
 
     __hash__ = object.__hash__
 

@@ -9,10 +9,13 @@ from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, ArrayLike, Float
 
 from jgprior._core.checks import check_range
+from jgprior.errors import InputError
+from jgprior.regularizers._grouping import Groups
 from jgprior.regularizers._weighting import (
     Axis,
     Losses,
     Shares,
+    aligned,
     average,
     deviations,
     prepare,
@@ -63,7 +66,7 @@ def _terms(losses: Losses, lam: Losses, shares: Shares) -> _Terms:
 
 @jax.custom_jvp
 def gap_of(losses: Losses, lam: Losses, shares: Shares) -> Losses:
-    """J along the last axis, which is kept."""
+    """J along the last axis, which is kept, for λ ≥ 0."""
     return _terms(losses, lam, shares).gap
 
 
@@ -87,9 +90,28 @@ def _gap_jvp(primals: Any, tangents: Any) -> tuple[Losses, Losses]:
 gap_of.defjvp(_gap_jvp, symbolic_zeros=True)
 
 
+def _units(
+    losses: Any, groups: Any, num_groups: int | None, axis: Axis, weights: Any, where: Any
+) -> tuple[Any, Shares]:
+    """The losses whose variation is measured: the examples', or the groups' means."""
+    values, shares = prepare(losses, axis, weights, where)
+    if groups is None:
+        if num_groups is not None:
+            raise InputError("`num_groups` needs `groups`, each example's id. Give both, or neither.")
+        return values, shares
+    return _group_means(
+        Groups.checked(aligned("groups", groups, jnp.shape(losses), axis), num_groups, shares), values, shares
+    )
+
+
+_group_means = jax.jit(Groups.means)
+
+
 def jensen_gap(
     losses: ArrayLike,
     lam: ArrayLike = 1.0,
+    groups: ArrayLike | None = None,
+    num_groups: int | None = None,
     *,
     axis: Axis = -1,
     weights: ArrayLike | None = None,
@@ -102,7 +124,11 @@ def jensen_gap(
 
     Args:
         losses: Per-example negative log-likelihoods. Half precision is accumulated in float32.
-        lam: λ ≥ 0. It may be traced, and broadcasts against the result.
+        lam: λ. It may be traced, and broadcasts against the result. A negative one looks at the highest losses:
+            L + J/|λ| tends to their maximum.
+        groups: Each example's group, from 0. J is then across the groups' mean losses, each group with rows counting
+            once. Fewer than two, or an id out of range, is an error; or under `jit`, NaN.
+        num_groups: The ids lie below it. It saves a sort.
         axis: The axis or axes of the examples. On losses of shape (batch, time), the default gives each sequence a J
             of its own tokens. None makes every token an example, as `RunningGap` does. For the sequence as the
             example, sum over time first.
@@ -112,29 +138,40 @@ def jensen_gap(
 
     >>> round(float(jensen_gap(jnp.array([0.0, 2.0]))), 5)  # ln cosh 1
     0.43378
+    >>> round(float(jensen_gap(jnp.array([0.0, 1.0, 3.0]), -1.0, groups=jnp.array([0, 1, 1]))), 5)
+    0.43378
     """
-    check_range("lam", lam)
-    values, shares = prepare(losses, axis, weights, where)
+    check_range("lam", lam, -math.inf)
+    values, shares = _units(losses, groups, num_groups, axis, weights, where)
     return _jensen_gap(values, jnp.asarray(lam, values.dtype)[..., None], shares, per_lam)
 
 
 @jax.jit(static_argnums=3)
 def _jensen_gap(losses: Losses, lam: Losses, shares: Shares, per_lam: bool) -> Losses:
-    gap = gap_of(losses, lam, shares)
+    sign = jnp.where(lam < 0, -1, 1).astype(lam.dtype)  # J(ℓ, λ) = J(−ℓ, −λ)
+    gap = gap_of(sign * losses, sign * lam, shares)
     if per_lam:
-        tiny = lam < _TINY_LAM
+        tiny = jnp.abs(lam) < _TINY_LAM
         limit = jnp.where(tiny, lam * average(deviations(losses, shares) ** 2, shares) / 2, 0)
         gap = jnp.where(tiny, limit, gap / jnp.where(tiny, 1, lam))
-    return jnp.where(lam < 0, jnp.nan, gap)[..., 0]
+    return gap[..., 0]
 
 
 def loss_variance(
-    losses: ArrayLike, *, axis: Axis = -1, weights: ArrayLike | None = None, where: ArrayLike | None = None
+    losses: ArrayLike,
+    groups: ArrayLike | None = None,
+    num_groups: int | None = None,
+    *,
+    axis: Axis = -1,
+    weights: ArrayLike | None = None,
+    where: ArrayLike | None = None,
 ) -> Float[Array, "..."]:
     """Var ℓ = mean (ℓ − L)², dividing by N. To second order, J = λ²/2 · Var ℓ. Arguments as in `jensen_gap`.
+
+    Across `groups` it is the penalty of V-REx (Krueger et al. 2021).
 
     >>> float(loss_variance(jnp.array([0.0, 2.0])))
     1.0
     """
-    values, shares = prepare(losses, axis, weights, where)
+    values, shares = _units(losses, groups, num_groups, axis, weights, where)
     return average(deviations(values, shares) ** 2, shares)[..., 0]

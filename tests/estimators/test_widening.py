@@ -25,7 +25,7 @@ def peer(x, y, **options):
 
 def test_a_small_noisy_arm_gets_welchs_error_and_the_draws_agree():
     x, y = trial(0)
-    model = Regressor(prior="wide").fit(x, y)
+    model = Regressor().fit(x, y)
     summary = model.summary()
     # The degrees of freedom come from the 20 residuals' own kurtosis.
     assert student_factor(30) < summary.sd["arm[new]"] / peer(x, y, cov_type="HC2")[1] < student_factor(8)
@@ -37,9 +37,9 @@ def test_a_small_noisy_arm_gets_welchs_error_and_the_draws_agree():
 def test_groups_are_the_units_unless_they_are_few():
     x, y = trial(1, noise=1.0, size=30, treated=15)
     many, copies = x.loc[x.index.repeat(9)], y.repeat(9)
-    summary = Regressor(prior="wide").fit(many, copies, groups=many.index).summary()
+    summary = Regressor().fit(many, copies, groups=many.index).summary()
     np.testing.assert_allclose(summary.sd, peer(x, y, cov_type="HC2"), rtol=0.12)
-    assert not Regressor(prior="wide").fit(many, copies, groups=many.index // 6).summary().attrs["widened"]
+    assert not Regressor().fit(many, copies, groups=many.index // 6).summary().attrs["widened"]
 
 
 def test_overdispersed_counts():

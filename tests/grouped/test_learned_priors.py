@@ -78,7 +78,7 @@ def test_varying_chooses_the_slopes_that_differ(prior):
     assert prior.record.varying == ("age", "hours")
     assert prior.summary().sd.hours == pytest.approx(0.7, abs=0.15)
     fixed = learn_prior(*schools(), "school", varying=["age"])
-    assert fixed.summary().sd.hours < 0.1  # only the doubt about its mean is left
+    assert fixed.summary().sd.hours < 0.2  # only the uncertainty of its mean is left, of about 0.7/√60
     assert fixed.log_evidence < prior.log_evidence - 50
     with pytest.raises(jg.InputError, match="'hour'.*hours"):
         learn_prior(*schools(), "school", varying=["hour"])

@@ -1,3 +1,4 @@
+import functools
 import json
 
 import jax
@@ -150,8 +151,9 @@ class Sblrc:
 
 @pytest.mark.optimised
 @pytest.mark.parametrize("name", ["german_credit_logistic", "kidiq", "sblrc"])
+@pytest.mark.parametrize("sampler", ["nuts", "mclmc"])
 @pytest.mark.long
-def test_nuts_reproduces_published_posteriors(name, public_data, key):
+def test_samplers_reproduce_published_posteriors(sampler, name, public_data, key):
     read = lambda part: json.loads((public_data / "reference" / f"{name}_{part}.json").read_text())
     if name == "german_credit_logistic":
         table = np.loadtxt(public_data / "german_credit" / "german.data-numeric")
@@ -166,13 +168,18 @@ def test_nuts_reproduces_published_posteriors(name, public_data, key):
         )
         posterior = jg.Posterior(normal_loss, Kidiq() if name == "kidiq" else Sblrc(), (np.array(x), np.array(y)))
         init = {"beta": jnp.zeros(len(x[0])), "log_sigma": jnp.zeros(())}
-    samples, wanted = jg.sample_nuts(key, posterior, init, num_samples=2500), read("posterior")
+    sample = functools.partial(jg.sample_nuts, num_samples=2500) if sampler == "nuts" else jg.sample_mclmc
+    samples, wanted = sample(key, posterior, init), read("posterior")
     thetas = samples.thetas
     draws = (
         np.column_stack([thetas["beta"], np.exp(thetas["log_sigma"])])
         if isinstance(thetas, dict)
         else np.asarray(thetas)
     )
+    if sampler == "mclmc":
+        np.testing.assert_allclose((np.float64(draws).mean(0) - wanted["mean"]) / wanted["sd"], 0, atol=0.1)
+        np.testing.assert_allclose(draws.std(0), wanted["sd"], rtol=0.1)
+        return
     error = np.hypot(draws.std(0) / np.sqrt(samples.diagnostics.ess), wanted["mean_standard_error"])
     assert samples.diagnostics.whitened
     np.testing.assert_array_less(np.abs(np.float64(draws).mean(0) - wanted["mean"]), 4 * error)

@@ -30,7 +30,8 @@ def test_grouped_losses_match_ridge_in_closed_form(key, warm_start):
         gram = lam * x[train].T @ x[train] + (strength * train.mean() + 0.01) * np.eye(10)
         at_mode = squared_loss(np.linalg.solve(gram, lam * x[train].T @ y[train]), (x[~train], y[~train]))
         variances = 1 + (len(lams) > 1) * np.diag(x[~train] @ np.linalg.solve(gram, x[~train].T))
-        return np.mean(at_mode / variances + np.log(variances) / 2)
+        constant = np.log(2 * np.pi) / 2
+        return np.mean((at_mode - constant) / variances + np.log(variances) / 2) + constant
 
     wanted = np.array([[[loss(lam, strength, fold) for fold in range(4)] for strength in (0, 30)] for lam in lams])
     np.testing.assert_allclose(result.fold_losses, wanted, rtol=0.08 if len(lams) > 1 else 1e-3)  # from 256 draws

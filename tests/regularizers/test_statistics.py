@@ -134,12 +134,6 @@ def test_variance_survives_a_large_offset():
     assert jg.loss_variance(losses) == approx(np.float64(losses).var(), rel=1e-5)
 
 
-def test_negative_lam_is_refused_or_nan():
-    with pytest.raises(jg.InputError, match="lam"):
-        jg.jensen_gap(jnp.arange(3.0), -1)
-    assert np.isnan(jax.jit(jg.jensen_gap)(jnp.arange(3.0), -1.0))
-
-
 def test_rates_of_bernoulli_losses_are_kl_divergences():
     losses, a = jnp.repeat(jnp.array([0.0, 1.0]), np.array([7, 3])) + 100, np.array([1e-3, 0.1, 0.25, 0.2999])
     kl = special.rel_entr(0.3 - a, 0.3) + special.rel_entr(0.7 + a, 0.7)

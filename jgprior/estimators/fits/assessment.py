@@ -123,15 +123,15 @@ def _joined(scored: list[Scored], ask: Any) -> np.ndarray:
 
 def _average_model(fold: Scored) -> np.ndarray:
     """The losses of the model with no inputs."""
-    likelihood, training = fold.fitted.likelihood, fold.training
+    linear = fold.fitted.but(curve=None, described=DEFAULT_MODEL, thetas=None, mode=None)
+    likelihood, training = linear.likelihood, fold.training
     if likelihood.has_classes:
         count = len(fold.fitted.encoding.classes or ())
         totals = np.bincount(training.y.astype(int), training.weights, count) + 0.5
         return np.log(totals.sum() / totals)[fold.rows.y.astype(int)]
     prior = centred_prior(likelihood, training, 1e-8, defaults.INTERCEPT_SCALE)
     posterior = update(likelihood, prior, training, check=False).gaussians
-    linear = fold.fitted.but(curve=None, described=DEFAULT_MODEL, gaussians=posterior, thetas=None)
-    return linear.over_theta.predictive(fold.rows).ask(predictive.losses, fold.rows.y)
+    return linear.but(gaussians=posterior).over_theta.predictive(fold.rows).ask(predictive.losses, fold.rows.y)
 
 
 def _mean_and_error(values: np.ndarray, weights: np.ndarray) -> tuple[float, float]:

@@ -14,6 +14,9 @@ INTERCEPT_SCALE = 10.0
 WIDE_SCALE = 100.0
 MAX_CELLS_FOR_NUTS = 100_000
 FEW_ROWS = 20
+MAX_ROWS_FOR_MCLMC = 10_000
+LAYER_RATE = 1.0
+"""Of a network's `LayerScales`. Lower, it shrinks the hidden layers of a smooth, precise function too far."""
 
 
 def has_plenty_of_rows(rows: float, coefficients: int) -> bool:
@@ -47,3 +50,11 @@ def as_settings(is_classification: bool, cells: int, spare: Any = ("log_scale",)
         "prior": {"name": "shared_scale", "spare": ["bias", *spare]},
         "inference": sampler if cells <= MAX_CELLS_FOR_NUTS else "laplace",
     }
+
+
+def network_args(likelihood: Any, num_rows: int, given: dict[str, Any]) -> dict[str, Any]:
+    """Those of `model=mlp`, under any that were given."""
+    args: dict[str, Any] = {"width": 16 if num_rows <= MAX_ROWS_FOR_MCLMC else 64, "depth": 2, "activation": "silu"}
+    if likelihood.is_normal and likelihood.parameters() and "noise_scale" not in given:
+        args["varying_noise"] = True
+    return args | given

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from jgprior import _defaults
@@ -23,6 +24,7 @@ from jgprior.estimators.inputs import clock
 from jgprior.estimators.inputs.setting import (
     check_rows,
     check_weights,
+    described_network,
     fit_encoding,
     likelihood_name,
     likelihood_of,
@@ -44,6 +46,7 @@ _FEW_ROWS = 10
 _PRIOR_WORDS = {
     "default": "the default prior, which shrinks the coefficients as far as the rows suggest",
     "wide": "a wide normal prior",
+    "network": "a normal prior whose scale in each layer is learned",
 }
 _LONG_BEYOND = 100
 """Times the longest row."""
@@ -231,6 +234,21 @@ def _notes(task: Task, fitted: Fitted, original: CarriedPrior | None) -> Iterato
     yield from _on_far_values(task, fitted, original)
 
 
+def _fit_network(
+    data: Dataset, likelihood: str, described_as: dict[str, Any], lam: float, method: Any, levels: Any, seed: int
+) -> TableFit:
+    from jgprior.estimators.fits import general, network
+
+    data, unfitted, _ = prepared(data, likelihood, None, levels)
+    rows, key = linear_rows(data, unfitted.encoding), general.key_for_rows(jax.random.key(seed), data)
+    fitted, name = network.fit_network(unfitted, described_as, rows, method, lam, key)
+    fitted = fitted.but(about=About(lam=lam, prior_kind="default", levels=tuple(levels) or None))
+    with in_float64():
+        fitted = described(fitted, data, _PRIOR_WORDS["network"], name)
+    notes = tuple(network.on_minibatches(rows.num_rows, method))
+    return TableFit(fitted, data, rows, lambda: rows.weights[:, None], None, notes=notes)
+
+
 def fit_table(
     data: Dataset,
     likelihood: str = "auto",
@@ -241,8 +259,14 @@ def fit_table(
     method: Any = None,
     levels: Any = (),
     seed: int = 0,
+    model: Any = "auto",
 ) -> TableFit:
     """`prior` is None for the default, `wide`, or a carried one, whose λ holds unless `lam` is given."""
+    network = described_network(model)
+    if network is not None:
+        if prior is not None:
+            raise InputError("The model mlp learns its own prior. Leave out `prior`; or learn one with flexible=True.")
+        return _fit_network(data, likelihood, network, 1.0 if lam is None else lam, method, levels, seed)
     original = prior.with_vague_component(vague) if isinstance(prior, CarriedPrior) else None
     data, unfitted, carried = prepared(data, likelihood, original, levels)
     data, origins = _counted(data, unfitted)
@@ -256,7 +280,7 @@ def fit_table(
         task = Task(unfitted, data, rows, folds, carried, prior == "wide", lam, method, seed).with_gaps_allowed_for()
         solved = solve(task)
         warnings, widened = _warnings(task, solved, original), None
-        if not carried and method is None:
+        if not (carried or task.is_wide) and method is None:
             fitted, widened = sandwich.widened(solved.fitted, task.counted(task.rows), lam, data.groups)
             solved = solved._replace(fitted=fitted)
 

@@ -9,6 +9,8 @@ import numpy as np
 import pandas as pd
 
 from jgprior import _catalog as catalog
+from jgprior._core.keys import key_for
+from jgprior._core.types import Key
 from jgprior.data.dataset import Dataset
 from jgprior.data.encoding import Encoding
 from jgprior.errors import InputError
@@ -103,10 +105,21 @@ def linear_rows(data: Dataset, encoding: Encoding, dtype: Any = np.float64) -> T
     )
 
 
+def takes_key(function: Any) -> bool:
+    return "key" in catalog.parameters(function)
+
+
 def build_model(
-    described: Mapping[str, Any], num_features: int, num_classes: int | None, likelihood: Likelihood | None = None
+    described: Mapping[str, Any],
+    num_features: int,
+    num_classes: int | None,
+    likelihood: Likelihood | None = None,
+    key: Key | None = None,
 ) -> Model:
-    """The model that a config or a file names. `likelihood` is None unless one was asked for."""
+    """The model that a config or a file names. `likelihood` is None unless one was asked for.
+
+    A function that takes a `key` gets this one, or else that of the described `seed`.
+    """
     name, args = described["name"], described["args"]
     if name in ("logistic", "softmax") and num_classes is None:
         raise InputError(f"The model {name} is a classifier, but the target is a number. Use linear or mlp.")
@@ -118,7 +131,18 @@ def build_model(
     offered = {"num_features": num_features, "num_classes": num_classes} | (
         {"likelihood": likelihood} if likelihood else {}
     )
-    model = catalog.call(function, args, **offered)
+    key = key_for(described.get("seed", 0), "model") if key is None else key
+    model = catalog.call(function, args, **offered, **({"key": key} if takes_key(function) else {}))
     if not isinstance(model, Model):
         raise InputError(f"{name} must return an object with the methods init, loss and predict; see jg.models.wrap.")
     return model
+
+
+def described_network(model: Any) -> dict[str, Any] | None:
+    """An estimator's `model`, as a name and arguments; None for the linear one."""
+    given = dict(model) if isinstance(model, Mapping) else {"name": model}
+    if given == {"name": "auto"}:
+        return None
+    if given.get("name") != "mlp" or given.keys() - {"name", "args"}:
+        raise InputError(f'`model` must be "auto", "mlp" or {{"name": "mlp", "args": {{...}}}}, but got {model!r:.80}.')
+    return {"name": "mlp", "args": dict(given.get("args", {}))}

@@ -37,6 +37,7 @@ from jgprior.inference.predictive import Draws, Predictive, Question
 from jgprior.models.base import Conditional, with_noise
 from jgprior.models.curves import Curve
 from jgprior.models.likelihoods import Likelihood
+from jgprior.models.linearised import linearised
 from jgprior.models.table import Table
 from jgprior.priors.gaussians import Gaussians
 from jgprior.priors.populations import Submodel
@@ -65,6 +66,8 @@ class Fitted:
     gaussians: Gaussians | None = None
     """Over a linear model's θ. In a model of all groups, they are the population's effects."""
     thetas: Named | None = None
+    mode: Named | None = None
+    """Under Laplace's approximation, the θ at which a network is linearised."""
     groups: GroupPosterior | None = None
     site: Site | None = None
     randomised: Gaussian | None = None
@@ -80,7 +83,7 @@ class Fitted:
     def but(self, **changes: Any) -> "Fitted":
         changed = dataclasses.replace(self, **changes)
         # Building a model costs as much as predicting a fold, so it is shared.
-        if "model" in vars(self) and not changes.keys() & {"encoding", "likelihood_name", "described", "curve"}:
+        if "model" in vars(self) and not changes.keys() & {"encoding", "likelihood_name", "described", "curve", "mode"}:
             vars(changed)["model"] = self.model
         return changed
 
@@ -94,7 +97,8 @@ class Fitted:
             model = build_model(
                 self.described, num_weights, len(encoding.classes) if encoding.classes else None, likelihood
             )
-            return with_noise(model, self.about.noise_scale)
+            model = with_noise(model, self.about.noise_scale)
+            return linearised(model, from_named(self.mode, model.init(jax.random.key(0)))) if self.mode else model
 
     @functools.cached_property
     def likelihood(self) -> Likelihood:

@@ -85,6 +85,7 @@ def stored(fitted: Fitted, carried: CarriedPrior | None = None) -> StoredModel:
     }
     prior = fitted.prior or carried
     arrays = prefixed("theta/", fitted.thetas or {}) | prefixed("carried/", prior.packed() if prior else {})
+    arrays |= prefixed("mode/", fitted.mode or {})
     if fitted.gaussians is not None:
         arrays |= prefixed("gaussians/", population_arrays.gaussian_arrays(fitted.gaussians))
     if fitted.groups is not None:
@@ -142,6 +143,7 @@ def _from_stored(
         about,
         tuple(header["warnings"]),
         thetas=under(arrays, "theta/") if header["has_thetas"] else None,
+        mode=under(arrays, "mode/") or None,
         site=Site(**site) if site else None,
         randomised=Gaussian(**randomised) if randomised else None,
         reach=arrays.get("rows/reach"),

@@ -79,3 +79,35 @@ class KnownError(Normal):
     def __init__(self) -> None:
         super().__init__(1.0)
         self.has_column = True
+
+
+class VaryingNormal(Likelihood):
+    """y ~ N(first output, σ²), where ln σ is θ["log_scale"] plus the second output."""
+
+    name: ClassVar[str] = "normal"
+    wanted: ClassVar[str] = Normal.wanted
+    is_location: ClassVar[bool] = True
+    prior_scale: ClassVar[float] = Normal.prior_scale
+
+    @property
+    def output_shape(self) -> tuple[int, ...]:
+        return (2,)
+
+    def parameters(self) -> dict[str, Any]:
+        return Normal().parameters()
+
+    def is_valid(self, y: Any, column: Any) -> Any:
+        return Normal().is_valid(y, column)
+
+    def loss(self, theta: Theta, outputs: Outputs, y: Labels, column: Any = 1.0) -> Outputs:
+        return Normal().loss(*_mean_and_noise(theta, outputs), y, column)
+
+    def distribution(self, theta: Theta, outputs: Outputs, column: Any = 1.0) -> Any:
+        return Normal().distribution(*_mean_and_noise(theta, outputs), column)
+
+    def cdf(self, theta: Theta, outputs: Any, y: Any, column: Any = 1.0) -> np.ndarray:
+        return Normal().cdf(*_mean_and_noise(theta, outputs), y, column)
+
+
+def _mean_and_noise(theta: Theta, outputs: Any) -> tuple[Theta, Any]:
+    return {"log_scale": theta["log_scale"] + outputs[..., 1]}, outputs[..., 0]

@@ -87,6 +87,8 @@ class Data(Code):
     """The table's column to predict."""
     group: str | None = None
     """The column that says which task a row belongs to. No group is split between training and testing."""
+    split_groups: bool = False
+    """Split the rows of each group after all, so that the test rows come from the groups that were trained on."""
     by: list[str] = []
     """The columns that name each row's groups, for a model of all of them; `batch/cask` nests one in another."""
     types: dict[str, Literal["number", "category", "ignore"]] = {}
@@ -139,7 +141,8 @@ class Model(Code):
 
     built_in = ("auto", *catalog.MODELS)
     name: str = "auto"
-    """`auto` (by the target: logistic, softmax or linear), a built-in name, or an import path."""
+    """`auto` (by the target: logistic, softmax or linear), a built-in name, or an import path. A function that takes
+    `key` is called for each seed, and for each member or chain."""
 
 
 class Prior(Code):
@@ -154,6 +157,11 @@ class Prior(Code):
     `map` it may go down to −1, which gives a training objective for wrong labels."""
     reference: Literal["simulator", "pool", "held_out", "unlabelled", "teacher", "perturbed", "train"] = "train"
     """What stands in for the distribution of the data."""
+    across_groups: bool = False
+    """Take `jensen_gap` or `variance` across the mean losses of the data's groups. Each group then counts equally in
+    the likelihood too, so a strength of 0 is balanced training."""
+    lam: float | None = None
+    """Across groups, J's own λ. It may be negative: −t with a strength of 1/t tends to the worst group's loss."""
     held_out: Share = 0.5
     """The share of the training rows that `reference: held_out` takes away."""
     noise: PositiveFloat = 0.1
@@ -201,7 +209,7 @@ class Ensemble(MAP):
 
 
 class Auto(Section):
-    """The estimators' fast solvers, for a linear model of a table under the prior `auto`, `wide` or a file."""
+    """The estimators' own methods, for a table under the prior `auto`, `wide` or a file."""
 
     name: Literal["auto"]
 
@@ -217,7 +225,8 @@ class Newton(Section):
 class Laplace(Section):
     """A Gaussian at the mode."""
 
-    name: Literal["laplace", "laplace_diagonal"]
+    name: Literal["laplace", "laplace_diagonal", "laplace_last_layer"]
+    """The last is for a large network. Any network predicts through its linearisation."""
     max_steps: PositiveInt = defaults.MAP.max_steps
     """L-BFGS stops sooner once it has converged."""
 
@@ -256,6 +265,24 @@ class NUTS(Section):
     """Sample in the coordinates of the Laplace fit."""
 
 
+class MCLMC(Section):
+    """Microcanonical Langevin dynamics: the sampler for networks."""
+
+    name: Literal["mclmc"]
+    num_samples: int = Field(default=defaults.MCLMC.num_samples, ge=4)
+    """Draws kept from each chain."""
+    num_warmup: NonNegativeInt = defaults.MCLMC.num_warmup
+    """Draws discarded from each chain."""
+    num_chains: PositiveInt = defaults.MCLMC.num_chains
+    """Each starts from its own mode."""
+    thinning: PositiveInt = defaults.MCLMC.thinning
+    """Steps per draw."""
+    energy_error: PositiveFloat = defaults.MCLMC.energy_error
+    """The target for a step's squared energy error, per dimension. Lower is slower and less biased."""
+    descent_steps: NonNegativeInt = defaults.MCLMC.descent_steps
+    """Of Adam, by which each chain first finds a mode."""
+
+
 class SGMCMC(Section):
     """Langevin dynamics on minibatches."""
 
@@ -274,7 +301,7 @@ class SGMCMC(Section):
     """In posterior standard deviations."""
 
 
-Inference = MAP | NUTS | VI | SGMCMC | Ensemble | Laplace | Newton | Auto
+Inference = MAP | NUTS | VI | SGMCMC | MCLMC | Ensemble | Laplace | Newton | Auto
 METHODS = {name: method for method in Inference.__args__ for name in method.model_fields["name"].annotation.__args__}
 
 
@@ -568,6 +595,22 @@ class Settings(Section):
         self._refuse_if_set([*unused, "data.group", *(["inference"] if self.inference.name != "auto" else [])], where)
         self._refuse_if_set([] if prior.file else ["lam", "prior.tilt_weight"], where)
 
+    def _check_across_groups(self) -> None:
+        prior, data = self.prior, self.data
+        has_groups = bool(data.group or data.files) or not data.is_table
+        if self.task != "fit" or self.uses_estimators or not has_groups:
+            self._refuse_if_set(["data.split_groups"], "without data.group, or under the estimators' priors")
+        if not prior.across_groups:
+            self._refuse_if_set(["prior.lam"], "without prior.across_groups; the Jensen gap's λ is then `lam`")
+            return
+        if self.task != "fit" or prior.name not in ("jensen_gap", "variance") or prior.reference != "train":
+            raise ValueError("prior.across_groups is for fitting under jensen_gap or variance, with reference: train.")
+        if not has_groups:
+            raise ValueError("prior.across_groups needs data.group, the column that names each row's group.")
+        if prior.strength < 0:
+            raise ValueError("across groups, prior.strength cannot be negative. For the worst group, negate prior.lam.")
+        self._refuse_if_set(["data.train_on_pool"], "across groups")
+
     def _check_own_scales(self) -> None:
         learn, has_file = self.learn, bool(self.prior.file)
         is_learned_here = bool(self.data.by) or (self.task == "learn" and learn.uses_estimators)
@@ -586,6 +629,7 @@ class Settings(Section):
     def _consistent(self) -> Self:
         prior, data = self.prior, self.data
         self._check_own_scales()
+        self._check_across_groups()
         if data.by:
             self._check_groups()
         elif prior.name == "ml":
@@ -622,8 +666,9 @@ class Settings(Section):
         if self.uses_estimators:
             if prior.name not in TABLE_PRIORS and not (prior.name == "none" and prior.file) and not data.by:
                 raise ValueError("inference: auto needs the prior auto or wide, or a prior.file.")
+            is_network = self.model.name == "mlp" and prior.name == "auto" and not (prior.file or data.by)
             unused = [
-                "model",
+                *([] if is_network else ["model"]),
                 "select",
                 "temperature",
                 "calibrate",
@@ -648,7 +693,7 @@ class Settings(Section):
         ):
             raise ValueError("select.average needs inference: map, and candidates to cross-validate.")
         if self.calibrate and self.inference.name in ("map", "newton", "ensemble"):
-            raise ValueError("calibrate needs draws, and not modes. Use inference: nuts, laplace, vi or sgmcmc.")
+            raise ValueError("calibrate needs draws, and not modes. Use inference: nuts, mclmc, laplace, vi or sgmcmc.")
         if self.calibrate and data.group and data.train_on_pool:
             raise ValueError("calibrate by groups cannot be combined with data.train_on_pool.")
         if self.repeats and self.task not in ("bounds", "certify"):

@@ -3,7 +3,6 @@
 import functools
 from typing import Any
 
-import equinox as eqx
 import optax
 
 from jgprior import _catalog as catalog
@@ -11,11 +10,12 @@ from jgprior.errors import InputError, suggest
 from jgprior.inference.ensemble import Ensemble
 from jgprior.inference.laplace import Laplace
 from jgprior.inference.map import MAP, Newton
+from jgprior.inference.mclmc import MCLMC
 from jgprior.inference.method import Method
 from jgprior.inference.nuts import NUTS
 from jgprior.inference.sgmcmc import SGMCMC
+from jgprior.inference.starts import MakeInit
 from jgprior.inference.vi import VI
-from jgprior.models import Model
 from jgprior.runner.config import schema
 
 _OPTIMIZERS = (
@@ -44,28 +44,27 @@ def _map(optimizer: str | None, learning_rate: float, max_steps: int, batch_size
     return MAP(getattr(optax, optimizer)(optax.cosine_decay_schedule(learning_rate, max_steps)), max_steps, batch_size)
 
 
-def make_method(inference: schema.Inference, model: Model | None) -> Method:
+def make_method(inference: schema.Inference, make_init: MakeInit = None) -> Method:
     options: dict[str, Any] = inference.model_dump(exclude={"name"})
     match inference:
         case schema.Ensemble():
             num_members, objective = options.pop("num_members"), options.pop("objective")
-            draw_init = None if model is None else eqx.Partial(_draw_init, model)
-            return Ensemble(_map(**options), num_members, draw_init, objective)
+            return Ensemble(_map(**options), num_members, make_init, objective)
         case schema.MAP():
             return _map(**options)
         case schema.Newton():
             return Newton(**options)
         case schema.Laplace():
-            return Laplace(inference.name == "laplace_diagonal", **options)
+            return Laplace(
+                inference.name == "laplace_diagonal", last_layer=inference.name == "laplace_last_layer", **options
+            )
         case schema.VI():
             return VI(inference.name == "vi_full_rank", **options)
         case schema.NUTS():
             return NUTS(**options)
+        case schema.MCLMC():
+            return MCLMC(**options, make_init=make_init)
     return SGMCMC(**options)
-
-
-def _draw_init(model: Model, key: Any) -> Any:
-    return model.init(key)
 
 
 def make_plan(settings: schema.Settings) -> Any:

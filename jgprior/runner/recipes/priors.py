@@ -8,11 +8,13 @@ import jax.numpy as jnp
 from jgprior import priors
 from jgprior._core.types import Batch, Scalar
 from jgprior.errors import InputError
+from jgprior.estimators.fits.defaults import LAYER_RATE
 from jgprior.estimators.fits.general import ridge
 from jgprior.estimators.fits.general import shared_scale as shared_scale
 from jgprior.models import Model, Simulator
 from jgprior.models.simulators import gap_under
-from jgprior.regularizers import InputGradient, LossVariance
+from jgprior.regularizers import InputGradient, JensenGap, LossVariance
+from jgprior.regularizers._grouping import Groups
 
 Spare = tuple[str, ...]
 
@@ -35,6 +37,13 @@ def l2(base: Any, strength: Scalar, spare: Spare) -> priors.Prior:
 def l1(base: priors.Prior, strength: Scalar, spare: Spare) -> priors.Prior:
     """The penalty strength·Σ|θ|."""
     return priors.Tilted(base, priors.L1(), strength, spare=spare)
+
+
+def layer_scales(base: Any, strength: Scalar, spare: Spare) -> priors.Prior:
+    """In place of the base: each array's scale is learned. 1 is the estimators' prior; more favours small scales."""
+    if spare:
+        raise InputError("The prior layer_scales gives every array its own scale, so it spares none. Remove `spare`.")
+    return priors.LayerScales(_normal(base, "layer_scales").loc, rate=LAYER_RATE / strength)
 
 
 def multivariate_normal(base: Any, strength: Scalar, precision: list[list[float]]) -> priors.Prior:
@@ -64,18 +73,43 @@ def g_prior(base: Any, reference: Any, weights: Any, strength: Scalar, spare: Sp
 
 
 def variance(
-    base: priors.Prior, model: Model, reference: Any, weights: Any, n: Any, lam: Scalar, strength: Scalar, spare: Spare
+    base: priors.Prior,
+    model: Model,
+    reference: Any,
+    weights: Any,
+    n: Any,
+    lam: Scalar,
+    strength: Scalar,
+    spare: Spare,
+    groups: Groups | None,
 ) -> priors.Prior:
     """1 is the penalty n·λ²/2·Var ℓ."""
     rows, weights = _rows(reference, weights)
-    return priors.Tilted(base, LossVariance(model.loss, rows, weights=weights), strength * n * lam**2 / 2, spare=spare)
+    penalty = LossVariance(model.loss, rows, weights=weights, **_across(groups))
+    return priors.Tilted(base, penalty, strength * n * lam**2 / 2, spare=spare)
+
+
+def _across(groups: Groups | None) -> dict[str, Any]:
+    return {} if groups is None else {"groups": groups.ids, "num_groups": groups.count}
 
 
 def jensen_gap(
-    base: priors.Prior, model: Model, reference: Any, weights: Any, n: Any, lam: Scalar, strength: Scalar, spare: Spare
+    base: priors.Prior,
+    model: Model,
+    reference: Any,
+    weights: Any,
+    n: Any,
+    lam: Scalar,
+    strength: Scalar,
+    spare: Spare,
+    groups: Groups | None,
 ) -> priors.Prior:
     """1 is the penalty n·J."""
-    tilted = priors.Tilted(base, gap_under(reference, model.loss, lam, weights), abs(strength) * n, spare=spare)
+    if groups is None:
+        gap = gap_under(reference, model.loss, lam, weights)
+    else:
+        gap = JensenGap(model.loss, reference, lam, weights=weights, **_across(groups))
+    tilted = priors.Tilted(base, gap, abs(strength) * n, spare=spare)
     # `Tilted` refuses a negative strength, which is no prior; a config allows one only as an objective.
     return eqx.tree_at(lambda each: each.strength, tilted, jnp.copysign(tilted.strength, strength))
 

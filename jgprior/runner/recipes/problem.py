@@ -8,14 +8,15 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 
 from jgprior import _catalog as catalog
 from jgprior import priors
 from jgprior._core.batches import count_rows, join_rows, take_rows
 from jgprior._core.checks import as_float
 from jgprior._core.trees import map_parameters
-from jgprior._core.types import Batch, Scalar, Theta
-from jgprior.data.dataset import Dataset, split_rows
+from jgprior._core.types import Batch, Key, Scalar, Theta
+from jgprior.data.dataset import Dataset
 from jgprior.data.encoding import Encoding
 from jgprior.errors import InputError
 from jgprior.estimators.inputs import setting
@@ -25,12 +26,13 @@ from jgprior.inference.selection import check_not_taught
 from jgprior.models import Model, Simulator, likelihoods
 from jgprior.models.base import with_noise
 from jgprior.models.references import origin, perturbed_reference, teacher_reference
+from jgprior.regularizers._grouping import Groups
 from jgprior.runner.config import schema
 from jgprior.runner.config.schema import Settings
 from jgprior.runner.recipes import prior_files
 from jgprior.runner.recipes.bases import make_base
 from jgprior.runner.recipes.keys import trial_key
-from jgprior.runner.recipes.sources import load_source
+from jgprior.runner.recipes.sources import load_source, split_source
 
 _SIMULATED_TEST_ROWS = 2000
 
@@ -54,6 +56,7 @@ class Batches:
     """Of the training rows, and of the test rows."""
     carried: CarriedPrior | None = None
     """A prior file's, as it applies to the training rows."""
+    test_groups: np.ndarray | None = None
 
 
 def count_classes(labels: Any) -> int | None:
@@ -103,7 +106,7 @@ def make_batches(settings: Settings) -> Batches:
         return Batches(
             train, pool, test, count_classes(population[1] if len(population) > 1 else None), simulator=source
         )
-    split = split_rows(len(source), settings.seed, n=data.n, pool=data.pool, test=data.test, groups=source.groups)
+    split = split_source(settings, source)
     training = source.take(split.train)
     inputs = source.take(np.r_[split.train, split.pool]).features if data.pool else None
     encoding, carried = fit_encoding(settings, training, inputs), None
@@ -117,10 +120,18 @@ def make_batches(settings: Settings) -> Batches:
         raise InputError(
             "Row weights cannot be combined with a pool or a held-out reference. Use prior.reference=train."
         )
-    pool, test = (as_batch(source.take(rows), encoding) for rows in split[1:])
-    parts = as_batch(training, encoding), pool, test, classes_of(source, encoding), encoding, training.groups
+    testing = source.take(split.test)
     return Batches(
-        *parts, training=training, weights=(training.weights, source.take(split.test).weights), carried=carried
+        as_batch(training, encoding),
+        as_batch(source.take(split.pool), encoding),
+        as_batch(testing, encoding),
+        classes_of(source, encoding),
+        encoding,
+        training.groups,
+        training=training,
+        weights=(training.weights, testing.weights),
+        carried=carried,
+        test_groups=testing.groups,
     )
 
 
@@ -145,7 +156,19 @@ def describe_model(settings: Settings, batch: Batch, num_classes: int | None) ->
     return schema.Model(name=supervised if len(batch) > 1 else "gaussian_mixture", args=chosen.args)
 
 
-def make_model(settings: Settings, batch: Batch, num_classes: int | None) -> Model:
+def is_keyed(settings: Settings) -> bool:
+    """Is the model made by a function that takes a key?"""
+    name = prior_files.stored_model(settings).name
+    return catalog.is_import_path(name) and setting.takes_key(catalog.resolve(name))
+
+
+def stored_description(settings: Settings, batch: Batch, num_classes: int | None) -> dict[str, Any]:
+    """From which `build_model` makes the same model again."""
+    described = describe_model(settings, batch, num_classes).model_dump(mode="json")
+    return described | {"seed": settings.seed} if is_keyed(settings) else described
+
+
+def make_model(settings: Settings, batch: Batch, num_classes: int | None, key: Key | None = None) -> Model:
     described = describe_model(settings, batch, num_classes)
     if (
         described.name == "linear"
@@ -159,8 +182,9 @@ def make_model(settings: Settings, batch: Batch, num_classes: int | None) -> Mod
         )
     role = _role(settings)
     likelihood = asked_likelihood(settings, num_classes, role)
+    num_features = (*np.shape(batch[0]), 1)[1] - bool(role)
     model = setting.build_model(
-        described.model_dump(), (*np.shape(batch[0]), 1)[1] - bool(role), num_classes, likelihood
+        stored_description(settings, batch, num_classes), num_features, num_classes, likelihood, key
     )
     file = settings.prior.file
     if file and hasattr(model, "free_params") and priors.describe(file)["source"].get("params"):
@@ -187,6 +211,10 @@ class Problem(eqx.Module):
     recipe: Any = eqx.field(static=True)
     """The prior's name, its arguments as JSON, and the names that it spares."""
     weights: Any = None
+    groups: Groups | None = None
+    """Of the training rows, if the prior is tilted across them."""
+    own_lam: Scalar | None = None
+    """The tilt's λ, if that is not the likelihood's."""
 
     def _weights(self, kept: Any) -> Any:
         return kept if self.weights is None else self.weights if kept is None else self.weights * kept
@@ -210,7 +238,9 @@ class Problem(eqx.Module):
             "reference": reference,
             "weights": jnp.resize(weights, (count_rows(reference),)) if reads_train and weights is not None else None,
             "n": count_rows(self.train) if weights is None else weights.sum(),
+            "groups": self.groups,
         }
+        lam = lam if self.own_lam is None else self.own_lam
         return catalog.call(function, json.loads(args), **offered, lam=lam, strength=strength, spare=spare)
 
     def posterior(self, lam: Any, strength: Any, kept: Any = None) -> Posterior:
@@ -255,6 +285,21 @@ def _reference(settings: Settings, batches: Batches, model: Model, init: Theta) 
     return train, reference
 
 
+def _across_groups(settings: Settings, batches: Batches) -> tuple[Groups | None, Any]:
+    """The groups to penalise across, if any, and the training rows' weights. Those then balance the groups."""
+    weights = batches.weights[0]
+    if not settings.prior.across_groups:
+        return None, weights
+    if batches.groups is None:
+        raise InputError("prior.across_groups needs groups. Let the data's function return (x, y, groups).")
+    ids, weights = pd.factorize(batches.groups)[0], np.ones(len(batches.groups)) if weights is None else weights
+    sizes = np.bincount(ids, weights)
+    if np.count_nonzero(sizes) < 2:
+        raise InputError("The training rows lie in a single group. Set data.split_groups=true, or data.test=0.")
+    balanced = weights * sizes.sum() / np.count_nonzero(sizes) / np.where(sizes > 0, sizes, 1)[ids]
+    return Groups(ids.astype(np.int32), len(sizes)), balanced.astype(float_type())
+
+
 def make_problem(settings: Settings, batches: Batches) -> Problem:
     model = make_model(settings, batches.train, batches.num_classes)
     init = model.init(trial_key(settings, "init"))
@@ -266,6 +311,7 @@ def make_problem(settings: Settings, batches: Batches) -> Problem:
     name, strength, (lam, tilt) = settings.prior.name, settings.prior.strength, prior_files.lam_and_tilt(settings)
     name, strength = ("jensen_gap", tilt) if tilt and name == "none" else (name, strength)
     recipe = name, json.dumps(settings.prior.args), tuple(settings.prior.spare)
+    groups, weights = _across_groups(settings, batches)
     return Problem(
         model,
         init,
@@ -276,5 +322,7 @@ def make_problem(settings: Settings, batches: Batches) -> Problem:
         as_float(strength),
         as_float(settings.temperature),
         recipe,
-        batches.weights[0],
+        weights,
+        groups,
+        None if settings.prior.lam is None else as_float(settings.prior.lam),
     )

@@ -12,7 +12,7 @@ import pandas as pd
 from jgprior import _catalog as catalog
 from jgprior.data import frames, named
 from jgprior.data.cells import Layout
-from jgprior.data.dataset import Dataset
+from jgprior.data.dataset import Dataset, Split, split_rows
 from jgprior.data.encoding import Encoding
 from jgprior.data.tables import read_table
 from jgprior.errors import InputError
@@ -22,7 +22,7 @@ from jgprior.runner.config.schema import Data, Settings
 from jgprior.runner.recipes import prior_files
 
 Source = Dataset | Simulator
-_SPLIT_KEYS = {"n", "test", "pool", "train_on_pool"}
+_SPLIT_KEYS = {"n", "test", "pool", "train_on_pool", "split_groups"}
 
 
 def load_source(settings: Settings) -> Source:
@@ -35,6 +35,11 @@ def load_source(settings: Settings) -> Source:
         _Judges(settings) if is_judged else None,
         settings._imputes,
     )
+
+
+def split_source(settings: Settings, source: Dataset) -> Split:
+    data, groups = settings.data, None if settings.data.split_groups else source.groups
+    return split_rows(len(source), settings.seed, n=data.n, pool=data.pool, test=data.test, groups=groups)
 
 
 class _Judges:

@@ -11,6 +11,7 @@ from jgprior.runner.report.results import Run
 
 _HEADLINE = (
     *("test_loss", "test_error", "test_rmse", "test_no_pooling_loss", "test_complete_pooling_loss"),
+    *("worst_group_loss", "worst_group_error"),
     *("risk_bound", "plain_bound", "holdout_bound", "majority_error", "true_risk"),
     *("no_pooling_loss", "complete_pooling_loss", "tilt_weight", "worth"),
     *("neg_log_marginal", "overfitting_term", "expectation_bound", "bound_stderr", "true_loss", "failure_rate", "kind"),

@@ -17,6 +17,7 @@ from jgprior._core.precision import in_float64
 from jgprior._core.resuming import resumable
 from jgprior._core.trees import count_parameters, flatten_samples, named_parameters
 from jgprior._core.types import Key, Scalar, Theta, Thetas
+from jgprior._files import prefixed, under
 from jgprior.data.copies import copy_labels
 from jgprior.errors import InputError
 from jgprior.estimators.diagnostics import advice
@@ -28,12 +29,14 @@ from jgprior.estimators.results.terms import Terms
 from jgprior.inference import Annealing, Ensemble, Posterior, log_marginal
 from jgprior.inference.calibration import Calibrated, calibration
 from jgprior.inference.energy import Energy
+from jgprior.inference.laplace import LaplaceFit
 from jgprior.inference.map import MAP, Newton, check_proper, suited
 from jgprior.inference.marginal import select_by_marginal
 from jgprior.inference.method import Method
 from jgprior.inference.selection import Search, assign_folds
 from jgprior.learning import check_conflict
 from jgprior.models.base import Conditional, trait
+from jgprior.models.linearised import is_network
 from jgprior.models.references import origin
 from jgprior.priors import Gaussians, Mixture, cov_yx_matrix
 from jgprior.runner.config.schema import Settings
@@ -43,10 +46,13 @@ from jgprior.runner.recipes import prior_files
 from jgprior.runner.recipes.keys import trial_key
 from jgprior.runner.recipes.methods import make_method
 from jgprior.runner.recipes.problem import Batches, Problem, make_batches, make_problem
+from jgprior.runner.recipes.starts import make_starts
 from jgprior.runner.tasks import Outcome, table
 from jgprior.runner.tasks.scoring import score
 
 _MAX_RATIOS = 20
+_MAX_DRAWN_ENTRIES, _LEAST_DRAWS = 2**24, 64
+"""A large θ gets fewer draws, since they are all stored."""
 
 
 class _Inputs(eqx.Module):
@@ -69,7 +75,7 @@ class _Choice(NamedTuple):
 
 
 def _folds(key: Key, settings: Settings, batches: Batches, n: int) -> Any:
-    groups, data = batches.groups, batches.training
+    groups, data = None if settings.data.split_groups else batches.groups, batches.training
     if groups is not None and len(groups) < n:
         raise InputError("Grouped cross-validation cannot be combined with data.train_on_pool.")
     if groups is None and settings.data.is_table and data is not None and len(data) == n:
@@ -89,7 +95,7 @@ def _prepare(settings: Settings, batches: Batches) -> _Inputs:
     lams = np.array(select.lam or [float(problem.lam)])
     return _Inputs(
         problem,
-        make_method(settings.inference, problem.model),
+        make_method(settings.inference, make_starts(settings, batches, problem)),
         key,
         folds,
         lams,
@@ -279,6 +285,7 @@ def _as_table_fit(
     )
     likelihood, about = outcome.details.get("likelihood", "auto"), About(lam=float(choice.lam))
     unfitted = Fitted(batches.encoding, likelihood, described=outcome.details["model"], about=about)
+    unfitted = unfitted.but(mode=under(outcome.arrays, "mode/") or None)
     prior = batches.carried and prior_files.carried(settings, data)
     return table.record_fit(outcome, settings, adoption.adopted(unfitted, data, study, prior, batches.carried))
 
@@ -315,16 +322,23 @@ def _outcome(settings: Settings, batches: Batches, inputs: _Inputs, choice: _Cho
     if failures:
         return Outcome(error=failures[0])
     problem, (draw_key, marginal_key) = inputs.problem, jax.random.split(jax.random.fold_in(inputs.key, 1))
-    thetas = _averaged(choice.validation, problem.init, False) if fit is None else fit.draws(draw_key, settings.draws)
+    is_linearised = isinstance(fit, LaplaceFit) and is_network(problem.model)
+    model = fit.linearised(problem.model) if is_linearised else problem.model
+    count = min(settings.draws, max(_MAX_DRAWN_ENTRIES // count_parameters(problem.init), _LEAST_DRAWS))
+    thetas = _averaged(choice.validation, problem.init, False) if fit is None else fit.draws(draw_key, count)
     calibrated, uncalibrated = None, thetas
     if settings.calibrate:
-        groups = None if batches.groups is None else batches.groups[: count_rows(problem.train)]
-        calibrated = calibration(_posterior(problem, choice.lam, choice.strength), thetas, groups)
+        are_units = batches.groups is not None and not settings.data.split_groups
+        groups = batches.groups[: count_rows(problem.train)] if are_units else None  # type: ignore[index]
+        posterior = _posterior(dataclasses.replace(problem, model=model), choice.lam, choice.strength)
+        calibrated = calibration(posterior, thetas, groups)
         if calibrated.failure():
             return Outcome(error=calibrated.failure())
         thetas, checked = calibrated.thetas, [*checked, calibrated]
     thetas = thinned(thetas, settings.draws)
-    outcome = score(settings, problem.model, thetas, batches)
+    outcome = score(settings, model, thetas, batches)
+    if is_linearised:
+        outcome.arrays |= prefixed("mode/", jax.device_get(named_parameters(fit.theta)))
     if calibrated is not None:
         _record_calibration(outcome, calibrated, uncalibrated, batches, problem.model)
     outcome.warnings = [line for result in checked for line in result.problems()]

@@ -1,18 +1,36 @@
 """From draws of θ to a trial's metrics, details and stored arrays."""
 
+from typing import Any
+
 import numpy as np
+import pandas as pd
 
 from jgprior import _catalog as catalog
-from jgprior._core.trees import named_parameters
+from jgprior._core.batches import Rows
+from jgprior._core.trees import as_pytree, named_parameters
 from jgprior._core.types import Thetas
 from jgprior.errors import InputError
 from jgprior.estimators.fits.assessment import Source
-from jgprior.inference import evaluate, model_average_loss
+from jgprior.inference import evaluate, model_average_loss, predict
+from jgprior.inference.prediction import row_losses
 from jgprior.models import Model
 from jgprior.models.base import trait
 from jgprior.runner.config.schema import Settings
-from jgprior.runner.recipes.problem import Batches, asked_likelihood, describe_model
+from jgprior.runner.recipes.problem import Batches, asked_likelihood, stored_description
 from jgprior.runner.tasks import Outcome, largest_weights
+
+
+def _of_worst_group(model: Model, thetas: Thetas, batches: Batches, unit: float, has_error: bool) -> dict[str, float]:
+    """The highest of the groups' mean test losses, and the highest of their error rates."""
+    test: Any = batches.test
+    ids = pd.factorize(batches.test_groups)[0]  # type: ignore[arg-type]
+    weights = np.ones(len(ids)) if batches.weights[1] is None else batches.weights[1]
+    sizes = np.bincount(ids, weights)
+    worst = lambda values: float(np.max(np.bincount(ids, weights * np.asarray(values))[sizes > 0] / sizes[sizes > 0]))
+    figures = {"worst_group_loss": worst(row_losses(as_pytree(model.loss), thetas, Rows(test))[0]) + np.log(unit)}
+    if has_error and np.ndim(test[1]) == 1:
+        figures["worst_group_error"] = worst(np.argmax(predict(model, thetas, test[0]).probabilities, -1) != test[1])
+    return figures
 
 
 def score(settings: Settings, model: Model, thetas: Thetas, batches: Batches) -> Outcome:
@@ -33,6 +51,8 @@ def score(settings: Settings, model: Model, thetas: Thetas, batches: Batches) ->
             "train_loss": float(model_average_loss(model.loss, thetas, batches.train, weights=batches.weights[0]))
             + np.log(unit),
         }
+    if batches.test is not None and batches.test_groups is not None:
+        outcome.metrics |= _of_worst_group(model, thetas, batches, unit, evaluation.error is not None)
     if settings.inference.name == "ensemble":
         outcome.metrics["diversity"] = evaluation.gibbs_loss - evaluation.loss
     if evaluation.reliability is not None:
@@ -48,7 +68,7 @@ def score(settings: Settings, model: Model, thetas: Thetas, batches: Batches) ->
     outcome.metrics = {name: float(value) for name, value in outcome.metrics.items() if value is not None}
     outcome.arrays = {f"theta/{name}": np.asarray(leaf) for name, leaf in named_parameters(thetas).items()}
     outcome.details |= {"num_classes": batches.num_classes, "encoding": encoding and encoding.to_json()}
-    outcome.details["model"] = describe_model(settings, batches.train, batches.num_classes).model_dump(mode="json")
+    outcome.details["model"] = stored_description(settings, batches.train, batches.num_classes)
     asked = asked_likelihood(settings, batches.num_classes, encoding.role if encoding else None)
     if asked:
         outcome.details["likelihood"] = asked.name

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from jgprior._defaults import MASS
-from jgprior.data.dataset import Dataset, split_rows
+from jgprior.data.dataset import Dataset
 from jgprior.errors import InputError
 from jgprior.estimators.diagnostics import advice
 from jgprior.estimators.fits import assessment
@@ -17,7 +17,7 @@ from jgprior.models.layout import linear_like
 from jgprior.runner.config.schema import Settings
 from jgprior.runner.execution.job import Job
 from jgprior.runner.recipes import prior_files
-from jgprior.runner.recipes.sources import load_source
+from jgprior.runner.recipes.sources import load_source, split_source
 from jgprior.runner.report.data import profiles
 from jgprior.runner.tasks import Outcome, largest_weights
 
@@ -29,7 +29,7 @@ def split_table(settings: Settings) -> tuple[Dataset, Dataset]:
         raise InputError(f"This prior or method is for a table, which {data.name} is not.")
     if not (data.n or data.test):
         return source, source.take(slice(0))
-    train, _, test = split_rows(len(source), settings.seed, n=data.n, test=data.test, groups=source.groups)
+    train, _, test = split_source(settings, source)
     if settings.learn.curve:  # it may read the rows in their order
         train.sort()
     return source.part(train) if source.groups is None else source.take(train), source.take(test)
@@ -93,7 +93,7 @@ def run(settings: Settings, job: Job) -> Outcome:
     if settings.inference.name != "auto":
         from jgprior.runner.recipes.methods import make_method
 
-        method = make_method(settings.inference, None)
+        method = make_method(settings.inference)
     prior = prior_files.carried(settings, training) or ("wide" if settings.prior.name == "wide" else None)
     fit = fit_table(
         training,
@@ -103,6 +103,7 @@ def run(settings: Settings, job: Job) -> Outcome:
         method=method,
         levels=settings.data.levels,
         seed=settings.seed,
+        model=settings.model.model_dump() if settings.model.name == "mlp" else "auto",
     )
     fitted = fit.fitted
     tested = assessment.scores(fitted, testing, is_test=True) if len(testing) else {}
