@@ -53,12 +53,16 @@ class FolderRules(NamedTuple):
     has_dates: bool
     imputes: bool
     samples_networks: bool
+    has_references: bool
     quickstart: str
     """The shipped config that has the trials of its quickstart."""
 
 
 def folder_rules(version: int) -> FolderRules:
-    return FolderRules(version > 1, version > 2, version > 3, version > 3, "quickstart" if version > 2 else "clinics")
+    is_recent = version > 3
+    return FolderRules(
+        version > 1, version > 2, is_recent, is_recent, is_recent, "quickstart" if version > 2 else "clinics"
+    )
 
 
 def trial_of_folder(details: Header, manifest: Mapping[str, Any]) -> Header:

@@ -8,6 +8,7 @@ import equinox as eqx
 import jax
 import jax.extend.core
 
+from jgprior._core.hardware import default_platform
 from jgprior._core.precision import precisely
 
 # On CPUs, JAX 0.10's older code generator compiles in half the time. Measure before using it elsewhere: NUTS and
@@ -46,7 +47,7 @@ def quick_jit(
 
     @functools.wraps(function)
     def compiled(*arguments: Any, **keywords: Any) -> Any:
-        return (outermost if is_outermost() and jax.default_backend() == "cpu" else nested)(*arguments, **keywords)
+        return (outermost if is_outermost() and default_platform() == "cpu" else nested)(*arguments, **keywords)
 
     compiled.lower = outermost.lower  # type: ignore[attr-defined]
     return compiled

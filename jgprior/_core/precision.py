@@ -12,6 +12,8 @@ from typing import Any, ParamSpec, TypeVar
 import equinox as eqx
 import jax
 
+from jgprior._core.hardware import device_for_tables
+
 P = ParamSpec("P")
 T = TypeVar("T")
 
@@ -31,7 +33,6 @@ def precise_jit(function: Callable[P, T]) -> Any:
 
 @contextlib.contextmanager
 def in_float64() -> Iterator[None]:
-    """For this thread and this block alone. A TPU has no float64, so there the CPU does the work."""
-    device = jax.devices("cpu")[0] if jax.default_backend() == "tpu" else jax.config.values["jax_default_device"]
-    with jax.enable_x64(True), jax.default_device(device), jax.default_matmul_precision("highest"):
+    """For this thread and this block alone, and on the `device_for_tables`."""
+    with jax.enable_x64(True), jax.default_device(device_for_tables()), jax.default_matmul_precision("highest"):
         yield

@@ -1,6 +1,5 @@
 """On one CPU, threads beat vmap for work of unequal length: no task waits for another, and every core works."""
 
-import os
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -10,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jgprior._core.checks import is_concrete
+from jgprior._core.hardware import chosen_device, count_cores
 
 
 def on_one_cpu(*trees: Any) -> bool:
@@ -30,11 +30,11 @@ def stack(*leaves: Any) -> Any:
 
 def in_threads(jitted: Any, count: int, *arguments: Any) -> Any:
     """`jitted(*arguments, index)` for each index, stacked. It is traced once, on this thread."""
-    compiled, x64 = jitted.lower(*arguments, np.int32(0)).compile(), jax.enable_x64.value
+    compiled, x64, device = jitted.lower(*arguments, np.int32(0)).compile(), jax.enable_x64.value, chosen_device()
 
     def on_thread(index: int) -> Any:
-        with jax.enable_x64(x64):
+        with jax.enable_x64(x64), jax.default_device(device):
             return jax.block_until_ready(compiled(*arguments, np.int32(index)))
 
-    with ThreadPoolExecutor(min(count, os.cpu_count() or 1)) as pool:
+    with ThreadPoolExecutor(min(count, count_cores())) as pool:
         return jax.tree.map(stack, *pool.map(on_thread, range(count)))

@@ -17,6 +17,7 @@ from jgprior import priors
 from jgprior._core.batches import Rows, count_rows, take_rows
 from jgprior._core.checks import check_counts, check_range
 from jgprior._core.gaussian import Gaussian
+from jgprior._core.loops import counted_loop
 from jgprior._core.precision import precise_jit
 from jgprior._core.resuming import resumable
 from jgprior._core.trees import flatten, map_parameters, ravel
@@ -139,7 +140,7 @@ class Certifier(eqx.Module):
                 update, following = self._optimizer().update(jax.grad(objective)(state[0]), state[1])
                 return optax.apply_updates(state[0], update), following
 
-            return jax.lax.fori_loop(begin, end, step, arguments[1])
+            return counted_loop(begin, end, step, arguments[1])
 
         return jax.lax.map(descend, (scales, state))
 

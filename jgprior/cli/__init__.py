@@ -64,6 +64,9 @@ def run(
     out: Annotated[Path | None, typer.Option(help="The run folder. The default is runs/NAME.")] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Check the config and list its trials.")] = False,
     shard: Annotated[str | None, typer.Option(metavar="I/N", help="Run part I of N, counting from 0.")] = None,
+    accept_code: Annotated[
+        bool, typer.Option("--accept-code", help="Resume after a harmless edit to your code.")
+    ] = False,
 ) -> None:
     """Run a config's trials. The same command again resumes."""
     from jgprior.cli import studies as commands
@@ -71,13 +74,13 @@ def run(
     from jgprior.runner.execution.folder import RunFolder
 
     part = commands.parse_shard(shard)
-    loaded = configs.load(config, overrides or ())
-    folder = RunFolder(out or Path("runs", loaded.study.name))
-    if folder.version != configs.FORMAT_VERSION:
-        loaded = configs.load(config, overrides or (), folder.version)
+    folder = RunFolder(out or Path("runs", configs.load(config, overrides or ()).study.name))
+    loaded = configs.load(config, overrides or (), folder.version)
     if dry_run:
-        commands.dry_run(loaded, folder)
+        commands.dry_run(loaded, folder, accepts_code=accept_code)
     else:
+        if accept_code:
+            folder.accept_code(loaded)
         raise typer.Exit(commands.run(loaded, folder, part))
 
 
@@ -338,11 +341,13 @@ def report(folder: Folder) -> None:
 
 
 @app.command()
-def check() -> None:
+def check(
+    cpu: Annotated[bool, typer.Option("--cpu", help="Check the CPU's float32, with no accelerator.")] = False,
+) -> None:
     """Check this machine's accelerator against float64 on its CPU, and time both."""
     from jgprior.cli import checking
 
-    raise typer.Exit(checking.check())
+    raise typer.Exit(checking.check(cpu))
 
 
 def main(arguments: list[str] | None = None) -> None:

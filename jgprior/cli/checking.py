@@ -2,18 +2,23 @@
 
 import jax
 
+from jgprior._core.hardware import default_platform, local_devices
+from jgprior.errors import InputError
 from jgprior.runner.config.schema import Run
 from jgprior.runner.execution import checking, devices
 from jgprior.runner.report.console import say, show_table
 
 
-def check() -> int:
+def check(on_cpu: bool) -> int:
     """The exit status."""
-    described = devices.configure(Run(x64=False, matmul_precision="default", compilation_cache=False))
-    say(f"JAX {jax.__version__} on {described}.")
-    if jax.default_backend() == "cpu":
-        say("There is no accelerator here, so this compares the CPU's float32 with its float64.", "yellow")
-    results = list(checking.check(jax.local_devices()[0]))
+    run = Run(device="cpu" if on_cpu else "auto", x64=False, matmul_precision="default", compilation_cache=False)
+    say(f"JAX {jax.__version__} on {devices.configure(run)}.")
+    if default_platform() == "cpu" and not on_cpu:
+        raise InputError(
+            "No accelerator was found, so none was checked. Install jgprior's `cuda`, `cuda12` or `tpu` extra on a "
+            "machine that has one; or add --cpu, to compare the CPU's float32 with its float64."
+        )
+    results = list(checking.check(local_devices()[0]))
     seconds = lambda timed: f"{timed.seconds:.3g} s ({timed.first_seconds:.3g} s at first)"
     rows = [
         [each.name, f"{each.difference:.0e}", f"{each.tolerance:.0e}", seconds(each.on_device), seconds(each.on_cpu)]

@@ -7,6 +7,7 @@ from typing import Any
 
 from jgprior._migrations import folder_rules
 from jgprior.runner.config import building as configs
+from jgprior.runner.config.references import escaped
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,4 +36,6 @@ class Request:
         first, *others = (str(Path(table).absolute()) for table in self.tables)
         given = {key: value for key, value in self.options.items() if value is not None}
         document = {"name": self.name, "data": {"name": first, "files": others, "test": 0}, **given, **(extra or {})}
+        if folder_rules(self.version).has_references:  # the name of a file or a column is only text
+            document = escaped(document)
         return configs.assemble(document, self.overrides, Path.cwd(), self.version)

@@ -1,6 +1,7 @@
 """The commands for studies. Heavy libraries load only when a command needs them."""
 
 import contextlib
+import math
 import re
 from collections import Counter
 from pathlib import Path
@@ -24,8 +25,17 @@ def parse_shard(text: str | None) -> tuple[int, int]:
     return int(match[1]), int(match[2])
 
 
-def dry_run(config: Config, folder: RunFolder) -> None:
+def dry_run(config: Config, folder: RunFolder, *, accepts_code: bool) -> None:
     folder.check(config)
+    if not accepts_code:
+        folder.check_code(config)
+    for inference in {
+        trial.settings.inference.model_dump_json(): trial.settings.inference for trial in config.trials
+    }.values():
+        if getattr(inference, "optimizer", None) or getattr(inference, "schedule", None):
+            from jgprior.runner.recipes.optimizers import check_without_data
+
+            check_without_data(inference)
     print("\n".join(f"{trial.id}  {printable(trial.label)}" for trial in config.trials))
     say(f"The config is valid: {len(config.trials)} trial(s) would run into {folder.path}.")
 
@@ -81,6 +91,13 @@ def report(folder: RunFolder, *, exports: bool) -> None:
     say(f"Report: {write_report(loaded, exports=exports)}")
 
 
+def _latest(history: list[dict[str, float]]) -> str:
+    if not history:
+        return ""
+    figures = (f"{name} {value:.4g}" for name, value in history[-1].items() if name != "step" and not math.isnan(value))
+    return f"At step {history[-1]['step']}: {', '.join(figures)}."
+
+
 def status(folder: RunFolder) -> None:
     rows, jobs = [], job_states(folder)
     for trial in folder.config.trials:
@@ -91,7 +108,8 @@ def status(folder: RunFolder) -> None:
             job, state = jobs[trial.id]
             stopped = f"Job {job} ended first; its log is in {folder.path / 'slurm'}. Run the same command to continue."
             record |= {"status": state or "stopped", "error": f"Job {job}." if state else stopped}
-        rows.append([trial.id, record["status"], trial.label, record["error"] or " ".join(record["warnings"])])
+        message = [_latest(folder.history(trial.id)), record["error"] or " ".join(record["warnings"])]
+        rows.append([trial.id, record["status"], trial.label, " ".join(message).strip()])
     show_table(["trial", "status", "settings", "message"], rows)
     tally = Counter(done=0, failed=0, pending=0)
     tally.update(row[1] for row in rows)

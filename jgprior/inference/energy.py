@@ -32,6 +32,8 @@ class Energy(eqx.Module):
     batch_size: int | None = eqx.field(static=True, default=None)
     force: Vector | None = None
     """An outside push: it is subtracted from the gradient, and leaves the value alone."""
+    batch_tilt: Any = None
+    """A tilt beside the posterior's prior, which is taken on the losses of each minibatch of the data."""
 
     def __check_init__(self) -> None:
         if self.batch_size is None and self.is_stream:
@@ -76,10 +78,16 @@ class Energy(eqx.Module):
         return jnp.where(strengths > 0, strengths, 1) / (self.posterior.temperature * self.posterior.rows.count)
 
     def __call__(self, z: Vector, minibatch: Minibatch | None = None) -> Scalar:
-        return self._prior_part(z) + self._row_part(z, self.sources if minibatch is None else minibatch)
+        return self.value_and_losses(z, minibatch)[0]
+
+    def value_and_losses(self, z: Vector, minibatch: Minibatch | None = None) -> tuple[Scalar, Any]:
+        """And the losses of the data's rows."""
+        prior_part = self._prior_part(z)
+        row_part, losses = self._row_part_and_losses(z, self.sources if minibatch is None else minibatch)
+        return prior_part + row_part, losses
 
     def pushed(self, force: Vector | None) -> "Energy":
-        return Energy(self.posterior, self.like, self.batch_size, force)
+        return Energy(self.posterior, self.like, self.batch_size, force, self.batch_tilt)
 
     def _prior_part(self, z: Vector) -> Scalar:
         theta, prior = self.theta(z), self.posterior.prior
@@ -93,16 +101,21 @@ class Energy(eqx.Module):
         return (energy / self.posterior.temperature - work).astype(z.dtype)
 
     def _row_part(self, z: Vector, minibatch: Minibatch) -> Scalar:
+        return self._row_part_and_losses(z, minibatch)[0]
+
+    def _row_part_and_losses(self, z: Vector, minibatch: Minibatch) -> tuple[Scalar, Any]:
         theta, posterior, energy = self.theta(z), self.posterior, jnp.zeros((), z.dtype)
-        rows = minibatch[0]
+        rows, losses = minibatch[0], None
         if rows is not None:
-            total = rows.total(rows.losses(posterior.loss_fn, theta))
-            energy += posterior.lam * total * (posterior.rows.count / rows.count)
+            losses, tilt = rows.losses(posterior.loss_fn, theta), self.batch_tilt
+            energy += posterior.lam * rows.total(losses) * (posterior.rows.count / rows.count)
+            if tilt is not None and not tilt.regularizer.is_across_groups:
+                energy += tilt.strength * tilt.regularizer.form.value(losses, rows.weights)
         for index, (tilt, rows) in enumerate(zip(self._subsampled, minibatch[1:], strict=True)):
             if rows is not None:
                 scalar = z[self.num_parameters + index]
                 energy += tilt.strength * tilt.regularizer.estimate(tilt.without_spared(theta), scalar, rows)
-        return (energy / posterior.temperature).astype(z.dtype)
+        return (energy / posterior.temperature).astype(z.dtype), losses
 
     def exactly(self, operator: Callable[..., Any], *arguments: Any) -> Any:
         """`operator(energy, *arguments)` for an operator linear in the energy: one pass over any stream."""

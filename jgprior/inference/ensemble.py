@@ -14,12 +14,12 @@ from jgprior import _defaults as defaults
 from jgprior._core.batches import take_rows
 from jgprior._core.checks import check_counts
 from jgprior._core.derivatives import frozen, without_derivative
-from jgprior._core.trees import flatten, parameter_axis, split_parameters
+from jgprior._core.trees import flatten, parameter_axis, split_parameters, unflatten_samples
 from jgprior._core.types import Key, Progress, Theta, Thetas
 from jgprior.inference import pac2
 from jgprior.inference.energy import Energy, Minibatch
 from jgprior.inference.map import MAP, MAPFit, run, with_mode_derivative
-from jgprior.inference.method import Fit, Method, take_steps
+from jgprior.inference.method import Fit, Method, Points, take_steps
 from jgprior.inference.posterior import Posterior
 from jgprior.inference.starts import MakeInit, first_positions
 
@@ -86,14 +86,21 @@ class Ensemble(Method):
         if self.objective == "bayes":
             return jax.vmap(lambda state: self.member.advance(energy, state, begin, end, block))(state)
 
-        def step(index: Any, state: Any, streamed: Minibatch | None) -> Any:
-            minibatch = energy.draw(jax.random.fold_in(state.key[0], index), streamed)
-            forces = pac2.forces(energy, self.objective, state.z, energy.data_of(minibatch))
-            return jax.vmap(lambda each, force: self.member.descend(energy.pushed(force), each, minibatch))(
-                state, forces
-            )
+        def descend(index: Any, state: Any, streamed: Minibatch | None) -> Any:
+            return self.step(energy, state, index, energy.draw(jax.random.fold_in(state.key[0], index), streamed))[0]
 
-        return take_steps(step, state, begin, end, block)
+        return take_steps(descend, state, begin, end, block)
+
+    def step(self, energy: Energy, state: Any, index: Any, minibatch: Minibatch | None) -> tuple[Any, Any]:
+        """Of every member on the same rows; and their losses before it."""
+        is_plain = self.objective == "bayes"
+        forces = None if is_plain else pac2.forces(energy, self.objective, state.z, energy.data_of(minibatch))
+        return jax.vmap(lambda each, force: self.member.step(energy.pushed(force), each, index, minibatch))(
+            state, forces
+        )
+
+    def snapshot(self, energy: Energy, state: Any) -> Points:
+        return Points(unflatten_samples(state.z[:, : energy.num_parameters], energy.like))
 
     def finish(self, energy: Energy, state: Any) -> EnsembleFit:
         forces = None if self.objective == "bayes" else pac2.exact_forces(energy, self.objective, state.z)

@@ -76,6 +76,9 @@ class GaussianFit(Fit):
     def draws(self, key: Key, num_samples: int) -> Thetas:
         return self.sample(key, num_samples)
 
+    def summary(self) -> dict[str, Any]:
+        return {"converged": self.converged}
+
 
 class LaplaceFit(GaussianFit):
     log_marginal: Scalar
@@ -112,9 +115,6 @@ class LaplaceFit(GaussianFit):
                 "nats. It is exact for the loss of a built-in or wrapped model, under an independent prior."
             )
         return problems
-
-    def summary(self) -> dict[str, Any]:
-        return {"converged": self.converged}
 
 
 class Laplace(Method):

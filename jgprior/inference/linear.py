@@ -18,6 +18,7 @@ import numpy as np
 from jaxtyping import Float
 
 from jgprior._core.compiling import quick_jit
+from jgprior._core.loops import counted_loop
 from jgprior._core.types import Scalar, Vector
 from jgprior.models.layout import dispersion_by_name, layout_of
 from jgprior.models.likelihoods import Likelihood
@@ -162,7 +163,7 @@ class Design(NamedTuple):
         def step(index: Any, total: Any) -> Any:
             return add(total, index, jax.tree.map(lambda leaf: leaf[index].astype(self.blocks.y.dtype), self.blocks))
 
-        return jax.lax.fori_loop(0, self.count, step, first)
+        return counted_loop(0, self.count, step, first, len(self.blocks.y))
 
     def losses(self, z: Vector) -> Float[Any, "blocks rows"]:
         def fill(losses: Any, index: Any, block: Table) -> Any:

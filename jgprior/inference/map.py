@@ -13,13 +13,13 @@ from jaxtyping import Array
 from jgprior import _defaults as defaults
 from jgprior._core.checks import check_counts, is_concrete
 from jgprior._core.derivatives import frozen, with_derivative
-from jgprior._core.precision import precise_jit
+from jgprior._core.precision import precise_jit, precisely
 from jgprior._core.trees import count_parameters, flatten, map_parameters
 from jgprior._core.types import Key, Progress, Scalar, Theta, Thetas, Vector
 from jgprior.errors import FitError
 from jgprior.inference import curvature, implicit, propriety
 from jgprior.inference.energy import Energy, Minibatch
-from jgprior.inference.method import Fit, Method, strongly_typed, take_steps
+from jgprior.inference.method import Fit, Method, Points, strongly_typed, take_steps
 from jgprior.inference.newton import NewtonState, newton
 from jgprior.inference.posterior import Posterior
 from jgprior.inference.quasi_newton import conjugate_gradients
@@ -92,13 +92,15 @@ class MAPState(NamedTuple):
 class MAP(_ModeSearch):
     """The mode by L-BFGS or an Optax optimizer; see `fit_map`."""
 
-    optimizer: optax.GradientTransformation | None = eqx.field(static=True, default=None)
+    optimizer: Any = eqx.field(static=True, default=None)
     max_steps: int = eqx.field(static=True, default=defaults.MAP.max_steps)
     batch_size: int | None = eqx.field(static=True, default=None)
     tolerance: float = eqx.field(static=True, default=0.0)
     """L-BFGS stops once its steps gain less than this many nats, or than rounding allows."""
     line_search: bool = eqx.field(static=True, default=True)
     """Without it, the default optimizer is Adam on full batches too."""
+    learning_rate: Scalar | None = None
+    """With one, `optimizer` is a function of it. It is traced, so that a sweep over it compiles once."""
 
     def __check_init__(self) -> None:
         check_counts(max_steps=self.max_steps, batch_size=1 if self.batch_size is None else self.batch_size)
@@ -114,6 +116,8 @@ class MAP(_ModeSearch):
     def _optimizer(self) -> Any:
         if self.is_lbfgs:
             return optax.lbfgs()
+        if self.learning_rate is not None:
+            return optax.with_extra_args_support(self.optimizer(self.learning_rate))
         default = optax.adam(optax.cosine_decay_schedule(0.03, self.max_steps))
         return optax.with_extra_args_support(self.optimizer or default)
 
@@ -126,7 +130,7 @@ class MAP(_ModeSearch):
     def start(self, key: Key, energy: Energy) -> MAPState:
         return self.start_at(key, energy, energy.extend(energy.like))
 
-    @eqx.filter_jit
+    @precise_jit
     def start_at(self, key: Key, energy: Energy, z: Vector) -> MAPState:
         if self.is_lbfgs and (smoothed := smooth_l1(energy)):
             z = smoothed.lift(z)
@@ -137,11 +141,16 @@ class MAP(_ModeSearch):
     def advance(
         self, energy: Energy, state: MAPState, begin: Any, end: Any, block: Minibatch | None = None
     ) -> MAPState:
-        if not self.is_lbfgs:
-            descend = lambda i, state, rows: self.descend(
-                energy, state, energy.draw(jax.random.fold_in(state.key, i), rows)
-            )
-            return take_steps(descend, state, begin, end, block)
+        if self.is_lbfgs:
+            return self._search(energy, state, end)
+
+        def descend(index: Any, state: MAPState, streamed: Minibatch | None) -> MAPState:
+            return self.step(energy, state, index, energy.draw(jax.random.fold_in(state.key, index), streamed))[0]
+
+        return take_steps(descend, state, begin, end, block)
+
+    @precisely
+    def _search(self, energy: Energy, state: MAPState, end: Any) -> MAPState:
         f, optimizer = _as_function(smooth_l1(energy) or energy), self._optimizer()
         tolerance = max(self.tolerance, 1e-8 if state.z.dtype == jnp.float32 else 1e-11)
 
@@ -157,10 +166,14 @@ class MAP(_ModeSearch):
 
         return jax.lax.while_loop(lambda s: (s.num_steps < end) & (s.calm < _CALM_STEPS), step, state)
 
-    def descend(self, energy: Energy, state: MAPState, minibatch: Minibatch | None) -> MAPState:
-        # Per row, so that learning rates mean what they do in ordinary training.
-        f = lambda z: energy(z, minibatch) / energy.posterior.rows.count
-        value, gradient = jax.value_and_grad(f)(state.z)
+    def step(self, energy: Energy, state: MAPState, index: Any, minibatch: Minibatch | None) -> tuple[MAPState, Any]:
+        """Of the optimizer; and the rows' losses before it."""
+
+        def per_row(z: Vector) -> tuple[Scalar, Any]:  # so that learning rates mean what they do in ordinary training
+            value, losses = energy.value_and_losses(z, minibatch)
+            return value / energy.posterior.rows.count, losses
+
+        (value, losses), gradient = jax.value_and_grad(per_row, has_aux=True)(state.z)
         size = energy.num_parameters
         extend = lambda variables: jnp.concatenate([flatten(variables), state.z[size:]])[: len(state.z)]
         variable_gradient, variables = self._variables(energy, gradient), self._variables(energy, state.z)
@@ -170,13 +183,17 @@ class MAP(_ModeSearch):
             variables,
             value=value,
             grad=variable_gradient,
-            value_fn=lambda v: f(extend(v)),
+            value_fn=lambda v: per_row(extend(v))[0],
         )
         z = extend(optax.apply_updates(variables, update))
         if self.optimizer is not None and len(z) > size:
             # The auxiliary scalars stay out of the user's optimizer and its weight decay.
             z = z.at[size:].add(-0.1 * jnp.clip(gradient[size:] / energy.auxiliary_curvature(), -10, 10))
-        return MAPState(z, following, state.num_steps + 1, state.calm, state.key)
+        return MAPState(z, following, state.num_steps + 1, state.calm, state.key), losses
+
+    def snapshot(self, energy: Energy, state: MAPState) -> Points:
+        """The state as a fit, unchecked."""
+        return Points(map_parameters(lambda leaf: leaf[None], energy.theta(state.z)))
 
     def position(self, energy: Energy, state: MAPState) -> Vector:
         smoothed = smooth_l1(energy) if self.is_lbfgs else None
@@ -185,6 +202,7 @@ class MAP(_ModeSearch):
     def finish(self, energy: Energy, state: MAPState) -> MAPFit:
         return (MAP._finish if energy.is_stream else eqx.filter_jit(MAP._finish))(self, energy, state)
 
+    @precisely
     def _finish(self, energy: Energy, state: MAPState) -> MAPFit:
         z = state.z
         if energy.is_stream:

@@ -30,6 +30,8 @@ from jgprior.inference.map import run
 from jgprior.inference.method import strongly_typed
 from jgprior.inference.posterior import Posterior
 from jgprior.inference.starts import MakeInit, first_positions
+from jgprior.priors import LayerScales
+from jgprior.priors.tilted import untilted
 
 _LEAST_SIZE = 3
 """The dynamics need a sphere of directions, so a smaller θ is padded with standard normals."""
@@ -173,6 +175,9 @@ class MCLMC(Sampler):
         return self.num_warmup + self.num_samples
 
     def _descend(self, energy: Energy, z: Vector) -> Vector:
+        base = untilted(energy.posterior.prior)
+        if isinstance(base, LayerScales):  # its own mode is the neck of a funnel, which a chain is slow to leave
+            energy = eqx.tree_at(lambda each: untilted(each.posterior.prior), energy, base.at_typical_scale())
         optimizer = optax.adam(optax.cosine_decay_schedule(_DESCENT_RATE, max(self.descent_steps, 1)))
 
         def step(_: Any, state: Any) -> Any:

@@ -12,13 +12,13 @@ import jax.numpy as jnp
 from jgprior._core.checks import is_concrete
 from jgprior._core.compiling import is_outermost
 from jgprior._core.derivatives import forbidding_derivative
+from jgprior._core.loops import BLOCK, Logs, counted_loop
 from jgprior._core.sharding import shard
 from jgprior._core.types import Key, Progress, Theta, Thetas
 from jgprior.errors import FitError, FitWarning
 from jgprior.inference.energy import Energy, Minibatch
 from jgprior.inference.posterior import Posterior
 
-_STREAM_BLOCK_STEPS = 32
 _PROGRESS_UPDATES = 20
 
 
@@ -52,6 +52,18 @@ class Fit(Checked):
     @abc.abstractmethod
     def summary(self) -> dict[str, Any]:
         """Diagnostics, as scalars by name."""
+
+
+class Points(Fit):
+    """Some θ, of which nothing is claimed."""
+
+    thetas: Thetas
+
+    def draws(self, key: Key, num_samples: int) -> Thetas:
+        return self.thetas
+
+    def summary(self) -> dict[str, Any]:
+        return {}
 
 
 class Method(eqx.Module):
@@ -127,7 +139,7 @@ class Method(eqx.Module):
     ) -> Any:
         """The last state."""
         total, state = self.total_steps, self.sharded(self.start(key, energy), devices)
-        stride = _STREAM_BLOCK_STEPS if energy.is_stream else total // _PROGRESS_UPDATES if progress else total
+        stride = BLOCK if energy.is_stream else total // _PROGRESS_UPDATES if progress else total
         stride = max(stride, 1)
         for begin, block in zip(range(0, total, stride), energy.blocks(stride), strict=False):
             end = min(begin + stride, total)
@@ -139,12 +151,16 @@ class Method(eqx.Module):
 
 
 def take_steps(
-    step: Callable[[Any, Any, Minibatch | None], Any], state: Any, begin: Any, end: Any, block: Minibatch | None
+    step: Callable[[Any, Any, Minibatch | None], Any],
+    state: Any,
+    begin: Any,
+    end: Any,
+    block: Minibatch | None,
+    logs: Logs = None,
 ) -> Any:
     """A compiled loop of `step(index, state, streamed_rows)`."""
-    return jax.lax.fori_loop(
-        begin, end, lambda index, state: step(index, state, jax.tree.map(lambda x: x[index - begin], block)), state
-    )
+    with_rows = lambda index, state: step(index, state, jax.tree.map(lambda x: x[index - begin], block))
+    return counted_loop(begin, end, with_rows, state, logs=logs)
 
 
 def strongly_typed(tree: Any) -> Any:

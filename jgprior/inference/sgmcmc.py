@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 
 from jgprior import _defaults as defaults
 from jgprior._core.checks import check_counts, check_range
-from jgprior._core.precision import precise_jit
+from jgprior._core.precision import precise_jit, precisely
 from jgprior._core.trees import unflatten_samples
 from jgprior._core.types import Key, Progress, Scalar, Theta, Vector
 from jgprior.inference import curvature
@@ -75,6 +75,7 @@ class SGMCMC(Sampler):
     def total_steps(self) -> int:
         return (self.num_warmup + self.num_samples) * self.thinning
 
+    @precisely
     def start(self, key: Key, energy: Energy) -> SGMCMCState:
         geometry_key, noise_key, key = jax.random.split(key, 3)
         dense = energy.num_parameters <= MAX_DENSE
@@ -122,7 +123,7 @@ class SGMCMC(Sampler):
                 position=position, momentum=momentum, draws=state.draws.at[:, slot].set(drawn), heat=heat
             )
 
-        return take_steps(step, state, begin, end, block)
+        return take_steps(step, state, begin, end, block, lambda state: (state.draws, state.heat))
 
     @precise_jit
     def finish(self, energy: Energy, state: SGMCMCState) -> Samples:

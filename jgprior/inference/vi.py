@@ -1,6 +1,7 @@
 """Gaussian variational inference."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,9 +14,8 @@ from jaxtyping import Array, Float
 from jgprior import _defaults as defaults
 from jgprior._core.checks import check_counts, check_range
 from jgprior._core.derivatives import frozen, with_derivative
-from jgprior._core.gaussian import Gaussian
-from jgprior._core.precision import precise_jit
-from jgprior._core.types import Key, Progress, Scalar, Theta, Vector
+from jgprior._core.precision import precise_jit, precisely
+from jgprior._core.types import Key, Number, Progress, Scalar, Theta, Vector
 from jgprior.inference import implicit, pac2
 from jgprior.inference.curvature import value_and_gradient
 from jgprior.inference.energy import Energy, Minibatch
@@ -27,6 +27,7 @@ from jgprior.inference.posterior import Posterior
 
 _FINAL_DRAWS = 256
 _MAX_RESIDUAL = 0.3
+_FIRST_SD = 0.01
 
 
 class VIFit(GaussianFit):
@@ -88,9 +89,11 @@ class VI(Method):
     full_rank: bool = eqx.field(static=True, default=False)
     num_steps: int = eqx.field(static=True, default=defaults.VI.num_steps)
     num_draws: int = eqx.field(static=True, default=defaults.VI.num_draws)
-    learning_rate: float = eqx.field(static=True, default=defaults.VI.learning_rate)
+    learning_rate: Number = defaults.VI.learning_rate
     batch_size: int | None = eqx.field(static=True, default=None)
     objective: pac2.Objective = eqx.field(static=True, default="bayes")
+    optimizer: Any = eqx.field(static=True, default=None)
+    """A function of the learning rate. With one, q is trained as a network is: from `init`, in θ's own units."""
 
     def __check_init__(self) -> None:
         pac2.check_objective(self.objective, "num_draws", self.num_draws)
@@ -103,18 +106,29 @@ class VI(Method):
         return self.num_steps
 
     def _optimizer(self) -> Any:
-        return optax.adam(optax.cosine_decay_schedule(self.learning_rate, self.num_steps), b2=0.99)
+        if self.optimizer is not None:
+            return optax.with_extra_args_support(self.optimizer(self.learning_rate))
+        decay = optax.cosine_decay_schedule(1.0, self.num_steps)
+        return optax.adam(lambda count: self.learning_rate * decay(count), b2=0.99)
 
     def _noise(self, key: Key, q: _Variational) -> Float[Array, "draws d"]:
         """One step's draws. Antithetic pairs cancel the odd terms of the gradient noise."""
         half = jax.random.normal(key, (-(-self.num_draws // 2), len(q.log_scale)), q.mean.dtype)
         return jnp.vstack([half, -half])
 
+    @precisely
     def start(self, key: Key, energy: Energy) -> VIState:
         geometry_key, key = jax.random.split(key)
         size = energy.num_parameters
         if self.full_rank:
             check_dense(energy.like, "full_rank=False")
+        if self.optimizer is not None:
+            z = energy.extend(energy.like)
+            ones, no = jnp.ones_like(z), jnp.asarray(False)
+            geometry = Geometry(0 * z, jnp.diag(ones) if self.full_rank else ones, ones, ones[0], no, no)
+            state = self._start(key, geometry, jnp.zeros_like(z), size)
+            q = state.q._replace(mean=z)
+            return strongly_typed(state._replace(q=q, optimizer=self._optimizer().init(q)))
         geometry = preconditioner(geometry_key, energy, dense=self.full_rank or size <= MAX_DENSE)
         return self._start(key, geometry, energy.exactly(value_and_gradient, geometry.centre)[1], size)
 
@@ -126,36 +140,49 @@ class VI(Method):
             geometry = eqx.tree_at(lambda geometry: geometry.root, geometry, lower)
         zeros = lambda *shape: jnp.zeros(shape, geometry.centre.dtype)
         total = len(geometry.centre)
+        log_scale = zeros(size) + (-1 if self.optimizer is None else math.log(_FIRST_SD))
         q = _Variational(
-            zeros(total), zeros(size) - 1, zeros(size, size) if self.full_rank else None, zeros(total - size, size)
+            zeros(total), log_scale, zeros(size, size) if self.full_rank else None, zeros(total - size, size)
         )
         return strongly_typed(VIState(geometry, geometry.pull_back(gradient), q, self._optimizer().init(q), key))
 
     @precise_jit
     def advance(self, energy: Energy, state: VIState, begin: Any, end: Any, block: Minibatch | None = None) -> VIState:
-        geometry = state.geometry
+        def descend(index: Any, state: VIState, streamed: Minibatch | None) -> VIState:
+            row_key = jax.random.split(jax.random.fold_in(state.key, index))[0]
+            return self.step(energy, state, index, energy.draw(row_key, streamed))[0]
 
-        def step(index: Any, state: VIState, streamed: Minibatch | None) -> VIState:
-            row_key, noise_key = jax.random.split(jax.random.fold_in(state.key, index))
-            minibatch = energy.draw(row_key, streamed)
-            noise = self._noise(noise_key, state.q)
+        return take_steps(descend, state, begin, end, block)
 
-            def negative_elbo(q: _Variational) -> Scalar:
-                points = jax.vmap(lambda e: _draw(geometry, q, e))(noise)
-                value = jax.vmap(lambda z: energy(z, minibatch))(points).mean() - q.log_scale.sum()
-                if self.objective == "bayes":
-                    return value
-                return value - pac2.reward(energy, self.objective, points, energy.data_of(minibatch))
+    def step(self, energy: Energy, state: VIState, index: Any, minibatch: Minibatch | None) -> tuple[VIState, Any]:
+        """And the rows' losses under each draw."""
+        geometry, noise = (
+            state.geometry,
+            self._noise(jax.random.split(jax.random.fold_in(state.key, index))[1], state.q),
+        )
 
-            gradient = jax.grad(negative_elbo)(state.q)
-            if minibatch is not None and geometry.root.ndim == 2:
-                # A control variate: the same rows at the mode cancel most of the noise.
-                at_mode = geometry.pull_back(jax.grad(lambda z: energy(z, minibatch))(geometry.centre))
-                gradient = gradient._replace(mean=gradient.mean - at_mode + state.anchor_gradient)
-            update, optimizer = self._optimizer().update(gradient, state.optimizer)
-            return state._replace(q=optax.apply_updates(state.q, update), optimizer=optimizer)
+        def negative_elbo(q: _Variational) -> tuple[Scalar, Any]:
+            points = jax.vmap(lambda e: _draw(geometry, q, e))(noise)
+            energies, losses = jax.vmap(lambda z: energy.value_and_losses(z, minibatch))(points)
+            value = energies.mean() - q.log_scale.sum()
+            if self.objective != "bayes":
+                value -= pac2.reward(energy, self.objective, points, energy.data_of(minibatch))
+            return value if self.optimizer is None else value / energy.posterior.rows.count, losses
 
-        return take_steps(step, state, begin, end, block)
+        gradient, losses = jax.grad(negative_elbo, has_aux=True)(state.q)
+        if minibatch is not None and geometry.root.ndim == 2 and self.optimizer is None:
+            # A control variate: the same rows at the mode cancel most of the noise.
+            at_mode = geometry.pull_back(jax.grad(lambda z: energy(z, minibatch))(geometry.centre))
+            gradient = gradient._replace(mean=gradient.mean - at_mode + state.anchor_gradient)
+        update, optimizer = self._optimizer().update(gradient, state.optimizer, state.q)
+        return state._replace(q=optax.apply_updates(state.q, update), optimizer=optimizer), losses
+
+    def snapshot(self, energy: Energy, state: VIState) -> GaussianFit:
+        """The state as a fit, unchecked."""
+        geometry, q = state.geometry, state.q
+        offset_of, ones = lambda e: _offset(geometry, q, e), jnp.ones_like(q.log_scale)
+        scale = jax.vmap(offset_of, out_axes=1)(jnp.diag(ones)) if self.full_rank else offset_of(ones)
+        return GaussianFit(energy.theta(geometry.colour(q.mean)), scale, jnp.asarray(False))
 
     def finish(self, energy: Energy, state: VIState) -> VIFit:
         noise, points = self._final_draws(state)
@@ -184,11 +211,9 @@ class VI(Method):
 
     @precise_jit
     def _assess(self, energy: Energy, state: VIState, noise: Any, energies: Any, gradients: Any) -> VIFit:
-        geometry, q, size = state.geometry, state.q, energy.num_parameters
-        offset_of = lambda e: _offset(geometry, q, e)
-        ones = jnp.ones(size, noise.dtype)
-        scale = jax.vmap(offset_of, out_axes=1)(jnp.diag(ones)) if self.full_rank else offset_of(ones)
-        log_weights = Gaussian(ones, scale).log_volume + (noise**2).sum(1) / 2 - energies
+        q, size = self.snapshot(energy, state), energy.num_parameters
+        theta, scale = q.theta, q.scale
+        log_weights = q.gaussian.log_volume + (noise**2).sum(1) / 2 - energies
         # At the optimum the whitened gradient has mean 0, and unit covariance with the noise.
         scaled_gradients = gradients[:, :size] @ scale if self.full_rank else gradients[:, :size] * scale
         conditions = jnp.hstack([scaled_gradients, scaled_gradients * noise - 1])
@@ -197,7 +222,6 @@ class VI(Method):
             excess /= jnp.maximum(conditions.var(0), 1)
         residual = jnp.sqrt(jnp.maximum(excess, 0).mean())
         elbo, stderr = log_weights.mean(), log_weights.std() / _FINAL_DRAWS**0.5
-        theta = energy.theta(geometry.colour(q.mean))
         return VIFit(theta, scale, (residual < _MAX_RESIDUAL) & jnp.isfinite(elbo), elbo, stderr, residual)
 
     def _differentiable(self, solve: Callable[[], Any], energy: Energy, key: Key) -> VIFit:

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jgprior._core.checks import check_counts, checked_scalar
 from jgprior._core.trees import map_parameters, split_parameters
 from jgprior._core.types import Key, Number, Scalar, Theta, Thetas
-from jgprior.priors.independent import as_location, check_like
+from jgprior.priors.independent import Normal, as_location, check_like
 
 
 class LayerScales(eqx.Module):
@@ -36,6 +36,10 @@ class LayerScales(eqx.Module):
         split_parameters(init)
         self.loc = map_parameters(jnp.zeros_like, as_location(init))
         self.rate = checked_scalar("rate", rate, positive=True)
+
+    def at_typical_scale(self) -> Normal:
+        """The normal whose precision is this prior's mean one."""
+        return Normal(self.loc, jnp.sqrt(self.rate))
 
     def _of_array(self, array: Any) -> Scalar:
         half, wide = array.size / 2, array.astype(jnp.promote_types(array.dtype, jnp.float32))

@@ -116,7 +116,7 @@ class _OfLosses(Regularizer):
 
     @property
     @abc.abstractmethod
-    def _form(self) -> Form: ...
+    def form(self) -> Form: ...
 
     @property
     def is_across_groups(self) -> bool:
@@ -127,7 +127,7 @@ class _OfLosses(Regularizer):
             return super().__call__(theta)
         losses = self.rows.losses(self.loss_fn, theta)
         ids = self.groups.ids.reshape(-1, *[1] * (losses.ndim - 1))
-        return self._form.value(losses, self.rows.weights, ids, self.groups.count)
+        return self.form.value(losses, self.rows.weights, ids, self.groups.count)
 
     def _check_ungrouped(self) -> None:
         if self.groups is not None:
@@ -135,14 +135,14 @@ class _OfLosses(Regularizer):
 
     def _summarise(self, theta: Theta, rows: Rows) -> Summary:
         self._check_ungrouped()
-        return self._form.summarise(rows.losses(self.loss_fn, theta), rows.weights)
+        return self.form.summarise(rows.losses(self.loss_fn, theta), rows.weights)
 
     def _merge(self, parts: Summary, counts: Any) -> Summary:
-        return self._form.merge(parts, counts)
+        return self.form.merge(parts, counts)
 
     def _terms(self, theta: Theta, auxiliary: Any, rows: Rows) -> Float[Array, "..."]:
         self._check_ungrouped()
-        return self._form.terms(rows.losses(self.loss_fn, theta), auxiliary, rows.weights)
+        return self.form.terms(rows.losses(self.loss_fn, theta), auxiliary, rows.weights)
 
 
 class JensenGap(_OfLosses):
@@ -176,7 +176,7 @@ class JensenGap(_OfLosses):
     __hash__ = object.__hash__
 
     @property
-    def _form(self) -> Form:
+    def form(self) -> Form:
         return GapForm(self.lam)
 
 
@@ -205,7 +205,7 @@ class LossVariance(_OfLosses):
     __hash__ = object.__hash__
 
     @property
-    def _form(self) -> Form:
+    def form(self) -> Form:
         return VarianceForm()
 
 

@@ -1,11 +1,12 @@
 """The run folder. Each trial's own files are the record; everything else is derived from them."""
 
 import contextlib
+import csv
 import json
 import math
 import os
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -98,6 +99,22 @@ class Folder:
 
     def checkpoint_path(self, name: str) -> Path:
         return self.path / "checkpoints" / f"{name}.npz"
+
+    def history_path(self, trial_id: str) -> Path:
+        return self.path / "history" / f"{trial_id}.csv"
+
+    def history(self, trial_id: str) -> list[dict[str, float]]:
+        """A training loop's evaluations so far."""
+        path = self.history_path(trial_id)
+        try:
+            rows = csv.DictReader(path.read_text("utf-8").splitlines() if path.is_file() else [])
+            return [{name: float(value) for name, value in row.items()} | {"step": int(row["step"])} for row in rows]
+        except (KeyError, TypeError, ValueError):
+            raise InputError(f"{path} is damaged. Delete it; the trial's results are kept without it.") from None
+
+    def save_history(self, trial_id: str, rows: Sequence[Mapping[str, float]]) -> None:
+        lines = [",".join(rows[0]), *(",".join(map(repr, row.values())) for row in rows)]
+        write_whole(self.history_path(trial_id), "\n".join(lines) + "\n")
 
     def record(self, trial_id: str) -> Record | None:
         path = self.path / "trials" / f"{trial_id}.json"

@@ -15,6 +15,7 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from jgprior._core.compiling import SHORT_AXES, quick_jit
+from jgprior._core.hardware import local_devices
 from jgprior.grouped.evidence import packing
 from jgprior.grouped.evidence.fits import GroupFits
 from jgprior.grouped.evidence.information import Information, Result
@@ -23,7 +24,7 @@ from jgprior.grouped.evidence.packing import Shape, Stack
 from jgprior.grouped.evidence.total import count_effects, group_fits, has_quadrature
 from jgprior.grouped.model.observation import is_conjugate
 from jgprior.grouped.model.rows import TILE, Rows, compressed, in_time_order, tiled
-from jgprior.grouped.structure.workers import devices, threads
+from jgprior.grouped.structure.workers import threads
 from jgprior.models.likelihoods import Likelihood
 from jgprior.models.predictors import LINEAR, Predictor
 from jgprior.models.table import Table
@@ -149,7 +150,7 @@ class Chunks:
         self._chunks_a_copy = max(num_tiles.sum() / self.shape.tiles, self.num_groups / self.shape.groups)
         self._num_copies = int(np.clip(_CHUNKS_OF_COPIES // self._chunks_a_copy, 1, max_batch))
         cuts = self.shape.cuts(np.tile(num_tiles, self._num_copies))
-        available = devices()
+        available = local_devices()
         self._stacks = [
             stack._replace(rows=jax.device_put(stack.rows, available[index % len(available)]))
             for index, stack in enumerate(packing.stacks(table, cuts, self.shape, self._as_tiles))

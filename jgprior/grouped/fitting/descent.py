@@ -16,6 +16,8 @@ import optax
 from jaxtyping import Float, Int
 
 from jgprior._core.compiling import SHORT_AXES, quick_jit
+from jgprior._core.hardware import local_devices
+from jgprior._core.loops import counted_loop
 from jgprior._core.types import Scalar
 from jgprior.grouped.evidence.fits import GroupFits
 from jgprior.grouped.fitting import validation
@@ -26,7 +28,7 @@ from jgprior.grouped.fitting.windows import MAX_SEEN, HeldOut, Windows
 from jgprior.grouped.model.basis import class_contrasts
 from jgprior.grouped.model.parameters import Coordinates
 from jgprior.grouped.posterior.states import states_of_fits
-from jgprior.grouped.structure.workers import devices, threads
+from jgprior.grouped.structure.workers import threads
 from jgprior.models.box_cox import Amounts, BoxCox
 from jgprior.models.features import NUM_FEATURES, FeatureMap, FeaturePredictor
 from jgprior.models.layout import has_noise, has_normal_noise, layout_of
@@ -94,7 +96,7 @@ def _descend(frame: Frame, run: Run, start: Any, batches: Table, schedule: _Sche
 
     shapes = jax.eval_shape(gradient_of, run.position, taken(batches, 0), schedule.shares[0])[1]
     zeros = jax.tree.map(lambda each: jnp.zeros((_STEPS_A_CALL, *each.shape), each.dtype), shapes)
-    return jax.lax.fori_loop(0, schedule.count, step, (run, zeros))
+    return counted_loop(0, schedule.count, step, (run, zeros), _STEPS_A_CALL)
 
 
 @quick_jit
@@ -227,7 +229,7 @@ class Descent:
         averaging = np.clip(3 * NUM_ROUNDS / self._steps_in_rounds, 0.05, 1)
         count, rates = np.asarray(len(rates)), np.resize(rates, _STEPS_A_CALL)
         schedule = _Schedule(count, rates, np.asarray(averaging), shares, self.is_free)
-        available = devices()
+        available = local_devices()
         batches = jax.device_put(batches, available[fold % len(available)])
         return jax.tree.map(np.asarray, _compiled(self.frame, run, self.starts[fold], batches, schedule))
 

@@ -1,29 +1,29 @@
-"""The threads and the devices among which groups are shared."""
+"""The threads among which groups are shared."""
 
+import contextlib
 import functools
-import os
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
 
+from jgprior._core.hardware import count_cores, device_for_tables
 from jgprior._core.precision import in_float64
 
 
-def devices() -> list[Any]:
-    """Those of the kind that `in_float64` chose."""
-    default = jax.config.values["jax_default_device"]
-    return jax.local_devices(backend=getattr(default, "platform", default))
-
-
 @functools.cache
-def threads() -> ThreadPoolExecutor:
-    """Each works in float64 for all its life, since entering that takes as long as a call."""
-    contexts = []
+def _pool(device: Any) -> ThreadPoolExecutor:
+    stacks = []
 
     def enter() -> None:
-        context = in_float64()
-        contexts.append(context)
-        context.__enter__()
+        stack = contextlib.ExitStack()
+        stacks.append(stack)
+        stack.enter_context(jax.default_device(device))
+        stack.enter_context(in_float64())
 
-    return ThreadPoolExecutor(max(min(os.cpu_count() or 1, 8), jax.local_device_count()), initializer=enter)
+    return ThreadPoolExecutor(max(min(count_cores(), 8), jax.local_device_count()), initializer=enter)
+
+
+def threads() -> ThreadPoolExecutor:
+    """Each works in float64 on the caller's device for all its life, since entering that takes as long as a call."""
+    return _pool(device_for_tables())

@@ -7,7 +7,7 @@ import itertools
 import json
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,7 +18,8 @@ from jgprior._migrations import FolderRules, folder_rules
 from jgprior.errors import InputError, suggest
 from jgprior.runner.config import yaml_text
 from jgprior.runner.config.overrides import flattened, grid_point, normalised_grids, overridden
-from jgprior.runner.config.schema import Settings, Study
+from jgprior.runner.config.references import escaped, expanded
+from jgprior.runner.config.schema import METHODS, Section, Settings, Study, method_for
 from jgprior.store.folder import FORMAT_VERSION
 
 MAX_TRIALS = 100_000
@@ -62,10 +63,39 @@ class Config:
     base: dict[str, Any]
     """The settings that arms and grids override, with their defaults filled in."""
     trials: tuple[Trial, ...]
+    has_references: bool = True
 
     def resolved(self) -> dict[str, Any]:
+        """Building it gives the same config again."""
         study = self.study.model_dump(mode="json")
+        study = _outside_of_bash(escaped, study) if self.has_references else study
         return {"name": study.pop("name"), "description": study.pop("description"), **self.base, **study}
+
+
+def _outside_of_bash(change: Callable[[Any], Any], study: dict[str, Any]) -> dict[str, Any]:
+    """A study's own keys, changed. `slurm.setup` has variables of its own, and arms and grids belong to the trials."""
+    changed = {key: value if key in (*_WHOLE, "slurm") else change(value) for key, value in study.items()}
+    if isinstance(study.get("slurm"), dict):
+        changed["slurm"] = {key: value if key == "setup" else change(value) for key, value in study["slurm"].items()}
+    return changed
+
+
+def _defaults_of(section: Any) -> dict[str, Any]:
+    defaults: dict[str, Any] = {}
+    for name, field in section.model_fields.items():
+        if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
+            defaults[name] = _defaults_of(field.annotation)
+        elif not field.is_required() and not isinstance(field.default, Section):
+            defaults[name] = field.default
+    return defaults
+
+
+def _known_keys(given: Mapping[str, Any], outer: Mapping[str, Any]) -> dict[str, Any]:
+    """What a reference may name: the keys that are given, and the others at their defaults."""
+    inference = given.get("inference") or {}
+    method = METHODS.get(str(inference.get("name", method_for(inference)))) if isinstance(inference, dict) else None
+    defaults = _defaults_of(Settings) | {"inference": _defaults_of(method) if method else {}}
+    return flattened(defaults) | flattened(outer) | flattened(given)
 
 
 def _validated(schema: type[_Section], given: Any, context: str = "") -> _Section:
@@ -121,16 +151,20 @@ def build(document: Mapping[str, Any], version: int = FORMAT_VERSION) -> Config:
     outer = overridden(
         {}, {k: v for k, v in document.items() if k.split(".")[0] in Study.model_fields and k not in _WHOLE}
     )
+    base = overridden({}, {key: value for key, value in document.items() if key.split(".")[0] in Settings.model_fields})
+
+    def with_references(value: Any, given: Mapping[str, Any] = base) -> Any:
+        return expanded(value, lambda: _known_keys(given, outer)) if rules.has_references else value
+
     study = _validated(
         Study,
         {
-            **outer,
+            **_outside_of_bash(with_references, outer),
             "arms": document.get("arms") or {},
             "grid": normalised_grids(document.get("grid")),
             "prior_files": document.get("prior_files") or {},
         },
     )
-    base = overridden({}, {key: value for key, value in document.items() if key.split(".")[0] in Settings.model_fields})
     arms, grids = study.arms or {"": {}}, study.grid or [{}]
     count = len(arms) * sum(math.prod(map(len, grid.values())) for grid in grids)
     if count > MAX_TRIALS:
@@ -143,6 +177,7 @@ def build(document: Mapping[str, Any], version: int = FORMAT_VERSION) -> Config:
             if clash:
                 raise InputError(f"Bad config: {clash[0]} is set by both the grid and the arm {arm!r}. Keep one.")
             given = overridden(base, {**flattened(changes), **point})
+            given = with_references(given, given)
             given = _with_files_own(given, files) if rules.has_estimators else given
             settings = _validated(Settings, given, f" in arm {arm!r}" if arm else "")
             settings = settings if rules.has_dates else _with_dates_as_text(settings)
@@ -156,7 +191,8 @@ def build(document: Mapping[str, Any], version: int = FORMAT_VERSION) -> Config:
     study = study.model_copy(update={"prior_files": files})
     if study.plot.x and study.plot.x not in (axes := {key for trial in trials.values() for key in trial.point}):
         raise InputError(f"Bad config: plot.x must be a key of the grid. {suggest(study.plot.x, axes)}")
-    return Config(study, _with_defaults(base, list(trials.values())), tuple(trials.values()))
+    base = _with_defaults(base, list(trials.values()), rules)
+    return Config(study, base, tuple(trials.values()), rules.has_references)
 
 
 def _paying_for_the_grid(trials: list[Trial], rules: FolderRules) -> Iterator[Trial]:
@@ -185,7 +221,7 @@ def _needs_detail(grid: Mapping[str, list[Any]], key: str) -> bool:
     return len(set(map(str, names))) < len(names)
 
 
-def _with_defaults(base: dict[str, Any], trials: list[Trial]) -> dict[str, Any]:
+def _with_defaults(base: dict[str, Any], trials: list[Trial], rules: FolderRules) -> dict[str, Any]:
     """The base, plus every key that all trials leave at one value."""
     dumps = [flattened(trial.settings.model_dump(mode="json")) for trial in trials]
     shared = {key: value for key, value in dumps[0].items() if all(dump.get(key, ...) == value for dump in dumps)}
@@ -197,10 +233,11 @@ def _with_defaults(base: dict[str, Any], trials: list[Trial]) -> dict[str, Any]:
         for key, value in shared.items()
         if value != {}
         and (key != "lam" or len({dump["prior.file"] for dump in dumps}) == 1)
-        and ".args." not in key
+        and not any(part in key for part in (".args.", ".optimizer.", ".schedule."))
+        and not any(other.startswith(f"{key}.") for other in given)
         and key != "choices"
     }
-    return overridden({}, {**shared, **given})
+    return overridden({}, {**(escaped(shared) if rules.has_references else shared), **given})
 
 
 def _shipped_folder() -> Path:
@@ -241,7 +278,11 @@ def _anchored(value: Any, folder: Path, key: str = "") -> Any:
         "family",
         "loss",
         "curve",
+        "optimizer",
+        "schedule",
     ):
+        return value
+    if value.startswith("${") and value.endswith("}"):  # the key that it names is anchored already
         return value
     if catalog.is_import_path(value):
         where, _, function = value.rpartition(":")
@@ -317,4 +358,5 @@ def load(name: str, overrides: Iterable[str] = (), version: int = FORMAT_VERSION
         raise InputError(
             f"{path} is empty, or is not a mapping of keys to values. Start from `jgprior init quickstart`."
         )
-    return assemble({"name": path.stem, **document}, overrides, path.resolve().parent, version)
+    name = escaped(path.stem) if folder_rules(version).has_references else path.stem
+    return assemble({"name": name, **document}, overrides, path.resolve().parent, version)

@@ -8,6 +8,8 @@ from jgprior.errors import InputError
 from jgprior.runner.config.yaml_text import MAX_DEPTH
 
 _NAMED_SECTIONS = ("data", "model", "prior", "inference")
+_CALLS = ("optimizer", "schedule")
+"""Each is a name, or a name beside its arguments."""
 _MAX_RANGE = 100_000
 
 
@@ -37,11 +39,15 @@ def overridden(settings: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[
         section = result
         for part in path:
             inner = section.get(part) or {}
+            if part in _CALLS and isinstance(inner, str):
+                inner = {"name": inner}
             if not isinstance(inner, dict):
                 raise InputError(f"{key} cannot be set, because {part} is a value, not a section.")
             section[part] = section = dict(inner)
         if last == "name" and len(path) == 1 and section.get("name", value) != value:
             section.clear() if path == ["inference"] else section.pop("args", None)
+        if last == "name" and path[1:] and path[-1] in _CALLS and section.get("name", value) != value:
+            section.clear()
         section[last] = value
     return result
 

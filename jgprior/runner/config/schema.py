@@ -12,6 +12,7 @@ from jgprior.data.sources import NAMES
 from jgprior.errors import suggest
 
 Share = Annotated[float, Field(gt=0, lt=1)]
+_ONE_WORD = r"^\S+$"
 TABLE_PRIORS = ("auto", "wide")
 Objective = Literal["bayes", "pac2", "pac2_tight"]
 
@@ -113,6 +114,8 @@ class Data(Code):
     """Training rows. The default is all that are left."""
     test: NonNegativeFloat = 0.2
     """Test rows: a count, or a share if below 1. A simulator draws 2,000 unless given a count."""
+    validation: NonNegativeFloat = 0.0
+    """Rows held out to score a fit as it trains, and to stop it: a count, or a share of all rows if below 1."""
     pool: NonNegativeInt = 0
     """Rows set aside for a prior's reference."""
     train_on_pool: bool = False
@@ -184,14 +187,49 @@ class Prior(Code):
     """Parameters that keep the base alone, such as `bias` or `log_scale`."""
 
 
-class MAP(Section):
+class Trained(Section):
+    """The keys of a training script. With any but a bare `optimizer`, the fit keeps a history."""
+
+    optimizer: str | dict[str, Any] | None = None
+    """Any of Optax's, by name or as `{name: sgd, momentum: 0.9}`; or `file.py:function`, which is offered the schedule
+    as `learning_rate`. The default is Adam; but with all rows in each step, Newton's method or L-BFGS."""
+    schedule: str | dict[str, Any] | None = None
+    """The learning rate's share of its peak: `cosine` (the default), `constant`, `linear`, `exponential`, or
+    `{name: warmup_cosine, warmup_steps: 20}`; or `file.py:function`, which is offered `num_steps`."""
+    epochs: PositiveInt | None = None
+    """Passes through the shuffled rows, in place of a number of steps."""
+    eval_every: PositiveInt | None = None
+    """Steps between two rows of the history. The default is an epoch, or a fiftieth of the steps."""
+    patience: PositiveInt | None = None
+    """Stop after this many evaluations without a lower validation loss, and keep the best one's parameters."""
+
+    @pydantic.field_validator("optimizer", "schedule")
+    @classmethod
+    def _named(cls, given: Any) -> Any:
+        if isinstance(given, dict) and not isinstance(given.get("name"), str):
+            raise ValueError("it needs a `name` beside its arguments, as in {name: sgd, momentum: 0.9}.")
+        return given["name"] if isinstance(given, dict) and len(given) == 1 else given
+
+    @pydantic.model_validator(mode="after")
+    def _one_length(self) -> Self:
+        fields = type(self).model_fields
+        for name in {"max_steps", "num_steps"} & fields.keys():
+            if self.epochs and getattr(self, name) != fields[name].default:
+                raise ValueError(f"epochs and {name} both say how long to train. Keep one.")
+        return self
+
+    @property
+    def has_training_keys(self) -> bool:
+        is_bare = self.optimizer is None or (isinstance(self.optimizer, str) and ":" not in self.optimizer)
+        return bool(self.schedule or self.epochs or self.eval_every or self.patience or not is_bare)
+
+
+class MAP(Trained):
     """The mode."""
 
     name: Literal["map"] = "map"
-    optimizer: str | None = None
-    """The name of an Optax optimizer, such as `adamw`. The default is Newton or L-BFGS, or Adam with `batch_size`."""
     learning_rate: PositiveFloat = 0.01
-    """For `optimizer`; it decays to zero."""
+    """The peak of the schedule."""
     max_steps: PositiveInt = defaults.MAP.max_steps
     """L-BFGS stops sooner once it has converged."""
     batch_size: PositiveInt | None = None
@@ -231,8 +269,8 @@ class Laplace(Section):
     """L-BFGS stops sooner once it has converged."""
 
 
-class VI(Section):
-    """A variational Gaussian."""
+class VI(Trained):
+    """A variational Gaussian. With a training key, it starts from the model's `init` and not from the mode."""
 
     name: Literal["vi", "vi_full_rank"]
     num_steps: PositiveInt = defaults.VI.num_steps
@@ -240,7 +278,7 @@ class VI(Section):
     num_draws: PositiveInt = defaults.VI.num_draws
     """Draws of θ per step."""
     learning_rate: PositiveFloat = defaults.VI.learning_rate
-    """Adam's first; it decays to zero."""
+    """The peak of the schedule."""
     batch_size: PositiveInt | None = None
     """Rows per step, from the data and from any reference."""
     objective: Objective = "bayes"
@@ -454,6 +492,12 @@ class Slurm(Section):
     """As for `sbatch`."""
     account: str | None = None
     """As for `sbatch`."""
+    qos: str | None = Field(default=None, pattern=_ONE_WORD)
+    """As for `sbatch`."""
+    constraint: str | None = Field(default=None, pattern=_ONE_WORD)
+    """As for `sbatch`: the features that a node must have."""
+    gpu_type: str | None = Field(default=None, pattern=_ONE_WORD)
+    """Such as `a100`. At least one is then asked for."""
     gpus: NonNegativeInt = 0
     """Per job. With `run.device: gpu`, at least one is asked for."""
     cpus: PositiveInt = 2
@@ -496,12 +540,19 @@ class Run(Section):
     """Let JAX reserve most of a GPU's memory at the start."""
     chunk_size: PositiveInt | None = None
     """Trials in one vmap. The default is what fits in `memory_gb`."""
-    memory_gb: PositiveFloat = 2.0
-    """What one vmap of trials may use."""
+    memory_gb: PositiveFloat | None = None
+    """What one vmap of trials may use. The default is half of the accelerators' memory, or 2 on a CPU."""
     checkpoint_seconds: NonNegativeFloat = 60.0
     """The time between checkpoints."""
     compilation_cache: bool = True
     """Keep compiled programs in the user's cache folder."""
+
+
+class Callback(Code):
+    """A function that is called with each finished trial's record, which includes any `history`."""
+
+    live: bool = False
+    """Call it during training too, with the status `running` and the history's new rows."""
 
 
 class Settings(Section):
@@ -559,6 +610,26 @@ class Settings(Section):
         return self.task == "fit" and (
             self.inference.name == "auto" or self.prior.name in TABLE_PRIORS or bool(self.data.by)
         )
+
+    @property
+    def trains(self) -> bool:
+        """Is the fit a training loop with a history?"""
+        method = self.inference
+        if isinstance(method, VI):
+            return method.has_training_keys or method.optimizer is not None
+        if not isinstance(method, MAP):
+            return False
+        return method.has_training_keys or bool(self.data.validation and (method.optimizer or method.batch_size))
+
+    def _check_training(self) -> None:
+        if self.task != "fit" or self.uses_estimators:
+            self._refuse_if_set(["data.validation"], "unless the task is fit, under a prior other than auto or wide")
+        if self.trains and self.uses_estimators:
+            raise ValueError("the keys of a training loop need a prior other than auto or wide, such as l2.")
+        if self.trains and (self.select.strength or self.select.lam):
+            raise ValueError("`select` does not train with these keys. Use a grid, and compare its validation_loss.")
+        if getattr(self.inference, "patience", None) and not self.data.validation:
+            raise ValueError("inference.patience needs rows to judge by. Set data.validation, as in 0.15.")
 
     @pydantic.model_validator(mode="before")
     @classmethod
@@ -630,6 +701,7 @@ class Settings(Section):
         prior, data = self.prior, self.data
         self._check_own_scales()
         self._check_across_groups()
+        self._check_training()
         if data.by:
             self._check_groups()
         elif prior.name == "ml":
@@ -715,7 +787,6 @@ class Study(Section):
     plot: Plot = Plot()
     run: Run = Run()
     slurm: Slurm | None = None
-    callbacks: list[Code] = []
-    """Functions that are called with each finished trial's record."""
+    callbacks: list[Callback] = []
     prior_files: dict[str, tuple[float, float]] = {}
     """Filled in for you: the λ and the tilt weight that each `prior.file` held."""

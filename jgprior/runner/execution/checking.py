@@ -1,5 +1,6 @@
 """A machine's accelerator beside its CPU: the same jobs on both, their difference, and their times."""
 
+import functools
 import time
 import warnings
 from collections.abc import Callable, Iterator
@@ -7,12 +8,14 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+import optax
 import pandas as pd
 from scipy import special
 
 import jgprior as jg
 
 _ROWS, _FEATURES, _GROUPS = 2000, 20, 200
+_LAYERS = (_FEATURES, 256), (256, 2)
 
 
 def _rows() -> tuple[np.ndarray, np.ndarray]:
@@ -30,15 +33,27 @@ def _jensen_gap() -> Callable[[], Any]:
     return lambda: np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(gradients(thetas, gap))])
 
 
-def _nuts() -> Callable[[], Any]:
+def _sampler(sample: Any) -> Callable[[], Any]:
     model = jg.models.Logistic(_FEATURES)
     posterior = jg.Posterior(model.loss, jg.priors.Normal(model.init(), 1.0), _rows())
 
     def moments() -> Any:
-        weights = np.asarray(jg.sample_nuts(jax.random.key(0), posterior, model.init()).thetas["weight"])
+        weights = np.asarray(sample(jax.random.key(0), posterior, model.init()).thetas["weight"])
         return np.r_[weights.mean(0), weights.std(0)]
 
     return moments
+
+
+def _training_step() -> Callable[[], Any]:
+    rng, rows, penalty, optimizer = np.random.default_rng(1), _rows(), jg.RunningGap(), optax.sgd(0.1, momentum=0.9)
+    model = jg.models.wrap(lambda w, x: jax.nn.tanh(x @ w[0]) @ w[1], [rng.normal(0, 0.2, shape) for shape in _LAYERS])
+
+    @jax.jit
+    def step(theta: Any, rows: Any) -> Any:
+        gradient = jax.grad(lambda theta: penalty(model.loss(theta, rows), penalty.init())[0].mean())(theta)
+        return optimizer.update(gradient, optimizer.init(theta))[0]
+
+    return lambda: np.concatenate([np.ravel(leaf) for leaf in step(model.init(), rows)])
 
 
 def _grouped_evidence() -> Callable[[], Any]:
@@ -55,7 +70,9 @@ class Job(NamedTuple):
 
 JOBS = {
     "J and its gradient": Job(_jensen_gap, 1e-2),  # as in a training step, at the device's default precision
-    "NUTS": Job(_nuts, 1e-2),  # Monte Carlo error, since rounding sends the chains apart
+    "a training step": Job(_training_step, 1e-2),
+    "MCLMC": Job(lambda: _sampler(functools.partial(jg.sample_mclmc, thinning=8, descent_steps=200)), 2e-2),
+    "NUTS": Job(lambda: _sampler(jg.sample_nuts), 1e-2),  # Monte Carlo error, since rounding sends the chains apart
     "grouped evidence": Job(_grouped_evidence, 1e-6),  # always in float64, and so on the CPU beside a TPU
 }
 

@@ -109,9 +109,11 @@ def _leave(requeue: bool) -> NoReturn:
 
 def _local_slots(slurm: Slurm) -> list[str]:
     """For each job that fits this machine at one time, the shell line that shows it its GPUs."""
+    from jgprior._core.hardware import count_cores
+
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     show = lambda ids: f"export CUDA_VISIBLE_DEVICES={shlex.quote(ids)}"
-    most = max(1, (os.cpu_count() or 1) // slurm.cpus)
+    most = max(1, count_cores() // slurm.cpus)
     if not slurm.gpus:  # submitit would hide them all
         return ["unset CUDA_VISIBLE_DEVICES" if visible is None else show(visible)] * most
     count = max(len(list(Path("/dev").glob("nvidia[0-9]*"))), slurm.gpus)
@@ -164,7 +166,10 @@ def _make_executor(slurm: Slurm, folder: RunFolder, name: str) -> Any:
     options = {
         "partition": slurm.partition,
         "account": slurm.account,
-        "gpus_per_node": slurm.gpus or None,
+        "qos": slurm.qos,
+        "constraint": slurm.constraint,
+        "gpus_per_node": None if slurm.gpu_type else slurm.gpus or None,
+        "gres": slurm.gpu_type and f"gpu:{slurm.gpu_type}:{slurm.gpus}",
         "mem": slurm.memory_gb and f"{round(1024 * slurm.memory_gb)}M",
         "setup": slurm.setup or None,
     }
@@ -184,7 +189,7 @@ def submit(config: Config, slurm: Slurm, folder: RunFolder) -> bool:
     _check_tools(slurm)
     import submitit
 
-    if config.study.run.device == "gpu":
+    if config.study.run.device == "gpu" or slurm.gpu_type:
         slurm = slurm.model_copy(update={"gpus": max(slurm.gpus, 1)})
     prepare(config, folder, check_only=True)
     count, known = -(-len(config.trials) // slurm.trials_per_job), job_states(folder)

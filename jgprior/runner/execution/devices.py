@@ -14,9 +14,11 @@ _EXTRAS = {"gpu": "`cuda` extra (for a V100 or an older card, `cuda12`)", "tpu":
 
 
 def configure(run: Run, *, for_tables: bool = False) -> str:
-    """Apply the run settings, and describe the devices. Beside a TPU, the host's CPU does tables' work in float64."""
+    """Apply the run settings, and describe the devices. Unless a device is named, the host does tables' work."""
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", str(run.preallocate).lower())
     import jax
+
+    from jgprior._core.hardware import local_devices
 
     jax.config.update("jax_enable_x64", run.x64)
     jax.config.update("jax_default_matmul_precision", run.matmul_precision)
@@ -25,21 +27,23 @@ def configure(run: Run, *, for_tables: bool = False) -> str:
         cache.tidy(folder)
         jax.config.update("jax_compilation_cache_dir", str(folder))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
-    if run.device == "cpu":
+    if run.device == "cpu" or (for_tables and run.device == "auto"):
         jax.config.update("jax_platforms", "cpu")
     backend = jax.default_backend()
-    if run.device not in ("auto", backend):
+    if run.device not in ("auto", "cpu", backend):
         raise InputError(
             f"run.device is {run.device}, but JAX found only the {backend}. Install jgprior's "
-            f"{_EXTRAS.get(run.device)} on a machine that has one, or set run.device=cpu."
+            f"{_EXTRAS[run.device]} on a machine that has one, or set run.device=cpu."
         )
-    if for_tables and backend == "tpu" and run.device == "auto":
-        host = jax.devices("cpu")[0]
-        jax.config.update("jax_default_device", host)
-        return f"1 × {host.device_kind}"
+    if backend != "cpu" and (run.device == "cpu" or (for_tables and run.device == "auto")):
+        backend = "cpu"  # once an accelerator's backend has started, it stays the default
+        jax.config.update("jax_default_device", jax.local_devices(backend="cpu")[0])
+    elif backend != "cpu" and for_tables:
+        jax.config.update("jax_default_device", jax.local_devices()[0])
     if run.x64 and backend == "tpu":
         raise InputError("TPUs have no float64 arithmetic of their own. Set run.x64=false, or run.device=cpu.")
-    return f"{jax.local_device_count()} × {jax.local_devices()[0].device_kind}"
+    devices = local_devices()
+    return f"{len(devices)} × {devices[0].device_kind}"
 
 
 def release_compiled_programs() -> None:

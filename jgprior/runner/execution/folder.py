@@ -13,6 +13,7 @@ from jgprior.runner.config import building as configs
 from jgprior.runner.config import yaml_text
 from jgprior.runner.config.building import Config
 from jgprior.runner.config.overrides import flattened
+from jgprior.runner.execution import code
 from jgprior.store.folder import FORMAT_VERSION, Folder, to_json
 
 _NUMERICAL_RUN_KEYS = ("x64", "matmul_precision")
@@ -65,6 +66,30 @@ class RunFolder(Folder):
                 "may be added. Use another --out."
             )
 
+    def _changed_code(self, current: Mapping[str, str]) -> list[str]:
+        known = (self._earlier() or {}).get("code_checksums", {})
+        return [name for name, checksum in current.items() if known.get(name, checksum) != checksum]
+
+    def check_code(self, config: Config, *, is_shard: bool = False) -> None:
+        """Code may change freely until it has made something. A shard cannot know that the others have not begun."""
+        changed = self._changed_code(code.checksums(config))
+        has_work = lambda: (
+            any(self.is_done(trial.id) for trial in config.trials) or any(self.path.glob("checkpoints/*.npz"))
+        )
+        if changed and (is_shard or has_work()):
+            raise InputError(
+                f"The code in {', '.join(changed[:6])} has changed since {self.path} was started, so its trials would "
+                "mix two versions. Use another --out; or, if no result changes, add --accept-code to `jgprior run`."
+            )
+
+    def accept_code(self, config: Config) -> None:
+        """Take the code as it is now for the code that made the finished trials."""
+        if (self.path / "run.json").is_file():
+            self.check(config)
+            with self.lock():
+                current = self.manifest.get("code_checksums", {}) | code.checksums(config)
+                write_whole(self.path / "run.json", to_json(self.manifest | {"code_checksums": current}, indent=2))
+
     def open(self, config: Config, checksums: Mapping[str, str], device: str) -> None:
         self.check(config)
         with self.lock():
@@ -81,6 +106,7 @@ class RunFolder(Folder):
                 "versions": {"jgprior": jgprior.__version__, "python": platform.python_version(), **versions},
                 "device": device,
                 "data_checksums": {**known, **checksums},
+                "code_checksums": code.checksums(config),
                 "config": config.resolved(),
             }
             write_whole(self.path / "run.json", to_json(manifest, indent=2))

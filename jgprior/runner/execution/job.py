@@ -4,7 +4,7 @@ import contextlib
 import functools
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +31,8 @@ class Job:
     def __init__(self, checkpoint: Path, interval: float, stop: Stop, progress: Progress) -> None:
         self.checkpoint, self.interval, self.stop, self.progress = checkpoint, interval, stop, progress
         self.resumed_at: int | None = None
+        self.note_history: Callable[[int, list[dict[str, float]]], None] = lambda index, rows: None
+        """Of the trial with that index, so far."""
         self._parts: Counter[str] = Counter()
 
     @contextlib.contextmanager

@@ -2,13 +2,20 @@
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from jgprior.runner.config.building import Trial, digest
 from jgprior.runner.config.schema import Run
 
-_VMAPPED_KEYS: Any = {"seed": True, "lam": True, "temperature": True, "prior": {"strength"}}
+_VMAPPED_KEYS: Any = {
+    "seed": True,
+    "lam": True,
+    "temperature": True,
+    "prior": {"strength"},
+    "inference": {"learning_rate"},
+}
+_CPU_GB = 2.0
 _MIN_SHARING = 4
 _CPU_CACHE_BYTES = 2**20
 
@@ -28,10 +35,19 @@ class Widths(NamedTuple):
     own_rows: int = 1
 
 
-def widths(run: Run, row_bytes: int, total_bytes: int, backend: str, num_devices: int) -> Widths:
+def _memory_bytes(run: Run, devices: Sequence[Any]) -> float:
+    if run.memory_gb:
+        return run.memory_gb * 2**30
+    limit = (devices[0].memory_stats() or {}).get("bytes_limit")
+    return limit / 2 * len(devices) if limit and devices[0].platform != "cpu" else _CPU_GB * 2**30
+
+
+def widths(run: Run, row_bytes: int, total_bytes: int, devices: Sequence[Any]) -> Widths:
     if run.chunk_size:
         return Widths(run.chunk_size, run.chunk_size)
-    fitting = max(1, min(int(run.memory_gb * 2**30 // total_bytes), (16 if backend == "cpu" else 256) * num_devices))
+    backend, num_devices = devices[0].platform, len(devices)
+    most = (16 if backend == "cpu" else 256) * num_devices
+    fitting = max(1, min(int(_memory_bytes(run, devices) // total_bytes), most))
     # On a CPU, batched trials with rows of their own are slower than a loop once those rows outgrow the cache.
     cached = max(1, _CPU_CACHE_BYTES // row_bytes) * num_devices if backend == "cpu" else fitting
     return Widths(fitting, min(fitting, cached))
@@ -45,7 +61,7 @@ def _grouped(trials: Iterable[Trial], key: Callable[[Trial], Any]) -> list[list[
 
 
 def families(trials: Iterable[Trial]) -> list[list[Trial]]:
-    """Trials that differ only in seed, λ, temperature or strength."""
+    """Trials that differ only in seed, λ, temperature, strength or learning rate."""
     return _grouped(trials, lambda trial: digest(trial.settings.model_dump(mode="json", exclude=_VMAPPED_KEYS)))
 
 

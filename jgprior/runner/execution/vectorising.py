@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jgprior._core.compiling import quick_jit
+from jgprior._core.hardware import local_devices
 from jgprior._core.sharding import shard
 from jgprior._core.threads import in_threads, on_one_cpu, stack
 
@@ -20,8 +21,9 @@ def shape_of(tree: Any) -> Any:
 
 def _stack(*leaves: Any) -> Any:
     stacked = stack(*leaves)
-    is_even = eqx.is_array(stacked) and jax.local_device_count() > 1 and not len(leaves) % jax.local_device_count()
-    return shard(stacked, jax.local_devices()) if is_even else stacked
+    devices = local_devices()
+    is_even = eqx.is_array(stacked) and len(devices) > 1 and not len(leaves) % len(devices)
+    return shard(stacked, devices) if is_even else stacked
 
 
 class TrialBatch:

@@ -13,7 +13,7 @@ from typing import Any
 from jgprior import _catalog as catalog
 from jgprior.errors import FitError, FitWarning, InputError
 from jgprior.runner.config.building import Config, Trial, digest
-from jgprior.runner.execution import devices, planning
+from jgprior.runner.execution import code, devices, planning
 from jgprior.runner.execution.folder import RunFolder
 from jgprior.runner.execution.planning import Chunk
 from jgprior.runner.execution.stopping import Stop
@@ -37,17 +37,8 @@ def _task(trial: Trial) -> Any:
     return importlib.import_module(f"jgprior.runner.tasks.{_task_name(trial)}")
 
 
-def _runs_own_code(trial: Trial) -> bool:
-    settings = trial.settings
-    names = (
-        settings.data.name,
-        settings.model.name,
-        settings.prior.name,
-        settings.learn.family.name,
-        settings.certify.loss,
-        settings.learn.curve or "",
-    )
-    return any(map(catalog.is_import_path, names))
+def _is_for_tables(trial: Trial) -> bool:
+    return _task_name(trial) in _OF_TABLES and trial.settings.model.name != "mlp"
 
 
 def shard_trials(config: Config, shard: tuple[int, int]) -> list[Trial]:
@@ -61,14 +52,14 @@ def prepare(
 ) -> list[Chunk]:
     """Check everything that can be checked without fitting, open the folder, and plan this shard's work."""
     folder.check(config)
+    folder.check_code(config, is_shard=shard != (0, 1))
     run = config.study.run.model_copy(update={"device": "cpu"} if check_only else {})
-    device = devices.configure(run, for_tables=all(_task_name(trial) in _OF_TABLES for trial in config.trials))
-    import jax
-
+    device = devices.configure(run, for_tables=all(map(_is_for_tables, config.trials)))
+    from jgprior._core.hardware import local_devices
     from jgprior.runner.recipes import sources
 
-    for code in [*config.study.callbacks, *(metric for trial in config.trials for metric in trial.settings.metrics)]:
-        catalog.resolve(code.name)
+    for named in [*config.study.callbacks, *(metric for trial in config.trials for metric in trial.settings.metrics)]:
+        catalog.resolve(named.name)
     checksums: dict[str, str] = {}
     plan: list[Chunk] = []
     for family in planning.families(shard_trials(config, shard)):
@@ -83,15 +74,13 @@ def prepare(
                 continue
             sizes = task.check(first)
             if sizes:
-                widths = planning.widths(
-                    config.study.run, sizes[0], sizes[1], jax.default_backend(), jax.local_device_count()
-                )
+                widths = planning.widths(config.study.run, sizes[0], sizes[1], local_devices())
         except Exception as error:
-            if isinstance(error, InputError) or not _runs_own_code(family[0]):
+            if isinstance(error, InputError) or not code.named_by(first):
                 raise
             # It may be one trial's fault alone, so each meets it again, and records it.
             say(f"Warning: checking {family[0].label} raised {error!r}. Its trials will run one at a time.", "yellow")
-        plan += planning.chunks(family, widths, jax.local_device_count())
+        plan += planning.chunks(family, widths, len(local_devices()))
     folder.open(config, checksums, device)
     return plan
 
@@ -99,6 +88,7 @@ def prepare(
 class _Worker:
     def __init__(self, config: Config, folder: RunFolder, stop: Stop, monitor: Monitor) -> None:
         self.config, self.folder, self.stop, self.monitor = config, folder, stop, monitor
+        self._rows_noted: dict[str, int] = {}
 
     def _checkpoint(self, trials: Sequence[Trial]) -> Path:
         return self.folder.checkpoint_path(digest([trial.id for trial in trials]))
@@ -123,6 +113,7 @@ class _Worker:
         checkpoint = self._checkpoint(padded)
         was_split = len(padded) > 1 and any(self._has_checkpoint([trial]) for trial in pending)
         job = Job(checkpoint, self.config.study.run.checkpoint_seconds, self.stop, self.monitor.step)
+        job.note_history = lambda index, rows: self._note_history(padded[index], rows)
         began = time.monotonic()
         outcomes = None if was_split else self._attempt(padded, job, chunk.same_rows)
         if outcomes is None:  # find out which trials are at fault, and spare the others
@@ -159,6 +150,24 @@ class _Worker:
             outcome.warnings = list(dict.fromkeys(outcome.warnings + shared))
         return outcomes
 
+    def _call_back(self, record: dict[str, Any]) -> None:
+        for callback in self.config.study.callbacks:
+            try:
+                if callback.live or record["status"] != "running":
+                    catalog.resolve(callback.name)(record, **callback.args)
+            except Exception as error:
+                say(f"Warning: the callback {callback.name} raised {error!r}. The trial is not affected.", "yellow")
+
+    def _note_history(self, trial: Trial, rows: list[dict[str, float]]) -> None:
+        if trial.id not in self._rows_noted:
+            self._rows_noted[trial.id] = len(self.folder.history(trial.id))
+        new = rows[self._rows_noted[trial.id] :]
+        if new:  # after a kill, the file is ahead of the checkpoint
+            self.folder.save_history(trial.id, rows)
+            self._rows_noted[trial.id] = len(rows)
+            identity = {"id": trial.id, "arm": trial.arm, "point": trial.point}
+            self._call_back({**identity, "status": "running", "metrics": {}, "history": new})
+
     def _record(self, trial: Trial, outcome: Outcome, seconds: float, resumed_at: int | None) -> None:
         record = {
             "id": trial.id,
@@ -172,15 +181,14 @@ class _Worker:
             "resumed_at_step": resumed_at,
             "details": outcome.details,
         }
+        if outcome.history:
+            self.folder.save_history(trial.id, outcome.history)
         if outcome.save_prior:
             outcome.save_prior(self.folder.prior_path(trial.id))
         self.folder.save(record, outcome.arrays)
         self.monitor.finish(trial.label, f"failed: {outcome.error}" if outcome.error else "done")
-        for callback in self.config.study.callbacks:
-            try:
-                catalog.resolve(callback.name)(self.folder.record(trial.id), **callback.args)
-            except Exception as error:
-                say(f"Warning: the callback {callback.name} raised {error!r}. The trial is saved.", "yellow")
+        if self.config.study.callbacks:
+            self._call_back((self.folder.record(trial.id) or record) | {"history": self.folder.history(trial.id)})
 
 
 def execute(

@@ -1,12 +1,10 @@
 """What `inference:` names."""
 
-import functools
 from typing import Any
 
-import optax
-
 from jgprior import _catalog as catalog
-from jgprior.errors import InputError, suggest
+from jgprior._core.checks import as_float
+from jgprior.errors import InputError
 from jgprior.inference.ensemble import Ensemble
 from jgprior.inference.laplace import Laplace
 from jgprior.inference.map import MAP, Newton
@@ -15,43 +13,46 @@ from jgprior.inference.method import Method
 from jgprior.inference.nuts import NUTS
 from jgprior.inference.sgmcmc import SGMCMC
 from jgprior.inference.starts import MakeInit
+from jgprior.inference.training import Training
 from jgprior.inference.vi import VI
 from jgprior.runner.config import schema
+from jgprior.runner.recipes.optimizers import make_recipe
 
-_OPTIMIZERS = (
-    "adabelief",
-    "adagrad",
-    "adam",
-    "adamax",
-    "adamw",
-    "amsgrad",
-    "lamb",
-    "lion",
-    "nadam",
-    "radam",
-    "rmsprop",
-    "sgd",
-    "yogi",
-)
+_EVALUATIONS, _MOST_EPOCH_EVALUATIONS, MAX_EVALUATIONS = 50, 200, 100_000
+_TRAINING_KEYS = {"name", *schema.Trained.model_fields}
 
 
-@functools.cache  # an equal config must give the same object, or jit would compile again
-def _map(optimizer: str | None, learning_rate: float, max_steps: int, batch_size: int | None) -> MAP:
-    if optimizer is None:
-        return MAP(None, max_steps, batch_size)
-    if optimizer not in _OPTIMIZERS:
-        raise InputError(f"There is no optimizer {optimizer!r}. {suggest(optimizer, _OPTIMIZERS)}")
-    return MAP(getattr(optax, optimizer)(optax.cosine_decay_schedule(learning_rate, max_steps)), max_steps, batch_size)
+def _map(inference: schema.MAP, num_steps: int, trains: bool) -> MAP:
+    has_rate = inference.learning_rate != schema.MAP().learning_rate
+    if inference.optimizer is None and not (trains or has_rate):
+        return MAP(None, num_steps, inference.batch_size)
+    recipe, rate = make_recipe(inference, num_steps), as_float(inference.learning_rate)
+    return MAP(recipe, num_steps, inference.batch_size, learning_rate=rate)
 
 
-def make_method(inference: schema.Inference, make_init: MakeInit = None) -> Method:
-    options: dict[str, Any] = inference.model_dump(exclude={"name"})
+def make_training(settings: schema.Settings, num_rows: int, make_init: MakeInit, **options: Any) -> Training:
+    inference: Any = settings.inference
+    an_epoch = -(-num_rows // (inference.batch_size or num_rows))
+    inner = make_method(inference, make_init, trains=True, num_steps=inference.epochs and inference.epochs * an_epoch)
+    usual = -(-inner.total_steps // _EVALUATIONS)
+    if inference.epochs:
+        usual = an_epoch * -(-inference.epochs // _MOST_EPOCH_EVALUATIONS)
+    eval_every = min(inference.eval_every or usual, inner.total_steps)
+    if inner.total_steps > MAX_EVALUATIONS * eval_every:
+        raise InputError(f"A history is limited to {MAX_EVALUATIONS:,} rows. Raise inference.eval_every.")
+    return Training(inner, eval_every, bool(inference.epochs), patience=inference.patience, **options)
+
+
+def make_method(
+    inference: schema.Inference, make_init: MakeInit = None, *, trains: bool = False, num_steps: int | None = None
+) -> Method:
+    options: dict[str, Any] = inference.model_dump(exclude=_TRAINING_KEYS)
     match inference:
         case schema.Ensemble():
-            num_members, objective = options.pop("num_members"), options.pop("objective")
-            return Ensemble(_map(**options), num_members, make_init, objective)
+            member = _map(inference, num_steps or inference.max_steps, trains)
+            return Ensemble(member, inference.num_members, make_init, inference.objective)
         case schema.MAP():
-            return _map(**options)
+            return _map(inference, num_steps or inference.max_steps, trains)
         case schema.Newton():
             return Newton(**options)
         case schema.Laplace():
@@ -59,7 +60,12 @@ def make_method(inference: schema.Inference, make_init: MakeInit = None) -> Meth
                 inference.name == "laplace_diagonal", last_layer=inference.name == "laplace_last_layer", **options
             )
         case schema.VI():
-            return VI(inference.name == "vi_full_rank", **options)
+            options |= {
+                "num_steps": num_steps or inference.num_steps,
+                "learning_rate": as_float(inference.learning_rate),
+            }
+            recipe = make_recipe(inference, options["num_steps"]) if trains else None
+            return VI(inference.name == "vi_full_rank", **options, optimizer=recipe)
         case schema.NUTS():
             return NUTS(**options)
         case schema.MCLMC():

@@ -12,7 +12,7 @@ import pandas as pd
 
 from jgprior import _catalog as catalog
 from jgprior import priors
-from jgprior._core.batches import count_rows, join_rows, take_rows
+from jgprior._core.batches import Rows, count_rows, join_rows, take_rows
 from jgprior._core.checks import as_float
 from jgprior._core.trees import map_parameters
 from jgprior._core.types import Batch, Key, Scalar, Theta
@@ -57,6 +57,7 @@ class Batches:
     carried: CarriedPrior | None = None
     """A prior file's, as it applies to the training rows."""
     test_groups: np.ndarray | None = None
+    validation: Rows | None = None
 
 
 def count_classes(labels: Any) -> int | None:
@@ -99,14 +100,14 @@ def make_batches(settings: Settings) -> Batches:
     if isinstance(source, Simulator):
         if data.n is None:
             raise InputError("A simulator needs data.n, the number of rows to draw.")
-        sizes = data.n, data.pool, int(data.test) if data.test >= 1 or not data.test else _SIMULATED_TEST_ROWS
-        keys = jax.random.split(trial_key(settings, "data"), 3)
-        train, pool, test = (source.sample(key, size) if size else None for key, size in zip(keys, sizes, strict=True))
+        size_of = lambda asked: int(asked) if asked >= 1 or not asked else _SIMULATED_TEST_ROWS
+        sizes = data.n, data.pool, size_of(data.test), size_of(data.validation)
+        keys = *jax.random.split(trial_key(settings, "data"), 3), trial_key(settings, "split")
+        train, pool, test, held = (source.sample(key, n) if n else None for key, n in zip(keys, sizes, strict=True))
         population = source.population()[0]
-        return Batches(
-            train, pool, test, count_classes(population[1] if len(population) > 1 else None), simulator=source
-        )
-    split = split_source(settings, source)
+        num_classes = count_classes(population[1] if len(population) > 1 else None)
+        return Batches(train, pool, test, num_classes, simulator=source, validation=Rows(held) if held else None)
+    split, held_out = split_source(settings, source)
     training = source.take(split.train)
     inputs = source.take(np.r_[split.train, split.pool]).features if data.pool else None
     encoding, carried = fit_encoding(settings, training, inputs), None
@@ -120,7 +121,7 @@ def make_batches(settings: Settings) -> Batches:
         raise InputError(
             "Row weights cannot be combined with a pool or a held-out reference. Use prior.reference=train."
         )
-    testing = source.take(split.test)
+    testing, validating = source.take(split.test), source.take(held_out)
     return Batches(
         as_batch(training, encoding),
         as_batch(source.take(split.pool), encoding),
@@ -132,6 +133,7 @@ def make_batches(settings: Settings) -> Batches:
         weights=(training.weights, testing.weights),
         carried=carried,
         test_groups=testing.groups,
+        validation=Rows(as_batch(validating, encoding), validating.weights) if len(validating) else None,
     )
 
 

@@ -22,7 +22,7 @@ from jgprior.runner.config.schema import Data, Settings
 from jgprior.runner.recipes import prior_files
 
 Source = Dataset | Simulator
-_SPLIT_KEYS = {"n", "test", "pool", "train_on_pool", "split_groups"}
+_SPLIT_KEYS = {"n", "test", "pool", "train_on_pool", "split_groups", "validation"}
 
 
 def load_source(settings: Settings) -> Source:
@@ -37,9 +37,18 @@ def load_source(settings: Settings) -> Source:
     )
 
 
-def split_source(settings: Settings, source: Dataset) -> Split:
+def split_source(settings: Settings, source: Dataset) -> tuple[Split, np.ndarray]:
+    """And the validation rows. They come out of the training rows, so the test rows stay the same."""
     data, groups = settings.data, None if settings.data.split_groups else source.groups
-    return split_rows(len(source), settings.seed, n=data.n, pool=data.pool, test=data.test, groups=groups)
+    n = None if data.validation else data.n
+    split = split_rows(len(source), settings.seed, n=n, pool=data.pool, test=data.test, groups=groups)
+    if not data.validation:
+        return split, split.train[:0]
+    rest, count = split.train, int(data.validation if data.validation >= 1 else np.ceil(data.validation * len(source)))
+    if count + (data.n or 1) > len(rest):
+        raise InputError(f"{len(rest)} rows are too few to train on and validate on {count}. Lower data.validation.")
+    inner = split_rows(len(rest), settings.seed, n=data.n, test=count, groups=None if groups is None else groups[rest])
+    return split._replace(train=rest[inner.train]), rest[inner.test]
 
 
 class _Judges:

@@ -136,6 +136,27 @@ def _describe(run: Run, row: Any) -> str:
     return ", ".join(cell(row[k]) if k == "arm" or k.endswith(".name") else f"{k} = {cell(row[k])}" for k in run.axes)
 
 
+def _history(run: Run) -> Iterator[Drawing]:
+    history = run.history.replace([np.inf, -np.inf], np.nan)
+    columns = [name for name in history.columns[2:] if history[name].notna().any()]
+    if not columns:
+        return
+    figure, panels = _panels(len(columns), 3, 3.4)
+    arms = groups(run.results[run.results.index.isin(history.trial)], run.axes)[:_MAX_PANELS]
+    for index, (_, trials) in enumerate(arms):
+        by_step = history[history.trial.isin(trials.index)].groupby("step")
+        for axes, name in zip(panels, columns, strict=True):
+            mean, error = by_step[name].mean(), by_step[name].sem().fillna(0)
+            label = " " + _label(_describe(run, trials.iloc[0]))
+            axes.plot(mean, color=f"C{index}", marker="o" if len(mean) == 1 else None, label=label)
+            axes.fill_between(mean.index, mean - error, mean + error, color=f"C{index}", alpha=0.2, linewidth=0)
+            axes.set(xlabel="step", ylabel=name)
+    if len(arms) > 1:
+        figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=3, frameon=False)
+    caption = "Training history: the mean over the seeds that were still training, with one standard error."
+    yield Drawing("history", caption, figure)
+
+
 def _calibration(run: Run) -> Iterator[Drawing]:
     frame = _with_detail(run, "reliability")
     if not len(frame):
@@ -239,6 +260,6 @@ def _bound_terms(run: Run) -> Iterator[Drawing]:
 
 def draw(run: Run) -> Iterator[Drawing]:
     """Every figure that the run has the numbers for. Use them inside `matplotlib.rc_context(STYLE)`."""
-    if len(run.done):
-        for kind in (_results, _bound_terms, _calibration, _coefficients, _cov_yx):
+    for kind in (_results, _history, _bound_terms, _calibration, _coefficients, _cov_yx):
+        if len(run.done) or kind is _history:
             yield from kind(run)

@@ -57,7 +57,7 @@ def write_report(run: Run, *, exports: bool = False) -> Path:
         "manifest": run.folder.manifest,
         "config": yaml_text.dump(run.config.resolved()),
     }
-    details = only["details"] if only else {}
+    details = only["details"] if only and run.history.empty else {}  # only a study's page draws a history
     if exports or not details.keys() & {"report", "prior_report", "mixed_report"}:
         page = _study_page(run, exports, **common)
     if only and "report" in details:

@@ -1,6 +1,7 @@
 """Reading a run folder. Nothing here runs code that a config names, or loads JAX."""
 
 import dataclasses
+import functools
 import os
 from typing import Any
 
@@ -44,6 +45,15 @@ class Run:
         from jgprior._core.trees import from_named
 
         return from_named(named, like, leading_axes=1)
+
+    @functools.cached_property
+    def history(self) -> pd.DataFrame:
+        """A row for each evaluation of each training loop so far.
+
+        `train_loss` and `jensen_gap` are means over the batches since the row before.
+        """
+        rows = [{"trial": trial.id, **row} for trial in self.config.trials for row in self.folder.history(trial.id)]
+        return pd.DataFrame(rows, columns=["trial", "step", "train_loss", "validation_loss", "jensen_gap"])
 
     @property
     def axes(self) -> list[str]:

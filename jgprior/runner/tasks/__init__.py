@@ -18,6 +18,7 @@ class Outcome:
     details: dict[str, Any] = dataclasses.field(default_factory=dict)
     """What the report and `predict` need beyond those."""
     arrays: dict[str, Any] = dataclasses.field(default_factory=dict)
+    history: list[dict[str, float]] = dataclasses.field(default_factory=list)
     save_prior: Callable[[Path], None] | None = None
     error: str | None = None
     """Set if the trial failed."""

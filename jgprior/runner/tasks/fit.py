@@ -13,6 +13,7 @@ from jgprior import _catalog as catalog
 from jgprior._core.batches import count_rows
 from jgprior._core.checks import as_float
 from jgprior._core.compiling import quick_jit
+from jgprior._core.hardware import local_devices
 from jgprior._core.precision import in_float64
 from jgprior._core.resuming import resumable
 from jgprior._core.trees import count_parameters, flatten_samples, named_parameters
@@ -34,6 +35,7 @@ from jgprior.inference.map import MAP, Newton, check_proper, suited
 from jgprior.inference.marginal import select_by_marginal
 from jgprior.inference.method import Method
 from jgprior.inference.selection import Search, assign_folds
+from jgprior.inference.training import Training
 from jgprior.learning import check_conflict
 from jgprior.models.base import Conditional, trait
 from jgprior.models.linearised import is_network
@@ -45,10 +47,11 @@ from jgprior.runner.execution.vectorising import TrialBatch, shape_of
 from jgprior.runner.recipes import prior_files
 from jgprior.runner.recipes.keys import trial_key
 from jgprior.runner.recipes.methods import make_method
-from jgprior.runner.recipes.problem import Batches, Problem, make_batches, make_problem
+from jgprior.runner.recipes.problem import Batches, Problem, float_type, make_batches, make_problem
 from jgprior.runner.recipes.starts import make_starts
 from jgprior.runner.tasks import Outcome, table
-from jgprior.runner.tasks.scoring import score
+from jgprior.runner.tasks.scoring import score, unit_of
+from jgprior.runner.tasks.training import history_of, training_for, working_floats
 
 _MAX_RATIOS = 20
 _MAX_DRAWN_ENTRIES, _LEAST_DRAWS = 2**24, 64
@@ -93,9 +96,12 @@ def _prepare(settings: Settings, batches: Batches) -> _Inputs:
     if select.by == "cross_validation" and (select.strength or select.lam):
         folds = _folds(fold_key, settings, batches, n)
     lams = np.array(select.lam or [float(problem.lam)])
+    starts = make_starts(settings, batches, problem)
     return _Inputs(
         problem,
-        make_method(settings.inference, make_starts(settings, batches, problem)),
+        training_for(settings, batches, problem, starts)
+        if settings.trains
+        else make_method(settings.inference, starts),
         key,
         folds,
         lams,
@@ -118,8 +124,11 @@ def check(settings: Settings) -> tuple[int, int]:
     rows, size = max(len(leaf) for leaf in arrays if leaf.ndim), count_parameters(problem.init)
     draws = getattr(method, "num_chains", 1) * getattr(method, "num_samples", settings.draws)
     working = 64 * rows if isinstance(method, MAP) else 512 * rows + 8 * min(size, 1000) ** 2 + 4 * draws * size
+    if isinstance(method, Training):
+        working = working_floats(method, problem)
     row_bytes = sum(leaf.nbytes for leaf in arrays)
-    return row_bytes, 3 * row_bytes + 8 * (working + 200 * size)
+    copies = 16 * getattr(method.inner, "num_members", 1) if isinstance(method, Training) else 200
+    return row_bytes, 3 * row_bytes + np.dtype(float_type()).itemsize * (working + copies * size)
 
 
 def _fold_posterior(inputs: _Inputs, fold: Any, lam: Scalar, strength: Scalar) -> Posterior:
@@ -220,24 +229,35 @@ class ShapesDiffer(Exception):
 
 def _chain_devices(method: Method) -> list[Any] | None:
     """A trial that runs alone spreads its chains over as many devices as divide them evenly."""
-    count = math.gcd(getattr(method, "num_chains", getattr(method, "num_members", 1)), jax.local_device_count())
-    return jax.local_devices()[:count] if count > 1 else None
+    method = method.inner if isinstance(method, Training) else method
+    count = math.gcd(getattr(method, "num_chains", getattr(method, "num_members", 1)), len(local_devices()))
+    return local_devices()[:count] if count > 1 else None
+
+
+def _rows_of(inputs: _Inputs) -> list[Any]:
+    return jax.tree.leaves((inputs.problem.train, inputs.problem.reference, getattr(inputs.method, "validation", None)))
 
 
 def run_together(trials: Sequence[Settings], job: Job, *, same_rows: bool) -> list[Outcome]:
-    """Trials that differ only in seed, λ, temperature or strength, in one vmap."""
+    """Trials that differ only in seed, λ, temperature, strength or learning rate, in one vmap."""
     by_seed = {seed: make_batches(settings) for seed, settings in {each.seed: each for each in trials}.items()}
     inputs = [_before_fitting(settings, by_seed[settings.seed], job) for settings in trials]
     if any(shape_of(each) != shape_of(inputs[0]) for each in inputs[1:]):
         raise ShapesDiffer
-    rows = lambda inputs: jax.tree.leaves((inputs.problem.train, inputs.problem.reference))
-    batch = TrialBatch(inputs, rows if same_rows else None)
+    batch = TrialBatch(inputs, _rows_of if same_rows else None)
     method = inputs[0].method
     devices = _chain_devices(method) if len(inputs) == 1 else None
 
     def advance(state: Any, begin: Any, end: Any) -> Any:
+        if isinstance(method, Training) and method.has_stopped(state[1].record).all():
+            return state
         state = state[0], method.sharded(state[1], devices)
-        return batch(_advance, state, shared=(begin, end), uneven=method.has_uneven_steps)
+        state = batch(_advance, state, shared=(begin, end), uneven=method.has_uneven_steps)
+        if isinstance(method, Training):
+            for index, record in enumerate(batch.unstack(state[1].record)):
+                unit = unit_of(inputs[index].problem.model, by_seed[trials[index].seed])
+                job.note_history(index, history_of(method, record, unit))
+        return state
 
     start = lambda: batch(_start, _choose(batch, inputs[0], unfitted=job.checkpoint.is_file()))
     state = job.iterate(start, advance, 0 if inputs[0].average else method.total_steps)
@@ -337,6 +357,8 @@ def _outcome(settings: Settings, batches: Batches, inputs: _Inputs, choice: _Cho
         thetas, checked = calibrated.thetas, [*checked, calibrated]
     thetas = thinned(thetas, settings.draws)
     outcome = score(settings, model, thetas, batches)
+    if isinstance(inputs.method, Training):
+        outcome.history = history_of(inputs.method, fit.record, unit_of(model, batches))
     if is_linearised:
         outcome.arrays |= prefixed("mode/", jax.device_get(named_parameters(fit.theta)))
     if calibrated is not None:

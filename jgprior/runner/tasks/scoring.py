@@ -33,10 +33,15 @@ def _of_worst_group(model: Model, thetas: Thetas, batches: Batches, unit: float,
     return figures
 
 
+def unit_of(model: Model, batches: Batches) -> float:
+    """Of the target. Its logarithm turns a loss into the target's own units."""
+    return batches.encoding.target.scale if batches.encoding and not trait(model, "is_density") else 1.0
+
+
 def score(settings: Settings, model: Model, thetas: Thetas, batches: Batches) -> Outcome:
     """Losses and RMSE are in the target's own units."""
     encoding, outcome = batches.encoding, Outcome()
-    unit = encoding.target.scale if encoding and not trait(model, "is_density") else 1.0
+    unit = unit_of(model, batches)
     if batches.test is None:
         evaluation = evaluate(model, thetas, batches.train, weights=batches.weights[0])
         outcome.metrics["train_loss"] = float(evaluation.loss) + np.log(unit)
@@ -51,6 +56,10 @@ def score(settings: Settings, model: Model, thetas: Thetas, batches: Batches) ->
             "train_loss": float(model_average_loss(model.loss, thetas, batches.train, weights=batches.weights[0]))
             + np.log(unit),
         }
+    if batches.validation is not None:
+        held = batches.validation
+        loss = model_average_loss(model.loss, thetas, held.batch, weights=held.weights)
+        outcome.metrics["validation_loss"] = float(loss) + np.log(unit)
     if batches.test is not None and batches.test_groups is not None:
         outcome.metrics |= _of_worst_group(model, thetas, batches, unit, evaluation.error is not None)
     if settings.inference.name == "ensemble":

@@ -29,7 +29,7 @@ def split_table(settings: Settings) -> tuple[Dataset, Dataset]:
         raise InputError(f"This prior or method is for a table, which {data.name} is not.")
     if not (data.n or data.test):
         return source, source.take(slice(0))
-    train, _, test = split_source(settings, source)
+    train, _, test = split_source(settings, source)[0]
     if settings.learn.curve:  # it may read the rows in their order
         train.sort()
     return source.part(train) if source.groups is None else source.take(train), source.take(test)
@@ -57,7 +57,7 @@ def record_fit(outcome: Outcome, settings: Settings, fit: TableFit) -> Outcome:
     scored, source = assessment.best_rows(fit, split_table(settings)[1])
     report = assessment.assess(scored, source)
     outcome.details |= {"reliability": report["calibration"], "reliability_rows": source.value}
-    if source.is_validation:
+    if source.is_validation and not settings.data.validation:
         figures = {"validation_loss": report["loss"], "validation_error": report.get("error")}
         outcome.metrics |= {name: float(value) for name, value in figures.items() if value is not None}
     outcome.metrics["calibration_error"] = float(report["calibration_error"])
