@@ -13,6 +13,7 @@ NAMES = (
     "derivatives",
     "calibration",
     "sweep",
+    "training",
     "selection",
     "network_step",
     "scaling",

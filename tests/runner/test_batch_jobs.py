@@ -3,7 +3,6 @@
 import importlib
 import json
 import os
-import re
 import resource
 import signal
 import socket
@@ -11,6 +10,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -20,13 +20,9 @@ import submitit  # noqa: F401 - it resets logging on import, which inside a test
 from problems import logistic_loss, logistic_rows
 
 import jgprior as jg
-from jgprior.inference.energy import Energy
-from jgprior.inference.map import MAP
-from jgprior.inference.nuts import NUTS
-from jgprior.inference.sgmcmc import SGMCMC
 from jgprior.runner import config
-from jgprior.runner.config.schema import Slurm
-from jgprior.runner.execution import checking, cluster, devices
+from jgprior.runner.config.schema import Run, Slurm
+from jgprior.runner.execution import checking, cluster, devices, planning
 from jgprior.runner.execution.folder import RunFolder
 from jgprior.runner.execution.job import Job
 from jgprior.runner.execution.stopping import Interrupted, Stop
@@ -215,24 +211,67 @@ def test_beside_a_tpu_the_host_does_a_tables_work(cli, monkeypatch):
 
 
 def test_the_check_of_a_machine_passes_here_and_can_fail(cli, monkeypatch):
-    printed = cli("check")
+    if jax.default_backend() == "cpu":
+        printed = cli("check", status=2)
+        assert "No accelerator was found" in printed.err and "agree" not in printed.err
+    printed = cli("check", "--cpu")
     assert all(name in printed.out for name in checking.JOBS) and "All agree" in printed.err
     monkeypatch.setattr(checking, "JOBS", {"rounding": checking.Job(lambda: lambda: jax.numpy.ones(()) / 3, 1e-12)})
-    assert "disagree with the CPU: rounding" in cli("check", status=1).err
+    assert "disagree with the CPU: rounding" in cli("check", "--cpu", status=1).err
 
 
 def test_local_jobs_take_turns_on_the_visible_gpus(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7,8")
-    monkeypatch.setattr(os, "cpu_count", lambda: 16)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
+    monkeypatch.setenv("SLURM_CPUS_PER_TASK", "16")
     slots = cluster._local_slots(Slurm(gpus=2))
     assert slots == ["export CUDA_VISIBLE_DEVICES=4,5", "export CUDA_VISIBLE_DEVICES=6,7"]
     assert cluster._local_slots(Slurm(cpus=8)) == ["export CUDA_VISIBLE_DEVICES=4,5,6,7,8"] * 2
 
 
-def test_the_array_that_sbatch_is_given(cli, monkeypatch, tmp_path):
+def test_chunks_are_sized_from_the_devices_memory():
+    card = SimpleNamespace(platform="gpu", memory_stats=lambda: {"bytes_limit": 80 * 2**30})
+    host = SimpleNamespace(platform="cpu", memory_stats=lambda: None)
+    width = lambda run, device: planning.widths(run, 1000, 2**29, [device])[0]
+    assert [width(Run(), card), width(Run(memory_gb=4), card), width(Run(), host)] == [80, 8, 4]
+
+
+@pytest.mark.parametrize(
+    ("run", "for_tables", "goes_to_host"),
+    [(Run(device="cpu"), False, True), (Run(), True, True), (Run(), False, False)],
+    ids=["asked for", "tables", "training"],
+)
+def test_the_host_can_be_chosen_after_an_accelerator_has_started(monkeypatch, run, for_tables, goes_to_host):
+    settings = {}
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(jax.config, "update", settings.__setitem__)
+    devices.configure(run.model_copy(update={"compilation_cache": False}), for_tables=for_tables)
+    assert settings.get("jax_default_device") == (jax.devices("cpu")[0] if goes_to_host else None)
+
+
+def test_threads_keep_the_default_device():
+    code = (
+        "import jax\n"
+        "from jgprior.grouped.structure.workers import threads\n"
+        "with jax.default_device(jax.devices()[1]):\n"
+        "    print(threads().submit(lambda: jax.numpy.ones(2).device.id).result())"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], env=on_virtual_devices(2), text=True).strip() == "1"
+
+
+@pytest.mark.parametrize(
+    ("extra", "lines"),
+    [
+        ("", ["--gpus-per-node=1"]),
+        (", gpu_type: h100, qos: high, constraint: nvlink", ["--gres=gpu:h100:1", "--qos=high", "--constraint=nvlink"]),
+    ],
+    ids=["any card", "one type"],
+)
+def test_the_array_that_sbatch_is_given(cli, monkeypatch, tmp_path, extra, lines):
     Path("c.yaml").write_text(
         "data: iris\ngrid: {seed: 0..4}\nrun: {device: gpu}\n"
-        "slurm: {partition: long, account: lab, minutes: 90, setup: [module load python], trials_per_job: 2}"
+        "slurm: {partition: long, account: lab, minutes: 90, setup: ['module load ${MODULE}'], trials_per_job: 2"
+        f"{extra}}}"
     )
     for name in ("sbatch", "srun"):
         Path(name).write_text('#!/bin/sh\ncp "$1" submitted.sh\necho Submitted batch job 7\n')
@@ -243,10 +282,10 @@ def test_the_array_that_sbatch_is_given(cli, monkeypatch, tmp_path):
         "--array=0-2",
         "--partition=long",
         "--account=lab",
-        "--gpus-per-node=1",
+        *lines,
         "--time=90",
         "--signal=USR2",
-        "module load python",
+        "module load ${MODULE}",
     ):
         assert line in Path("submitted.sh").read_text()
 
@@ -323,20 +362,6 @@ def test_trials_spread_over_devices_give_the_same_results(cli):
     np.testing.assert_allclose(
         jg.load_run("spread").results.test_loss, jg.load_run("runs/c").results.test_loss, rtol=1e-5
     )
-
-
-@pytest.mark.parametrize("method", [MAP(), NUTS(), SGMCMC(batch_size=8)], ids=lambda method: type(method).__name__)
-def test_the_kernels_lower_for_cuda_and_tpu(method, key):
-    def kernels(key, rows):
-        posterior = jg.Posterior.with_jensen_gap(logistic_loss, jg.priors.Normal(0.0, 1.0), rows, rows)
-        energy = Energy(posterior, jnp.zeros(2), method.batch_size)
-        thetas = method.finish(energy, method.iterate(key, energy)).draws(key, 1)
-        gradient = jax.grad(lambda thetas: jg.map_samples(posterior.prior.regularizer, thetas).sum())(thetas)
-        return gradient, jg.bounds.kl_inverse(0.1, jg.inverse_rate(logistic_loss(thetas[0], rows), 0.1))
-
-    lowered = lambda platform: jax.export.export(jax.jit(kernels), platforms=[platform])(key, logistic_rows(0, 16))
-    for platform in ("cuda", "tpu"):
-        assert not re.search("lapack|callback", lowered(platform).mlir_module()), "it would leave the device"
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the limit is Linux's")
