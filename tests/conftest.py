@@ -39,11 +39,8 @@ with contextlib.suppress(ModuleNotFoundError):
 def _skipped_if_optional(report, error):
     """A test or a module that needs an optional package skips without it, except in CI."""
     missing = next((each for each in (error, error.__cause__) if isinstance(each, ModuleNotFoundError)), None)
-    if (
-        missing
-        and (missing.name or "").partition(".")[0] in OPTIONAL
-        and not os.environ.get("JGPRIOR_REQUIRE_PACKAGES")
-    ):
+    is_optional = missing and (missing.name or "").partition(".")[0] in OPTIONAL
+    if is_optional and not os.environ.get("JGPRIOR_REQUIRE_PACKAGES"):
         report.outcome, report.longrepr = "skipped", (report.nodeid, 0, f"needs {missing.name}: install jgprior[dev]")
     return report
 

@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import types
 import typing
 
 import pytest
@@ -71,6 +72,7 @@ def test_a_name_keeps_its_arguments_and_members(name):
     if listed is not None:
         assert_takes(constructor(item) if inspect.isclass(item) else item, listed)
     kind = item if inspect.isclass(item) else inspect.signature(item).return_annotation
+    kind = typing.get_args(kind)[0] if isinstance(kind, types.UnionType) else kind
     for member, listed in members.items():
         assert has_member(kind, member), member
         if listed is not None:

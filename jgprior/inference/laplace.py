@@ -197,7 +197,7 @@ def fit_laplace(
     diagonal: bool = Laplace.diagonal,
     last_layer: bool | str = False,
     max_steps: int | None = None,
-) -> Any:
+) -> LaplaceFit | LastLayerFit:
     """N(mode, H⁻¹), where H is the Hessian of −`log_density` at the mode.
 
     Raises `FitError` if H is not positive definite; under `jit`, `.positive_definite` is false and draws are

@@ -4,6 +4,7 @@
 
 There is no accept step. The bias grows with the squared energy error of a step, so the step size keeps that fixed.
 Each chain descends to its own mode, and then learns its own diagonal preconditioner in windows that double.
+A θ with more entries than the warm-up has steps goes without one.
 """
 
 from collections.abc import Callable, Sequence
@@ -30,8 +31,6 @@ from jgprior.inference.map import run
 from jgprior.inference.method import strongly_typed
 from jgprior.inference.posterior import Posterior
 from jgprior.inference.starts import MakeInit, first_positions
-from jgprior.priors import LayerScales
-from jgprior.priors.tilted import untilted
 
 _LEAST_SIZE = 3
 """The dynamics need a sphere of directions, so a smaller θ is padded with standard normals."""
@@ -175,9 +174,6 @@ class MCLMC(Sampler):
         return self.num_warmup + self.num_samples
 
     def _descend(self, energy: Energy, z: Vector) -> Vector:
-        base = untilted(energy.posterior.prior)
-        if isinstance(base, LayerScales):  # its own mode is the neck of a funnel, which a chain is slow to leave
-            energy = eqx.tree_at(lambda each: untilted(each.posterior.prior), energy, base.at_typical_scale())
         optimizer = optax.adam(optax.cosine_decay_schedule(_DESCENT_RATE, max(self.descent_steps, 1)))
 
         def step(_: Any, state: Any) -> Any:
@@ -222,6 +218,8 @@ class MCLMC(Sampler):
 
     def _advance_chain(self, energy: Energy, chain: MCLMCState, begin: Any, end: Any) -> MCLMCState:
         window_ends = np.floor(np.multiply(_WINDOW_ENDS, self.num_warmup)).astype(np.int32)
+        if energy.num_parameters > self.num_warmup * self.thinning:  # so short a path gives mostly noise
+            window_ends = window_ends[:0]
 
         def draw(index: Any, chain: MCLMCState) -> MCLMCState:
             rate = jnp.where(index < self.num_warmup, _WARMUP_RATE, _LATER_RATE)

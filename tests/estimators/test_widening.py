@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.api as sm
+from scipy import stats
 
 from jgprior.estimators import GroupedRegressor, Regressor, load
 from jgprior.inference.widening import student_factor
@@ -27,8 +28,10 @@ def test_a_small_noisy_arm_gets_welchs_error_and_the_draws_agree():
     x, y = trial(0)
     model = Regressor().fit(x, y)
     summary = model.summary()
-    # The degrees of freedom come from the 20 residuals' own kurtosis.
-    assert student_factor(30) < summary.sd["arm[new]"] / peer(x, y, cov_type="HC2")[1] < student_factor(8)
+    residuals = (y - model.predict(x))[:20]
+    freedom = 3 * np.sum(residuals**2) ** 2 / np.sum(residuals**4) - 2  # Satterthwaite's, by their own kurtosis
+    factor = stats.t.ppf(0.95, freedom) / stats.norm.ppf(0.95) * np.sqrt(1 + 1 / freedom)
+    assert summary.sd["arm[new]"] == pytest.approx(factor * peer(x, y, cov_type="HC1")[1], rel=0.02)
     assert summary.attrs["widened"]["arm[new]"] == pytest.approx(summary.sd["arm[new]"] / peer(x, y)[1], rel=0.03)
     np.testing.assert_allclose(model.sample(20_000, 0).std(), summary.sd, rtol=0.03)
     assert model.sample_y(x[-1:], 4000, 0).std() < 0.3  # a control's mean is still well known

@@ -133,11 +133,15 @@ def one_step(penalty, state, losses, ids):
 
 @pytest.mark.parametrize(("lam", "weight"), [(1.0, 0.0), (-3.0, 1 / 3), (0.1, 50.0)])
 def test_batches_of_32_give_each_group_its_full_batch_weight(lam, weight):
-    penalty, rows = jg.RunningGap(lam, weight, num_groups=6), rng.integers(3000, size=(5000, 1, 32))
+    penalty, rows = (
+        jg.RunningGap(lam, weight, num_groups=6),
+        np.random.default_rng(1).integers(3000, size=(16, 3000, 1, 32)),
+    )
     step = lambda state, batch: one_step(penalty, state, *batch)[1::-1]
-    weights = jax.lax.scan(step, penalty.init(), (LOSSES[rows], IDS[rows]))[1]
+    # One run's mean has a Monte Carlo error of 0.03 in the rarest group.
+    weights = jax.vmap(lambda *batches: jax.lax.scan(step, penalty.init(), batches)[1])(LOSSES[rows], IDS[rows])
     wanted = group_weights(lam, weight, np.bincount(IDS, LOSSES) / np.bincount(IDS))
-    np.testing.assert_allclose(np.bincount(IDS[rows].ravel(), weights.ravel()) / 5000, wanted, atol=0.03)
+    np.testing.assert_allclose(np.bincount(IDS[rows].ravel(), weights.ravel()) / (16 * 3000), wanted, atol=0.03)
 
 
 def test_the_first_step_and_later_microbatches_have_the_full_batchs_gradient():
