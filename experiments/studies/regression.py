@@ -1,9 +1,10 @@
 """`Regressor(model="mlp")` with its defaults, on the 20 standard splits of three UCI sets and on six small tables.
 
-The Jensen-gap prior tilts the same network's, at a strength of 0.3 a row, on the first five splits. NGBoost needs
-`pip install ngboost`.
+On the first five splits, two chains with varying noise run alone, and under a Jensen-gap prior at a strength of 0.3 a
+row. NGBoost needs `pip install ngboost`.
 """
 
+import functools
 import time
 import warnings
 from collections.abc import Callable, Iterator
@@ -58,12 +59,13 @@ def ours(x: np.ndarray, y: np.ndarray, new: np.ndarray, truth: np.ndarray, seed:
     return -model.losses(new, truth), model.predict(new), (low <= truth) & (truth <= high)
 
 
-def _tilted(x: np.ndarray, y: np.ndarray, new: np.ndarray, seed: int) -> rivals.Normals:
+def _two_chains(strength: float, x: np.ndarray, y: np.ndarray, new: np.ndarray, seed: int) -> rivals.Normals:
     model = jg.models.MLP(x.shape[1], **defaults.network_args(jg.models.likelihoods.Normal(), len(y), {}))
     init = model.init(key := jax.random.key(seed))
     base = jg.priors.LayerScales(init, rate=defaults.LAYER_RATE)
-    posterior = jg.Posterior.with_jensen_gap(model.loss, base, (x, y), (x, y), strength=STRENGTH_PER_ROW * len(y))
-    thetas = jg.sample_mclmc(key, posterior, init, make_init=model.init).thetas
+    posterior = jg.Posterior.with_jensen_gap(model.loss, base, (x, y), (x, y), strength=strength * len(y))
+    options = {"num_chains": 2, "descent_steps": defaults.NETWORK_DESCENT_STEPS}
+    thetas = jg.sample_mclmc(key, posterior, init, make_init=eqx.Partial(jg.models.MLP.init, model), **options).thetas
     normal = lambda theta: jax.numpy.stack([(each := model.predict(theta, new)).loc, each.scale])
     means, sds = np.asarray(eqx.filter_vmap(normal)(thetas)).swapaxes(0, 1)
     return means, sds
@@ -84,7 +86,9 @@ def _methods(name: str, seed: int, quick: bool) -> dict[str, Any]:
     others = {"Gaussian process": rivals.gaussian_process, "linear": rivals.linear}
     if name in UCI and not quick:
         others |= {"deep ensemble": rivals.deep_ensemble, "NGBoost": rivals.ngboost}
-        others |= {"Jensen gap": _tilted} if seed < 5 else {}
+    if name in UCI and not quick and seed < 5:
+        strengths = {"varying noise": 0.0, "varying noise, Jensen gap": STRENGTH_PER_ROW}
+        others |= {label: functools.partial(_two_chains, strength) for label, strength in strengths.items()}
     return {"mlp": ours} | {label: on_standardised(method) for label, method in others.items()}
 
 

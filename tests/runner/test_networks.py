@@ -119,7 +119,7 @@ def test_a_config_penalises_across_a_column_and_reports_the_worst_group(cli):
     )
     cli("run", "c.yaml")
     plain, worst = (row for _, row in jg.load_run("runs/c").results.iterrows())
-    assert worst.worst_group_loss < plain.worst_group_loss / 2
+    assert worst.worst_group_loss < plain.worst_group_loss - 0.25
     assert worst.worst_group_error < plain.worst_group_error - 0.05
     assert worst.worst_group_loss == pytest.approx(worst.test_loss, abs=0.1)  # the groups' losses are levelled
     assert "prior.lam has no effect" in cli("run", "c.yaml", "arms={}", "prior.lam=-1", status=2).err

@@ -45,7 +45,7 @@ def _draw_init(model: Any, key: Key) -> Theta:
 
 def _default_method(num_rows: int) -> Method:
     if num_rows <= defaults.MAX_ROWS_FOR_MCLMC:
-        return MCLMC()
+        return MCLMC(descent_steps=defaults.NETWORK_DESCENT_STEPS)
     num_steps = int(np.clip(_STEPS_A_ROW * num_rows, _LEAST_STEPS, _MOST_STEPS))
     return Ensemble(MAP(max_steps=num_steps, batch_size=_BATCH_SIZE))
 
