@@ -164,9 +164,10 @@ def test_the_studies_of_training(tmp_path):
     assert found.error.max() < 0.1 < found["worst error"]["J"]
 
 
+@pytest.mark.optimised
 def test_regression(tmp_path, public_data):
-    mean, sd = -0.66, 0.13 * 20**0.5  # of one split, from the full study's 20. A linear model scores about −3.6.
-    assert quick_study("regression", tmp_path)["log-likelihood"].item() > mean - 3 * sd
+    scores = quick_study("regression", tmp_path).set_index("method")["log-likelihood"]
+    assert scores["mlp"] > max(0, scores["Gaussian process"]) and scores["linear"] < -3
     for index, (_, test) in enumerate(regression.standard_splits(308)):
         assert test.tolist() == np.loadtxt(public_data / f"yacht/splits/index_test_{index}.txt").tolist()
 
