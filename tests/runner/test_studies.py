@@ -172,6 +172,20 @@ def test_regression(tmp_path, public_data):
         assert test.tolist() == np.loadtxt(public_data / f"yacht/splits/index_test_{index}.txt").tolist()
 
 
+@pytest.mark.exhaustive
+@pytest.mark.optimised
+def test_the_studies_of_sampled_images_and_of_groups(tmp_path, public_data, fashion_mnist):
+    assert quick_study("sampled_images", tmp_path).error.item() < 0.25
+    accuracy = quick_study("across_groups", tmp_path).set_index("method").accuracy
+    assert accuracy["RunningGap"] > accuracy["plain"] + 0.1
+
+
+@pytest.mark.exhaustive
+@pytest.mark.optimised
+def test_the_small_form_of_the_gpu_study(cli, fashion_mnist):
+    assert results(cli, "fashion_cnn_small").test_error.max() < 0.2
+
+
 def test_cold_posterior(tmp_path):
     loss = quick_study("cold_posterior", tmp_path).set_index(["λ", "temperature"])["test loss"]
     assert loss[3, 1] < loss[1, 0.3] < loss[1, 1]
