@@ -5,6 +5,7 @@ import itertools
 import json
 import operator
 import re
+import types
 import typing
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -56,6 +57,12 @@ class FencedDoctests(griffe.Extension):
             obj.docstring.value = re.sub(r"(?m)^(>>> .*(?:\n.+)*)", r"```pycon\n\1\n```", obj.docstring.value)
 
 
+def result_of(function: Any) -> Any:
+    """The class that it returns; of several, the usual one."""
+    kind = inspect.signature(function).return_annotation
+    return kind.__args__[0] if isinstance(kind, types.UnionType) else kind
+
+
 def _entry(item: Any, members: Iterable[str]) -> str:
     options = {"members": list(members) or False, "inherited_members": True, "show_if_no_docstring": True}
     return f"::: {item.__module__}.{item.__qualname__}\n    options: {json.dumps(options)}\n"
@@ -70,7 +77,7 @@ def api() -> Iterator[str]:
             item, members = resolve(name), promises[name].members
             yield _entry(item, members if inspect.isclass(item) else ())
             if members and not inspect.isclass(item):
-                results[inspect.signature(item).return_annotation] = members
+                results[result_of(item)] = members
     yield "## Results\n\nThe functions above return these. Read their fields; there is no need to import them.\n"
     yield from itertools.starmap(_entry, results.items())
 

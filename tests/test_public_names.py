@@ -2,14 +2,13 @@
 
 import inspect
 import re
-import types
 import typing
 
 import pytest
 import typer
 
 import jgprior as jg
-from docs.generate import exported, promised, resolve
+from docs.generate import exported, promised, resolve, result_of
 from jgprior import cli
 from jgprior.learning.descent import make_learner
 from jgprior.runner.config import schema
@@ -71,8 +70,7 @@ def test_a_name_keeps_its_arguments_and_members(name):
     item, (listed, members) = resolve(name), PROMISED[name]
     if listed is not None:
         assert_takes(constructor(item) if inspect.isclass(item) else item, listed)
-    kind = item if inspect.isclass(item) else inspect.signature(item).return_annotation
-    kind = typing.get_args(kind)[0] if isinstance(kind, types.UnionType) else kind
+    kind = item if inspect.isclass(item) else result_of(item)
     for member, listed in members.items():
         assert has_member(kind, member), member
         if listed is not None:

@@ -29,8 +29,6 @@ SETTINGS = {
     "RunningGap": [(-1, 1, DECAY), (-10, 0.1, DECAY), (-0.1, 2e5, DECAY), (-0.1, 2e6, DECAY)],
 }
 """λ, a weight or a step size, and the weight decay. Our last two stand for V-REx's last two."""
-TILTS = [(-tilt, 1 / tilt, DECAY) for tilt in (1, 3, 10, 30)]
-"""Our four on Adult, where the aim is the worst group and not invariance."""
 
 
 class Rows(NamedTuple):
@@ -127,8 +125,7 @@ def run(quick: bool = False) -> Iterator[display.Row]:
             )
             arguments = jax.random.key(seed), model, train, int(task.train.groups.max()) + 1, task.batch_size
             for method in ("plain", "RunningGap") if quick else SETTINGS:
-                settings = TILTS if (name, method) == ("Adult", "RunningGap") else SETTINGS[method]
-                thetas = {each: _train(*arguments, method, jnp.asarray(each, float)) for each in settings}
+                thetas = {each: _train(*arguments, method, jnp.asarray(each, float)) for each in SETTINGS[method]}
                 for tuning, rows in task.validations.items():
                     best = max(thetas, key=lambda each: _worst_accuracy(model, thetas[each], rows))
                     accuracy = _worst_accuracy(model, thetas[best], task.test)

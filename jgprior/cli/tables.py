@@ -56,7 +56,7 @@ def _spelled_out(request: Request, settings: schema.Settings, data: Any, cells: 
             else "laplace"
         }
     elif _samples_network(request, settings):
-        prior = {"name": "layer_scales"} if settings.prior.name == "none" else {}
+        prior: dict[str, Any] = {"name": "layer_scales"} if settings.prior.name == "none" else {}
         prior |= {} if prior and not request.keys & {"prior", "prior.name"} else {"base_scale": 1.0}
         contents = {
             "model.args": network_args(family, len(data), settings.model.args),

@@ -101,7 +101,7 @@ class _Window(NamedTuple):
     """Sums of the positions since the preconditioner last changed, measured from the first."""
 
     origin: Vector
-    count: Scalar
+    length: Scalar
     total: Vector
     squares: Vector
 
@@ -111,11 +111,11 @@ class _Window(NamedTuple):
 
     def added(self, position: Vector) -> "_Window":
         offset = position - self.origin
-        return _Window(self.origin, self.count + 1, self.total + offset, self.squares + offset**2)
+        return _Window(self.origin, self.length + 1, self.total + offset, self.squares + offset**2)
 
     @property
     def variances(self) -> Vector:
-        return self.squares / self.count - (self.total / self.count) ** 2
+        return self.squares / self.length - (self.total / self.length) ** 2
 
 
 class _Walker(NamedTuple):

@@ -35,7 +35,7 @@ class Record(NamedTuple):
     """Of the evaluations so far."""
 
     history: Float[Array, "... rounds 3"]
-    count: Int[Array, "..."]
+    rounds: Int[Array, "..."]
     best: Int[Array, "..."]
     """The round of the least validation loss."""
     least: Float[Array, "..."]
@@ -154,7 +154,7 @@ class Training(Method):
         return strongly_typed(TrainingState(inner, inner if self.patience else None, record, orders, groups, key))
 
     def has_stopped(self, record: Record) -> Any:
-        return (record.count - 1 - record.best >= self.patience) if self.patience else record.count < 0
+        return (record.rounds - 1 - record.best >= self.patience) if self.patience else record.rounds < 0
 
     def _with_orders(self, state: TrainingState, count: Any) -> TrainingState:
         if state.orders is None:
@@ -216,8 +216,8 @@ class Training(Method):
             is_running = ~self.has_stopped(before)
             is_best = is_running & (loss < before.least)
             row = jnp.where(is_running, jnp.stack([train_loss, loss, gap]), jnp.nan)
-            best, least = choose(is_best, (before.count, loss), (before.best, before.least))
-            record = Record(before.history.at[count].set(row), before.count + is_running, best, least)
+            best, least = choose(is_best, (before.rounds, loss), (before.best, before.least))
+            record = Record(before.history.at[count].set(row), before.rounds + is_running, best, least)
             return state._replace(
                 record=record, kept=choose(is_best, state.inner, state.kept) if self.patience else None
             )
@@ -230,6 +230,6 @@ class Training(Method):
     @eqx.filter_jit
     def finish(self, energy: Energy, state: TrainingState) -> TrainedFit:
         fit, record = self.inner.snapshot(energy, state.kept if self.patience else state.inner), state.record
-        kept = record.best + 1 if self.patience else record.count
+        kept = record.best + 1 if self.patience else record.rounds
         is_finite = jnp.isfinite(flatten_samples(fit.draws(state.key, 1))).all() & (kept > 0)
-        return TrainedFit(fit, record, self.step_after(record.count), self.step_after(kept), is_finite)
+        return TrainedFit(fit, record, self.step_after(record.rounds), self.step_after(kept), is_finite)

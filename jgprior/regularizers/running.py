@@ -46,8 +46,7 @@ class RunningState(NamedTuple):
 class ScheduledState(NamedTuple):
     """Under a weight that follows a schedule."""
 
-    count: Int[Array, ""]
-    """Updates so far."""
+    num_updates: Int[Array, ""]
     inner: RunningState | GroupState
 
 
@@ -160,7 +159,7 @@ class _Running(eqx.Module):
         """Call once per optimizer step, after its last microbatch. A step with NaN is reported and not learned."""
         inner, weight = self._unwrapped(state)
         inner, monitor = (self._update_examples if self.num_groups is None else self._update_groups)(inner, weight)
-        return ScheduledState(state.count + 1, inner) if isinstance(state, ScheduledState) else inner, monitor
+        return ScheduledState(state.num_updates + 1, inner) if isinstance(state, ScheduledState) else inner, monitor
 
     def _update_groups(self, state: GroupState, weight: Scalar) -> tuple[GroupState, Monitor]:
         used = state.weighing(self.form, weight, self.self_scaling)

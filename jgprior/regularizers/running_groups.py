@@ -87,8 +87,8 @@ class GroupState(NamedTuple):
         masses, total = decay * jnp.exp(-sizes / memory) * self.masses + sizes, self.total + sizes.sum()
         means = self.means + (sums - sizes * self.means) / jnp.where(sizes > 0, masses, 1)
         shares = self.shares + (sizes - sizes.sum() * self.shares) / jnp.where(total > 0, total, 1)
-        kept = choose(jnp.isfinite(sums.sum()), (means, masses, shares, total), self[:4])
-        return GroupState(*kept, jnp.zeros_like(self.seen))
+        kept = choose(jnp.isfinite(sums.sum()), GroupState(means, masses, shares, total, self.seen), self)
+        return kept._replace(seen=jnp.zeros_like(self.seen))
 
 
 def reweighted(losses: Float[Array, "..."], ids: Int[Array, "..."], weighing: Weighing) -> Float[Array, "..."]:

@@ -122,6 +122,7 @@ def make_batches(settings: Settings) -> Batches:
             "Row weights cannot be combined with a pool or a held-out reference. Use prior.reference=train."
         )
     testing, validating = source.take(split.test), source.take(held_out)
+    validation_weights: Any = validating.weights
     return Batches(
         as_batch(training, encoding),
         as_batch(source.take(split.pool), encoding),
@@ -133,7 +134,7 @@ def make_batches(settings: Settings) -> Batches:
         weights=(training.weights, testing.weights),
         carried=carried,
         test_groups=testing.groups,
-        validation=Rows(as_batch(validating, encoding), validating.weights) if len(validating) else None,
+        validation=Rows(as_batch(validating, encoding), validation_weights) if len(validating) else None,
     )
 
 

@@ -23,13 +23,14 @@ from jgprior.runner.tasks import Outcome, largest_weights
 def _of_worst_group(model: Model, thetas: Thetas, batches: Batches, unit: float, has_error: bool) -> dict[str, float]:
     """The highest of the groups' mean test losses, and the highest of their error rates."""
     test: Any = batches.test
-    ids = pd.factorize(batches.test_groups)[0]  # type: ignore[arg-type]
+    ids = pd.factorize(batches.test_groups)[0]
     weights = np.ones(len(ids)) if batches.weights[1] is None else batches.weights[1]
     sizes = np.bincount(ids, weights)
     worst = lambda values: float(np.max(np.bincount(ids, weights * np.asarray(values))[sizes > 0] / sizes[sizes > 0]))
     figures = {"worst_group_loss": worst(row_losses(as_pytree(model.loss), thetas, Rows(test))[0]) + np.log(unit)}
     if has_error and np.ndim(test[1]) == 1:
-        figures["worst_group_error"] = worst(np.argmax(predict(model, thetas, test[0]).probabilities, -1) != test[1])
+        probabilities = np.asarray(predict(model, thetas, test[0]).probabilities)
+        figures["worst_group_error"] = worst(probabilities.argmax(-1) != test[1])
     return figures
 
 

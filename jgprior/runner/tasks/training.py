@@ -23,7 +23,7 @@ def training_for(settings: Settings, batches: Batches, problem: Problem, make_in
 
 def history_of(method: Training, record: Record, unit: float) -> list[dict[str, float]]:
     """One trial's, with its losses in the target's own units."""
-    values = np.asarray(record.history, float)[: int(record.count)] + np.log([unit, unit, 1])
+    values = np.asarray(record.history, float)[: int(record.rounds)] + np.log([unit, unit, 1])
     steps = method.step_after(np.arange(1, len(values) + 1))
     return [
         {"step": int(step), **dict(zip(COLUMNS, row.tolist(), strict=True))}
