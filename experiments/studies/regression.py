@@ -64,8 +64,8 @@ def _two_chains(strength: float, x: np.ndarray, y: np.ndarray, new: np.ndarray, 
     init = model.init(key := jax.random.key(seed))
     base = jg.priors.LayerScales(init, rate=defaults.LAYER_RATE)
     posterior = jg.Posterior.with_jensen_gap(model.loss, base, (x, y), (x, y), strength=strength * len(y))
-    options = {"num_chains": 2, "descent_steps": defaults.NETWORK_DESCENT_STEPS}
-    thetas = jg.sample_mclmc(key, posterior, init, make_init=eqx.Partial(jg.models.MLP.init, model), **options).thetas
+    make_init = eqx.Partial(jg.models.MLP.init, model)
+    thetas = jg.sample_mclmc(key, posterior, init, num_chains=2, make_init=make_init).thetas
     normal = lambda theta: jax.numpy.stack([(each := model.predict(theta, new)).loc, each.scale])
     means, sds = np.asarray(eqx.filter_vmap(normal)(thetas)).swapaxes(0, 1)
     return means, sds

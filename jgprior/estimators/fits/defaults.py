@@ -15,8 +15,6 @@ WIDE_SCALE = 100.0
 MAX_CELLS_FOR_NUTS = 100_000
 FEW_ROWS = 20
 MAX_ROWS_FOR_MCLMC = 10_000
-NETWORK_DESCENT_STEPS = 10_000
-"""On precise rows a chain is slow to find the detail that a shorter descent has missed."""
 LAYER_RATE = 1.0
 """Of a network's `LayerScales`. Lower, it shrinks the hidden layers of a smooth, precise function too far."""
 

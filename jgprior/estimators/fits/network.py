@@ -33,8 +33,9 @@ _STEPS_A_ROW, _LEAST_STEPS, _MOST_STEPS = 0.2, 5000, 50_000
 _MAX_SHORTFALL = 0.02
 """Nats a row."""
 _PRECISE = 1.0
-"""The log density of a row whose noise is 9% of the target's sd. On such rows a chain stays near the small scales at
-which it starts, and N(0, 1) weights predict better; on noisier rows they overfit."""
+"""The log density of a row whose noise is 9% of the target's sd. On such rows a chain is slow to find detail, so
+N(0, 1) weights and a longer descent predict better. On noisier rows they overfit."""
+_LONGER_DESCENT = 5
 _FIRM_SHAPE = 1e4
 """With a rate as large, `LayerScales` is N(0, 1), and needs no program of its own."""
 
@@ -45,7 +46,7 @@ def _draw_init(model: Any, key: Key) -> Theta:
 
 def _default_method(num_rows: int) -> Method:
     if num_rows <= defaults.MAX_ROWS_FOR_MCLMC:
-        return MCLMC(descent_steps=defaults.NETWORK_DESCENT_STEPS)
+        return MCLMC()
     num_steps = int(np.clip(_STEPS_A_ROW * num_rows, _LEAST_STEPS, _MOST_STEPS))
     return Ensemble(MAP(max_steps=num_steps, batch_size=_BATCH_SIZE))
 
@@ -66,12 +67,11 @@ def on_minibatches(num_rows: int, method: Any) -> list[str]:
     ]
 
 
-def _fit(method: Method, posterior: Posterior, init: Theta, key: Key) -> Any:
+def _fit(method: Method, posterior: Posterior, init: Theta, key: Key, starter: Method | None = None) -> Any:
     energy = method.energy(posterior, init)
+    start = lambda: (starter or method).start(key, energy)
     advance = lambda state, begin, end: method.advance(energy, state, begin, end)
-    fit = method.finish(
-        energy, resumable("network", (), lambda: method.start(key, energy), advance, method.total_steps)
-    )
+    fit = method.finish(energy, resumable("network", (), start, advance, method.total_steps))
     failure = fit.failure()
     if failure:
         raise FitError(failure)
@@ -90,16 +90,19 @@ def _with_both_noises(
     """The draws by name, and the problems of the half with more weight."""
     method, rows = dataclasses.replace(method, num_chains=method.num_chains // 2), posterior.rows
 
-    def half(varies: int, prior: Any) -> _Half:
+    def half(varies: int, prior: Any, starter: MCLMC) -> _Half:
         loss = noise.SwitchedLoss(model, as_float(varies))
         switched = Posterior(loss, prior, rows.batch, posterior.lam, weights=rows.weights)
-        fit = _fit(method, switched, init, jax.random.fold_in(key, varies))
+        fit = _fit(method, switched, init, jax.random.fold_in(key, varies), starter)
         left_out = noise.left_out_densities(loss, fit.thetas, rows.batch, method.num_chains)
         return _Half(loss.switched(jax.device_get(fit.thetas)), left_out, fit.problems())
 
-    varying, weights = half(1, posterior.prior), np.asarray(rows.weights)
-    is_precise = np.average(varying.left_out, weights=weights) > _PRECISE
-    level = half(0, LayerScales(init, rate=_FIRM_SHAPE, shape=_FIRM_SHAPE) if is_precise else posterior.prior)
+    varying, weights = half(1, posterior.prior, method), np.asarray(rows.weights)
+    if np.average(varying.left_out, weights=weights) > _PRECISE:
+        longer = dataclasses.replace(method, descent_steps=_LONGER_DESCENT * method.descent_steps)
+        level = half(0, LayerScales(init, rate=_FIRM_SHAPE, shape=_FIRM_SHAPE), longer)
+    else:
+        level = half(0, posterior.prior, method)
     share = noise.share_of_one_level(level.left_out, varying.left_out, weights)
     total = min(method.num_chains * method.num_samples / max(share, 1 - share), _defaults.NUM_AVERAGED)
     first = named_parameters(thinned(level.thetas, math.ceil(total * share)))
