@@ -73,6 +73,7 @@ def test_fitted_sites_teach_what_their_rows_do(cli):
 
 
 @pytest.mark.long
+@pytest.mark.exhaustive
 def test_steep_slopes_do_not_widen_the_intercept_that_fitted_sites_teach():
     summaries = sites_beside_rows()
     np.testing.assert_allclose(summaries["fitted sites"].sd, summaries["their rows"].sd, rtol=0.1)

@@ -102,6 +102,7 @@ def autoregression(seed, count, size):
 
 @pytest.mark.optimised
 @pytest.mark.long
+@pytest.mark.exhaustive
 def test_series_of_10000_rows():
     x, y = autoregression(0, 4, 10_000)
     prior = learn_prior(x, y, "g", time="t", varying=[])

@@ -55,6 +55,7 @@ def test_overdispersed_counts():
 
 @pytest.mark.long
 @pytest.mark.parametrize(("noise", "least"), [(4.0, 0.84), (1.0, 0.86)])
+@pytest.mark.exhaustive
 def test_coverage(noise, least):
     effects = pd.DataFrame([Regressor().fit(*trial(seed, noise)).summary().loc["arm[new]"] for seed in range(200)])
     assert least <= np.mean((effects.lower < 2) & (effects.upper > 2)) <= 0.95

@@ -129,6 +129,7 @@ def test_two_groups_or_many_under_one_model(count):
 
 
 @pytest.mark.long
+@pytest.mark.exhaustive
 def test_groups_shared_among_devices_give_the_same_evidence(tmp_path):
     x, y = schools(count=6000)
     x.assign(y=y).to_pickle(tmp_path / "t.pickle")

@@ -1,3 +1,6 @@
+import re
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -115,6 +118,6 @@ def test_a_config_asks_for_it_and_the_report_shows_the_ratios(cli):
     wanted = sm.OLS(Y, X).fit(cov_type="HC3").bse[1]
     # The noise is learned, so a wild row has leverage on it too, which HC3 does not count.
     assert wanted < jg.estimators.load("out").summary().sd["dose"] < 1.25 * wanted
-    with open("out/report.html", encoding="utf-8") as page:  # noqa: PTH123
-        assert "over the posterior&#39;s: dose 1." in page.read()
+    ratio = re.search(r"over the posterior&#39;s: dose ([\d.]+)", Path("out/report.html").read_text("utf-8"))[1]
+    assert 1 < float(ratio) / (wanted / sm.OLS(Y, X).fit().bse[1]) < 1.25
     assert "needs draws" in cli(*fit, "--out=modes", "inference=map", "calibrate=true", status=2).err

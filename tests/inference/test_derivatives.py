@@ -139,7 +139,7 @@ def by_quadrature(point):
 
 @pytest.mark.long
 @pytest.mark.optimised
-@PRECISIONS
+@pytest.mark.parametrize("is_x64", [False, pytest.param(True, marks=pytest.mark.exhaustive)], ids=["32", "64"])
 def test_estimates_under_a_jensen_gap_prior_match_quadrature(is_x64, key):
     point = np.array([0.8, 0.7, 30.0, 1.0])
     with jax.enable_x64(is_x64):

@@ -149,7 +149,8 @@ def test_eight_microbatches_on_four_devices_give_the_full_batchs_gradient():
     blocks = re.findall(
         r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/training.md").read_text("utf-8"), re.S
     )
-    code = blocks[1].partition("layers =")[0] + blocks[-1] + "step_function = step.__wrapped__" + ON_FOUR_DEVICES
+    rows = next(block for block in blocks if "layers =" in block).partition("layers =")[0]
+    code = rows + blocks[-1] + "step_function = step.__wrapped__" + ON_FOUR_DEVICES
     settings = {"JAX_NUM_CPU_DEVICES": "4", "JAX_PLATFORMS": "cpu", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
     done = subprocess.run([sys.executable, "-c", code], env=os.environ | settings, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

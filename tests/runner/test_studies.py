@@ -50,6 +50,7 @@ def test_bound_coverage(cli):
     assert set(found.kind) == {"certificate", "bound", "objective"}
 
 
+@pytest.mark.exhaustive
 def test_information_regularization(cli):
     found = results(cli, "information_regularization", "seed=0", "grid.prior.base_scale=[0.03, 0.4, 0.7]")
     assert found.neg_log_marginal.is_monotonic_decreasing
@@ -87,6 +88,7 @@ def test_a_network_prior_learns_sinusoids():
 
 
 @pytest.mark.optimised
+@pytest.mark.exhaustive
 def test_a_gradient_finds_the_best_of_a_grid_in_fewer_fits(public_data):
     grid, gradient = gradient_search.run(quick=True)
     assert gradient["held-out loss"] <= grid["held-out loss"] + 1e-4
@@ -107,6 +109,7 @@ def test_g_prior(cli):
     assert max(loss["ridge"], loss["pool"]) < loss["Zellner"]
 
 
+@pytest.mark.exhaustive
 def test_misspecification(cli):
     arms = "arms={Bayes: {}, PAC2: {inference.objective: pac2_tight}}"
     found = results(cli, "misspecification", arms, "grid={data.args.noise_scale: [1.0, 3.0]}")
@@ -165,6 +168,7 @@ def test_the_studies_of_training(tmp_path):
 
 
 @pytest.mark.optimised
+@pytest.mark.exhaustive
 def test_regression(tmp_path, public_data):
     scores = quick_study("regression", tmp_path).set_index("method")["log-likelihood"]
     assert scores["mlp"] > max(0, scores["Gaussian process"]) and scores["linear"] < -3
@@ -199,10 +203,12 @@ def test_few_groups_cover_within_monte_carlo_error(tmp_path):
 
 @pytest.mark.optimised
 @pytest.mark.filterwarnings("ignore::jgprior.errors.FitNote", "ignore::jgprior.errors.FitWarning")
+@pytest.mark.exhaustive
 def test_a_prior_for_counts_beats_both_kinds_of_pooling(tmp_path):
     assert quick_study("counts_and_ratings", tmp_path).set_index("method").loss.idxmin() == "learned"
 
 
+@pytest.mark.exhaustive
 def test_the_studies_of_transfer_and_wrong_labels_learn_the_digits(tmp_path):
     """At their quick sizes they cannot rank the methods. Guessing errs 90% of the time."""
     assert quick_study("transfer", tmp_path).set_index("method").error["fine_tune"] < 0.45
@@ -214,6 +220,7 @@ def test_the_study_of_text_learns_the_commonest_characters(tmp_path):
     assert quick_study("text", tmp_path)["scaled loss"].max() < np.log(29) - 0.2
 
 
+@pytest.mark.exhaustive
 def test_the_studies_of_decisions(tmp_path):
     regret = quick_study("next_try", tmp_path).groupby(["method", "tries"]).regret.mean().unstack()
     assert regret.shape == (5, 5) and regret[5].mean() < regret[1].mean()
