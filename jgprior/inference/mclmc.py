@@ -7,6 +7,7 @@ Each chain descends to its own mode, and then learns its own diagonal preconditi
 A θ with more entries than the warm-up has steps goes without one.
 """
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
@@ -21,6 +22,7 @@ from jgprior import _defaults as defaults
 from jgprior._core.batches import take_rows
 from jgprior._core.checks import check_counts, check_range
 from jgprior._core.compiling import quick_jit
+from jgprior._core.loops import counted_loop
 from jgprior._core.threads import in_threads, on_one_cpu
 from jgprior._core.trees import choose, unflatten_samples
 from jgprior._core.types import Key, Progress, Scalar, Theta, Vector
@@ -173,19 +175,19 @@ class MCLMC(Sampler):
     def total_steps(self) -> int:
         return self.num_warmup + self.num_samples
 
-    def _descend(self, energy: Energy, z: Vector) -> Vector:
-        optimizer = optax.adam(optax.cosine_decay_schedule(_DESCENT_RATE, max(self.descent_steps, 1)))
+    def _descend(self, energy: Energy, z: Vector, num_steps: Any) -> Vector:
+        optimizer = optax.adam(lambda count: _DESCENT_RATE * jnp.cos(jnp.pi / 2 * count / num_steps) ** 2)
 
         def step(_: Any, state: Any) -> Any:
             update, following = optimizer.update(jax.grad(lambda z: energy(z))(state[0]), state[1])
             return optax.apply_updates(state[0], update), following
 
-        return jax.lax.fori_loop(0, self.descent_steps, step, (z, optimizer.init(z)))[0]
+        return counted_loop(0, num_steps, step, (z, optimizer.init(z)))[0]
 
-    def _start_chain(self, energy: Energy, start: tuple[Key, Vector]) -> MCLMCState:
+    def _start_chain(self, energy: Energy, start: tuple[Key, Vector], num_steps: Any) -> MCLMCState:
         from blackjax.mcmc import mclmc
 
-        (key, momentum_key), mode = jax.random.split(start[0]), self._descend(energy, start[1])
+        (key, momentum_key), mode = jax.random.split(start[0]), self._descend(energy, start[1], num_steps)
         z = jnp.pad(mode, (0, max(_LEAST_SIZE - len(mode), 0)))
         kernel = mclmc.init(z, _log_density(energy), momentum_key)
         kernel = kernel._replace(momentum=kernel.momentum.astype(z.dtype))
@@ -196,7 +198,8 @@ class MCLMC(Sampler):
     def start(self, key: Key, energy: Energy) -> MCLMCState:
         init_keys, keys = jax.random.split(key, (2, self.num_chains))
         positions = first_positions(self.make_init, init_keys, energy.like)
-        return self._each_chain(MCLMC._start_chain, energy, (keys, positions))
+        any_length = dataclasses.replace(self, descent_steps=0)  # so that one program serves them all
+        return any_length._each_chain(MCLMC._start_chain, energy, (keys, positions), jnp.asarray(self.descent_steps))
 
     def _step(self, energy: Energy, walker: _Walker, key: Key, rate: Scalar) -> tuple[_Walker, Any]:
         """And its squared energy error per dimension, which is infinite if it diverged."""
