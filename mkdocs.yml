@@ -8,12 +8,12 @@ theme:
   features: [content.code.copy, navigation.sections]
 nav:
   - index.md
-  - Guides: [patients.md, trials.md, own-curve.md, quantiles.md, tutorial.md, from-r.md]
-  - Tables: [tables.md, groups.md, all-groups.md, over-time.md, curves.md, decisions.md, mixed-models.md, reading.md]
-  - Networks: [training.md, networks.md, bounds.md]
-  - Studies: [configs.md, batch-jobs.md]
-  - The parts: [regularizers.md, inference.md, derivatives.md, learning.md]
-  - Reference: [glossary.md, theory.md, config-reference.md, api.md, architecture.md]
+  - tutorial.md
+  - In your JAX code: [training.md, regularizers.md, inference.md, quantiles.md, derivatives.md, learning.md, networks.md, bounds.md]
+  - Configs and batch jobs: [configs.md, batch-jobs.md]
+  - Tables and groups: [tables.md, groups.md, all-groups.md, over-time.md, curves.md, decisions.md, reading.md]
+  - Guides to groups: [patients.md, trials.md, own-curve.md, from-r.md]
+  - Reference: [glossary.md, theory.md, config-reference.md, api.md, architecture.md, mixed-models.md]
   - Measurements: [results.md, benchmarks.md]
 exclude_docs: |
   *.py
