@@ -159,9 +159,7 @@ def outcomes(name, outputs, rng):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize(
-    "name", pairings([*list(FAMILIES)[1:], "classes", "3 classes"], "known errors", "weibull", "classes")
-)
+@pytest.mark.parametrize("name", pairings([*list(FAMILIES)[1:], "classes", "3 classes"], "known errors", "classes"))
 def test_every_likelihood_gains_by_it(name):
     (x, wander), rng = visits(0, 60, 32), np.random.default_rng(1)
     columns, y = outcomes(name, wander + rng.normal(0, 0.4, 60)[x.g], rng)

@@ -74,6 +74,7 @@ def is_clearly_positive(gains):
 
 
 @pytest.mark.filterwarnings("ignore::jgprior.errors.FitWarning")
+@pytest.mark.exhaustive
 def test_a_flexible_prior_beats_a_mixed_model_on_growth_curves():
     split = tables.split("chick_weight", 0)
     prior = jg.estimators.learn_prior(split.x.iloc[split.old], split.y[split.old], split.groups[split.old], 4, True)
@@ -81,6 +82,7 @@ def test_a_flexible_prior_beats_a_mixed_model_on_growth_curves():
 
 
 @pytest.mark.optimised
+@pytest.mark.exhaustive
 def test_a_network_prior_learns_sinusoids():
     before, after = sinusoids.run(0, num_test_tasks=20)
     assert is_clearly_positive(before - after)
@@ -101,6 +103,7 @@ def test_every_method_learns_new_characters(public_data):
     assert max(row["error"] for row in omniglot.run(quick=True)) < 0.75  # chance is 0.95
 
 
+@pytest.mark.exhaustive
 def test_g_prior(cli):
     arms = "arms={ridge: {prior: l2}, Zellner: {prior: {name: g_prior, reference: unlabelled}}, "
     arms += "pool: {prior: {name: jensen_gap, reference: pool}}}"
@@ -117,6 +120,7 @@ def test_misspecification(cli):
     assert abs(right) < 0.01 < 1 < wrong
 
 
+@pytest.mark.exhaustive
 def test_ensembles(cli):
     arms = "arms={two: {inference.num_members: 2}, PAC2: {inference.num_members: 8, inference.objective: pac2_tight}}"
     small = "data={name: digits, n: 100, test: 300}", "inference.max_steps=500", "grid={}"
@@ -132,12 +136,14 @@ def test_ensembles(cli):
     assert found.diversity["two"] == pytest.approx(np.mean(np.log(p.mean(0)) - np.log(p).mean(0)), abs=1e-5)
 
 
+@pytest.mark.exhaustive
 def test_generative(cli):
     arms = "arms={base: {}, pool: {prior: {name: jensen_gap, strength: 0.3, reference: pool}}}"
     loss = results(cli, "generative", arms, "prior.base_scale=0.5").groupby("arm").test_loss.mean()
     assert loss["pool"] < loss["base"] - 0.3
 
 
+@pytest.mark.exhaustive
 def test_network_certificate(cli, fashion_mnist):
     small = "data={name: fashion_mnist_test, test: 2000}", "model.args.width=16", "certify.num_steps=20"
     found = results(cli, "network_certificate", *small, "certify.num_draws=20000", "seed=0")
@@ -190,12 +196,14 @@ def test_the_small_form_of_the_gpu_study(cli, fashion_mnist):
     assert results(cli, "fashion_cnn_small").test_error.max() < 0.2
 
 
+@pytest.mark.exhaustive
 def test_cold_posterior(tmp_path):
     loss = quick_study("cold_posterior", tmp_path).set_index(["λ", "temperature"])["test loss"]
     assert loss[3, 1] < loss[1, 0.3] < loss[1, 1]
 
 
 @pytest.mark.optimised
+@pytest.mark.exhaustive
 def test_few_groups_cover_within_monte_carlo_error(tmp_path):
     covered = quick_study("few_groups", tmp_path).covered
     assert stats.binomtest(int(covered.sum()), len(covered), 0.9).pvalue > 0.001
@@ -216,6 +224,7 @@ def test_the_studies_of_transfer_and_wrong_labels_learn_the_digits(tmp_path):
     assert quick_study("noisy_labels", tmp_path)["error, %"].max() < 45
 
 
+@pytest.mark.exhaustive
 def test_the_study_of_text_learns_the_commonest_characters(tmp_path):
     assert quick_study("text", tmp_path)["scaled loss"].max() < np.log(29) - 0.2
 
