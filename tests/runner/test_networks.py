@@ -106,7 +106,10 @@ def test_a_stored_laplace_fit_predicts_as_it_was_scored_and_nearly_as_its_mode(c
     assert loaded.score(table.drop(columns="y"), table.y) > 0.96
 
 
-def test_a_config_penalises_across_a_column_and_reports_the_worst_group(cli):
+@pytest.mark.parametrize(
+    "training", ["", ", inference: {epochs: 40, batch_size: 32, learning_rate: 0.02}"], ids=["mode", "loop"]
+)
+def test_a_config_penalises_across_a_column_and_reports_the_worst_group(cli, training):
     rng = np.random.default_rng(0)
     site, x = rng.choice(["large", "small"], 3000, p=[0.9, 0.1]), rng.normal(size=3000)
     table = pd.DataFrame(
@@ -115,7 +118,9 @@ def test_a_config_penalises_across_a_column_and_reports_the_worst_group(cli):
     table.to_csv("t.csv", index=False)
     Path("c.yaml").write_text(
         "data: {name: t.csv, target: y, group: site, split_groups: true, test: 0.5}\n"
-        "arms: {plain: {}, worst: {prior: {name: jensen_gap, across_groups: true, lam: -20, strength: 0.05}}}"
+        "arms: {plain: {}, worst: {prior: {name: jensen_gap, across_groups: true, lam: -20, strength: 0.05}"
+        + training
+        + "}}"
     )
     cli("run", "c.yaml")
     plain, worst = (row for _, row in jg.load_run("runs/c").results.iterrows())
