@@ -57,6 +57,7 @@ def test_the_normal_reference_and_its_export_to_numpyro():
 
 
 @pytest.mark.long
+@pytest.mark.exhaustive
 def test_fitted_sites_teach_what_their_rows_do(cli):
     family = FAMILIES["poisson"]
     x, y, _ = family.groups(np.random.default_rng(0), 6, 100)

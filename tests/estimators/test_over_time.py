@@ -124,6 +124,7 @@ def test_a_note_says_when_residuals_follow_each_other():
 
 
 @pytest.mark.long
+@pytest.mark.exhaustive
 def test_dates_count_from_the_calendar_or_from_each_groups_first_row(tmp_path):
     x, y = patients(0, 80)
     since, starts = x.t - x.groupby("g").t.transform("min"), np.random.default_rng(0).integers(0, 900, 80)[x.g]
@@ -159,7 +160,7 @@ def outcomes(name, outputs, rng):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("name", pairings([*list(FAMILIES)[1:], "classes", "3 classes"], "known errors", "classes"))
+@pytest.mark.parametrize("name", pairings([*list(FAMILIES)[1:], "classes", "3 classes"], "known errors"))
 def test_every_likelihood_gains_by_it(name):
     (x, wander), rng = visits(0, 60, 32), np.random.default_rng(1)
     columns, y = outcomes(name, wander + rng.normal(0, 0.4, 60)[x.g], rng)

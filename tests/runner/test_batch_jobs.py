@@ -121,7 +121,11 @@ def test_other_long_work_continues_with_the_unbroken_numbers(tmp_path, settings)
     ("settings", "part"),
     [
         ({"prior": "l2", "select.strength": [0.1, 1, 10]}, "cross_validation"),
-        ({"prior": "jensen_gap", "log_marginal": True, "annealing": {"num_runs": 2}}, "annealing"),
+        pytest.param(
+            {"prior": "jensen_gap", "log_marginal": True, "annealing": {"num_runs": 2}},
+            "annealing",
+            marks=pytest.mark.exhaustive,
+        ),
         ({"task": "certify", "certify": {"base_scale": 3, "num_steps": 50}}, "certif"),
     ],
     ids=["cross-validation", "annealing", "certificate"],

@@ -144,7 +144,6 @@ def test_a_prior_is_carried_to_a_table_with_one_class(cli):
 
 @pytest.mark.long
 @pytest.mark.optimised
-@pytest.mark.exhaustive
 def test_a_prior_from_2000_mushrooms_serves_50_new_ones(cli, public_data):
     data = jg.data.load("mushroom")
     frame = pd.concat([data.features, data.target], axis=1).sample(frac=1, random_state=0)

@@ -2,6 +2,9 @@
 
 import json
 import os
+import subprocess
+import sys
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -90,7 +93,6 @@ def test_a_network_prior_learns_sinusoids():
 
 
 @pytest.mark.optimised
-@pytest.mark.exhaustive
 def test_a_gradient_finds_the_best_of_a_grid_in_fewer_fits(public_data):
     grid, gradient = gradient_search.run(quick=True)
     assert gradient["held-out loss"] <= grid["held-out loss"] + 1e-4
@@ -174,7 +176,6 @@ def test_the_studies_of_training(tmp_path):
 
 
 @pytest.mark.optimised
-@pytest.mark.exhaustive
 def test_regression(tmp_path, public_data):
     scores = quick_study("regression", tmp_path).set_index("method")["log-likelihood"]
     assert scores["mlp"] > max(0, scores["Gaussian process"]) and scores["linear"] < -3
@@ -238,6 +239,7 @@ def test_the_studies_of_decisions(tmp_path):
 
 @pytest.mark.optimised
 @pytest.mark.filterwarnings("ignore::jgprior.errors.FitWarning")
+@pytest.mark.exhaustive
 def test_a_prior_on_the_head_of_a_pretrained_resnet(fashion_mnist):
     if not os.environ.get("JGPRIOR_DOWNLOAD_MODELS"):
         pytest.skip("downloads ResNet-18: set JGPRIOR_DOWNLOAD_MODELS=1")
@@ -247,3 +249,10 @@ def test_a_prior_on_the_head_of_a_pretrained_resnet(fashion_mnist):
         pytest.skip(f"the model cannot be had: {error}")
     losses = pretrained_resnet.compare(weights)
     assert is_clearly_positive(losses["no pooling"] - losses["learned prior"])
+
+
+@pytest.mark.exhaustive
+def test_the_benchmarks_run(public_data, fashion_mnist):
+    command = [sys.executable, "-m", "experiments.benchmarks", "--quick"]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
