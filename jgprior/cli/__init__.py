@@ -1,6 +1,7 @@
 """The command line: arguments in, runner called, errors out. Exit status: 0 done, 2 bad input, 1 a run failed."""
 
 import atexit
+import functools
 import gc
 import io
 import sys
@@ -74,8 +75,10 @@ def run(
     from jgprior.runner.execution.folder import RunFolder
 
     part = commands.parse_shard(shard)
-    folder = RunFolder(out or Path("runs", configs.load(config, overrides or ()).study.name))
-    loaded = configs.load(config, overrides or (), folder.version)
+    # An earlier folder's config may hold `${` as plain text, so with --out it is read only by that folder's rules.
+    load = functools.cache(lambda version: configs.load(config, overrides or (), version))
+    folder = RunFolder(out or Path("runs", load(configs.FORMAT_VERSION).study.name))
+    loaded = load(folder.version)
     if dry_run:
         commands.dry_run(loaded, folder, accepts_code=accept_code)
     else:

@@ -14,6 +14,7 @@ from jaxtyping import Array, Float
 from scipy.special import logsumexp
 
 from jgprior._core.compiling import quick_jit
+from jgprior._core.trees import split_parameters
 from jgprior._core.types import Batch, Scalar, Theta, Thetas
 
 _SHARES = np.linspace(0.06, 0.66, 61)
@@ -35,7 +36,7 @@ class SwitchedLoss(eqx.Module):
 
 @quick_jit(precise=True)
 def _losses(loss: SwitchedLoss, thetas: Thetas, batch: Batch) -> Float[Array, "draws n"]:
-    arrays, rest = eqx.partition(thetas, eqx.is_inexact_array)
+    arrays, rest = split_parameters(thetas)
     return jax.lax.map(lambda theta: loss(eqx.combine(theta, rest), batch), arrays)
 
 

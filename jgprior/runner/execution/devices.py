@@ -27,7 +27,8 @@ def configure(run: Run, *, for_tables: bool = False) -> str:
         cache.tidy(folder)
         jax.config.update("jax_compilation_cache_dir", str(folder))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
-    if run.device == "cpu" or (for_tables and run.device == "auto"):
+    is_for_host = run.device == "cpu" or (for_tables and run.device == "auto")
+    if is_for_host:
         jax.config.update("jax_platforms", "cpu")
     backend = jax.default_backend()
     if run.device not in ("auto", "cpu", backend):
@@ -35,7 +36,7 @@ def configure(run: Run, *, for_tables: bool = False) -> str:
             f"run.device is {run.device}, but JAX found only the {backend}. Install jgprior's "
             f"{_EXTRAS[run.device]} on a machine that has one, or set run.device=cpu."
         )
-    if backend != "cpu" and (run.device == "cpu" or (for_tables and run.device == "auto")):
+    if backend != "cpu" and is_for_host:
         backend = "cpu"  # once an accelerator's backend has started, it stays the default
         jax.config.update("jax_default_device", jax.local_devices(backend="cpu")[0])
     elif backend != "cpu" and for_tables:
