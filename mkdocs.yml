@@ -1,5 +1,5 @@
 site_name: jgprior
-site_description: Priors that make Bayesian models generalize, in JAX
+site_description: Priors learned by gradient descent, and regularizers from the variation of the loss, in JAX
 strict: true
 use_directory_urls: false
 theme:
@@ -9,11 +9,11 @@ theme:
 nav:
   - index.md
   - tutorial.md
-  - In your JAX code: [training.md, regularizers.md, inference.md, quantiles.md, derivatives.md, learning.md, networks.md, bounds.md]
-  - Configs and batch jobs: [configs.md, batch-jobs.md]
-  - Tables and groups: [tables.md, groups.md, all-groups.md, over-time.md, curves.md, decisions.md, reading.md]
-  - Guides to groups: [patients.md, trials.md, own-curve.md, from-r.md]
-  - Reference: [glossary.md, theory.md, config-reference.md, api.md, architecture.md, mixed-models.md]
+  - In your JAX code: [training.md, regularizers.md, inference.md, derivatives.md, learning.md, networks.md, bounds.md]
+  - Configs: [configs.md, config-reference.md]
+  - batch-jobs.md
+  - "An application: tables and groups": [tables.md, reading.md, groups.md, over-time.md, curves.md, decisions.md, from-r.md]
+  - Reference: [theory.md, glossary.md, api.md, architecture.md, mixed-models.md]
   - Measurements: [results.md, benchmarks.md]
 exclude_docs: |
   *.py

@@ -9,8 +9,10 @@ import pandas as pd
 import pytest
 from simulated import printed_table
 
+from jgprior.priors import files
 from jgprior.runner import config
-from jgprior.runner.config import yaml_text
+from jgprior.runner.config import schema, yaml_text
+from jgprior.store import folder, models
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
@@ -46,12 +48,19 @@ def test_configs_are_valid_and_links_lead_somewhere(name, cli):
         assert (PAGES[name].parent / target).exists()
 
 
+def test_the_manual_names_every_data_set_and_the_versions_that_are_written():
+    configs, architecture = (PAGES[name].read_text("utf-8") for name in ("configs.md", "architecture.md"))
+    assert [name for name in schema.Data.built_in if f"`{name}`" not in configs] == []
+    assert f"| prior file | {files.TABLE_VERSION} if learned from a table, else {files.FORMAT_VERSION} |" in architecture
+    assert f"| saved model | {models.FORMAT_VERSION} |" in architecture
+    assert f"| run folder | {folder.FORMAT_VERSION} |" in architecture
+
+
 @pytest.mark.long
 @pytest.mark.parametrize(
     "name",
     [
         *(pytest.param(name, marks=pytest.mark.main_job) for name in ("tables.md", "groups.md")),
-        "all-groups.md",
         "over-time.md",
         "bounds.md",
     ],

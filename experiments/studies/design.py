@@ -1,4 +1,4 @@
-"""The figure of the guide to planning a trial: the curves that `jgprior design` draws."""
+"""The figure of the manual's example of planning a trial: the curves that `jgprior design` draws."""
 
 from collections.abc import Iterator
 
