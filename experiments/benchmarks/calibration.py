@@ -1,12 +1,12 @@
 """`jg.calibrate` beside the default NUTS run that it follows, for a logistic regression."""
 
-import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 
 import jgprior as jg
-from experiments.benchmarks.common import rows_of, timed
+from experiments.benchmarks.common import Row, rows_of, timed
 
 
 def _sampled(posterior: jg.Posterior, init: Any, quick: bool) -> Any:
@@ -14,16 +14,14 @@ def _sampled(posterior: jg.Posterior, init: Any, quick: bool) -> Any:
     return jax.block_until_ready(jg.sample_nuts(jax.random.key(0), posterior, init, **options).thetas)
 
 
-def main(quick: bool = False) -> None:
+def measure(quick: bool) -> Iterator[Row]:
     for name in ["german_credit"] if quick else ["german_credit", "spambase"]:
         x, y = rows_of(name)
         x = x[:, :3] if quick else x
         model = jg.models.Logistic(x.shape[1])
         posterior = jg.Posterior(model.loss, jg.priors.Normal(model.init(), 1.0), (x, y))
-        with warnings.catch_warnings(action="ignore"):
-            with timed() as sampling:
-                thetas = _sampled(posterior, model.init(), quick)
-            with timed(cold=False) as ours:
-                jax.block_until_ready(jg.calibrate(posterior, thetas))
-        print(f"{name}: NUTS {sampling}; calibrating {ours}")
-        print(f"  {ours.running / sampling.running:.2f}× running, and {ours.seconds / sampling.seconds:.2f}× in all")
+        with timed() as sampling:
+            thetas = _sampled(posterior, model.init(), quick)
+        with timed(cold=False) as ours:
+            jax.block_until_ready(jg.calibrate(posterior, thetas))
+        yield Row(f"`jg.calibrate` on `{name}`", ours, "the sampling before it", sampling)

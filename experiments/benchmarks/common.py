@@ -1,13 +1,18 @@
 """What the benchmarks share."""
 
+import functools
 import gc
 import io
+import multiprocessing
+import shutil
+import subprocess
 import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager, redirect_stderr
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -21,6 +26,8 @@ from jgprior.runner import config
 from jgprior.runner.execution import execute
 from jgprior.runner.execution.folder import RunFolder
 
+HAS_R = shutil.which("Rscript") is not None
+
 
 @dataclass
 class Timing:
@@ -29,13 +36,26 @@ class Timing:
     """The part of `seconds` in which something was being traced, lowered or compiled."""
     megabytes: float = 0.0
     """How far the process's memory rose, the compiler's included. Memory freed earlier can hide some."""
+    turns: np.ndarray | None = None
+    """The seconds of each call, where calls took turns with a rival's."""
 
     @property
     def running(self) -> float:
         return self.seconds - self.compiling
 
-    def __str__(self) -> str:
-        return f"{self.running:6.2f} s + {self.compiling:5.1f} s compiling, {self.megabytes:4.0f} MB"
+    @property
+    def memory(self) -> str:
+        return f"{self.megabytes / 1000:.2f} GB"
+
+
+class Row(NamedTuple):
+    """A line of the page. Each benchmark's `measure(quick)` yields them."""
+
+    work: str
+    ours: Timing
+    rival: str = ""
+    theirs: Timing | None = None
+    note: str = ""
 
 
 def _union(spans: list[tuple[float, float]]) -> float:
@@ -70,28 +90,8 @@ def timed(*, cold: bool = True) -> Iterator[Timing]:
     jax.monitoring.unregister_event_duration_listener(note)
 
 
-def compile_all(functions: dict[str, Any], *arguments: Any) -> dict[str, Any]:
-    """Compile each jitted function, and print what that cost and what memory its calls need."""
-    compiled = {}
-    for name, function in functions.items():
-        began = time.perf_counter()
-        compiled[name] = function.lower(*arguments).compile()
-        print(f"  {name:28} {working_memory(compiled[name]):6.1f} MB, {time.perf_counter() - began:4.1f} s compiling")
-    return compiled
-
-
-def working_memory(compiled: Any) -> float:
-    """Megabytes of temporaries, as XLA plans them."""
-    return compiled.memory_analysis().temp_size_in_bytes / 1e6
-
-
-def ratio(numerator: np.ndarray, denominator: np.ndarray) -> str:
-    low, median, high = np.percentile(numerator / denominator, [25, 50, 75])
-    return f"{median:.2f}× (quartiles {low:.2f} to {high:.2f})"
-
-
-def interleaved(calls: dict[str, Callable[[], Any]], repeats: int) -> dict[str, np.ndarray]:
-    """Seconds per call. Taking turns in random order spreads noise, and what one call leaves behind, evenly."""
+def interleaved(calls: dict[str, Callable[[], Any]], repeats: int) -> dict[str, Timing]:
+    """Each call's median. Taking turns in random order spreads noise, and what one call leaves behind, evenly."""
 
     def once(call: Callable[[], Any]) -> float:
         began = time.perf_counter()
@@ -100,7 +100,40 @@ def interleaved(calls: dict[str, Callable[[], Any]], repeats: int) -> dict[str, 
 
     rng = np.random.default_rng(0)
     rounds = [{name: once(calls[name]) for name in rng.permutation(list(calls))} for _ in range(repeats + 1)]
-    return {name: np.array([times[name] for times in rounds[1:]]) for name in calls}
+    turns = {name: np.array([times[name] for times in rounds[1:]]) for name in calls}
+    return {name: Timing(float(np.median(each)), turns=each) for name, each in turns.items()}
+
+
+def compile_and_time(programs: dict[str, tuple[Any, tuple[Any, ...]]], repeats: int) -> dict[str, Timing]:
+    """Compile each jitted function for its arguments, and let them take turns. Memory is that of XLA's temporaries."""
+    calls, compiling, megabytes = {}, {}, {}
+    for name, (function, arguments) in programs.items():
+        began = time.perf_counter()
+        compiled = function.lower(*arguments).compile()
+        compiling[name] = time.perf_counter() - began
+        megabytes[name] = compiled.memory_analysis().temp_size_in_bytes / 1e6
+        calls[name] = functools.partial(compiled, *arguments)
+    return {
+        name: Timing(timing.seconds + compiling[name], compiling[name], megabytes[name], timing.turns)
+        for name, timing in interleaved(calls, repeats).items()
+    }
+
+
+def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def median_fit(fit: Callable[..., tuple[Timing, float]], *arguments: Any, quick: bool) -> tuple[Timing, float]:
+    """The time and ln evidence of the median of three fits, each in a new process."""
+    if quick:
+        return fit(*arguments)
+    return sorted((in_new_process(fit, *arguments) for _ in range(3)), key=lambda run: run[0].seconds)[1]
+
+
+def rscript(*arguments: object, timeout: float | None = None) -> str:
+    command = ["Rscript", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, check=True, timeout=timeout).stdout
 
 
 def rows_of(name: str, n: int | None = None, seed: int = 0, test: float = 0) -> tuple[np.ndarray, np.ndarray]:

@@ -4,12 +4,8 @@ A time is of one fit in a new process, after its imports, with nothing compiled.
 off by up to a factor of two. nlme runs if `Rscript` is on the PATH.
 """
 
-import multiprocessing
-import shutil
-import subprocess
 import tempfile
-import warnings
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 import jgprior as jg
-from experiments.benchmarks.common import timed
+from experiments.benchmarks.common import HAS_R, Row, Timing, median_fit, rscript, timed
 from experiments.benchmarks.curve_models import CASES, first_order
 
 _NUM_STARTS = 20
@@ -27,30 +23,27 @@ _REACHED = 0.2
 
 def _fit(name: str, form: str, table: pd.DataFrame, start: dict[str, float]) -> tuple[float, bool]:
     """The ln evidence, and whether it says that it converged."""
-    with warnings.catch_warnings(action="ignore"):
-        try:
-            fit: Any = (CASES[name].as_curve if form == "curve" else CASES[name].as_program)(table, start)
-        except (jg.FitError, jg.InputError):
-            return np.nan, False
+    try:
+        fit: Any = (CASES[name].as_curve if form == "curve" else CASES[name].as_program)(table, start)
+    except (jg.FitError, jg.InputError):
+        return np.nan, False
     return (fit.log_evidence_, fit.converged_) if form == "curve" else (fit.log_evidence, fit.converged)
 
 
-def _timed(name: str, form: str, table: pd.DataFrame) -> tuple[float, str]:
+def _timed(name: str, form: str, table: pd.DataFrame) -> tuple[Timing, float]:
     _ = jg.learn_prior, jg.interop.NumPyroModel  # these are imported on first use
     with timed() as timing:
         log_evidence, _ = _fit(name, form, table, CASES[name].means)
-    return timing.seconds, f"{timing.seconds:.1f} s: {timing}; ln evidence {log_evidence:.2f}"
+    return timing, log_evidence
 
 
 def _nlme(name: str, table: pd.DataFrame, starts: pd.DataFrame) -> np.ndarray:
     """The seconds and the ln evidence from each start."""
     with tempfile.TemporaryDirectory() as folder:
-        table.to_csv(paths := Path(folder, "table.csv"), index=False)
+        table.to_csv(table_path := Path(folder, "table.csv"), index=False)
         starts.to_csv(starts_path := Path(folder, "starts.csv"), index=False)
-        command = "Rscript", str(Path(__file__).with_suffix(".R")), str(paths), str(starts_path), name
-        return np.loadtxt(
-            subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines(), ndmin=2
-        )
+        printed = rscript(Path(__file__).with_suffix(".R"), table_path, starts_path, name)
+    return np.loadtxt(printed.splitlines(), ndmin=2)
 
 
 def _many_subjects(count: int) -> pd.DataFrame:
@@ -66,42 +59,30 @@ def _many_subjects(count: int) -> pd.DataFrame:
     )
 
 
-def _from_poor_starts(name: str) -> None:
+def _from_poor_starts(name: str, form: str) -> str:
     means, table = CASES[name].means, CASES[name].table()
-    starts = pd.DataFrame(
-        2 ** np.random.default_rng(0).uniform(-1, 1, (_NUM_STARTS, 3)) * [*means.values()], columns=list(means)
-    )
-    for form in ("curve", "program"):
-        (best, _), *fits = (_fit(name, form, table, start) for start in (means, *starts.to_dict("records")))
-        silent = sum(converged and not evidence > best - _REACHED for evidence, converged in fits)
-        reached = sum(evidence > best - _REACHED for evidence, _ in fits)
-        print(
-            f"  {form:8} reaches the optimum from {reached} of {_NUM_STARTS} starts; {silent} miss it in silence",
-            flush=True,
-        )
-    if shutil.which("Rscript"):
-        best, *evidences = _nlme(name, table, pd.concat([pd.DataFrame([means]), starts]))[:, 1]
-        print(f"  nlme     reaches its own from {np.sum(np.array(evidences) > best - _REACHED)}", flush=True)
+    factors = 2 ** np.random.default_rng(0).uniform(-1, 1, (_NUM_STARTS, 3))
+    starts = pd.DataFrame(np.vstack([np.ones(3), factors]) * [*means.values()], columns=list(means))
+    (best, _), *fits = (_fit(name, form, table, start) for start in starts.to_dict("records"))
+    reached = sum(evidence > best - _REACHED for evidence, _ in fits)
+    silent = sum(converged and not evidence > best - _REACHED for evidence, converged in fits)
+    note = f"{reached} of {_NUM_STARTS} poor starts reach the optimum"
+    if silent:
+        note += f", and {silent} miss it in silence"
+    if HAS_R and form == "curve":
+        best, *evidences = _nlme(name, table, starts)[:, 1]
+        note += f", against {np.sum(np.array(evidences) > best - _REACHED)}"
+    return note
 
 
-def main(quick: bool = False) -> None:
+def measure(quick: bool) -> Iterator[Row]:
     if quick:
-        print(_timed("Theoph", "curve", CASES["Theoph"].table())[1])
+        yield Row("Theoph as a curve", _timed("Theoph", "curve", CASES["Theoph"].table())[0])
         return
-    tables = [(name, name, case.table()) for name, case in CASES.items()] + [
-        ("2,000 subjects", "Theoph", _many_subjects(2000))
-    ]
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
-        for label, name, table in tables:
-            print(label)
-            for form in ("curve", "program"):
-                print(
-                    f"  {form:8} {sorted(pool.map(_timed, *zip(*[(name, form, table)] * 3, strict=True)))[1][1]}",
-                    flush=True,
-                )
-            if shutil.which("Rscript"):
-                seconds, log_evidence = np.median(_nlme(name, table, pd.DataFrame([CASES[name].means] * 3)), axis=0)
-                print(f"  nlme     {seconds:.1f} s; ln evidence {log_evidence:.2f}", flush=True)
-    for name in CASES:
-        print(name)
-        _from_poor_starts(name)
+    tables = [(name, name, case.table()) for name, case in CASES.items()]
+    for label, name, table in [*tables, ("2,000 subjects", "Theoph", _many_subjects(2000))]:
+        nlme = Timing(np.median(_nlme(name, table, pd.DataFrame([CASES[name].means] * 3))[:, 0])) if HAS_R else None
+        for form in ("curve", "NumPyro program"):
+            timing, _ = median_fit(_timed, name, form, table, quick=False)
+            note = _from_poor_starts(name, form) if label in CASES else ""
+            yield Row(f"{label} as a {form}", timing, "nlme", nlme, note)

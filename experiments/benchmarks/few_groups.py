@@ -1,12 +1,14 @@
-"""RBesT's two examples as whole processes with nothing cached, and a prior from fitted sites beside their rows."""
+"""RBesT's two examples as whole processes with nothing cached."""
 
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 from scipy import special
 
+from experiments.benchmarks.common import Row, Timing
 from experiments.benchmarks.tables import process
 from jgprior import estimators
 
@@ -22,7 +24,7 @@ EXAMPLES = {
 }
 
 
-def example(name: str) -> None:
+def example(name: str) -> Row:
     studies, options = EXAMPLES[name]
     with tempfile.TemporaryDirectory() as folder:
         pd.DataFrame(studies).to_csv(table := Path(folder, "t.csv"), index=False)
@@ -31,22 +33,10 @@ def example(name: str) -> None:
         prior = estimators.load(f"{folder}/p.npz")
     drawn = prior.sample(10**6).intercept
     drawn = special.expit(drawn) if name == "binomial" else drawn
-    print(f"{name:8} {seconds:.1f} s: mean {drawn.mean():.4g}, sd {drawn.std():.4g}, worth {prior.worth:.3g}")
+    note = f"mean {drawn.mean():.4g}, sd {drawn.std():.3g}, worth {prior.worth:.3g}"
+    return Row(f"`jgprior learn-prior` on {len(studies['y'])} {name} studies, uncached", Timing(seconds), note=note)
 
 
-def sites_beside_rows(count: int = 6, rows: int = 100) -> dict[str, pd.DataFrame]:
-    """The summaries of both priors, for counts with steep slopes."""
-    rng, site = np.random.default_rng(0), np.arange(count).repeat(rows)
-    x = pd.DataFrame(rng.normal(size=(len(site), 2)), columns=["a", "b"])
-    effects = rng.normal([1, 0.5, -0.3], 0.3, (count, 3))[site]
-    y = rng.poisson(np.exp(effects[:, 0] + (x * effects[:, 1:]).sum(axis=1)))
-    fits = [estimators.Regressor(likelihood="poisson").fit(x[site == each], y[site == each]) for each in range(count)]
-    found, pooled = estimators.learn_prior(fits), estimators.learn_prior(x, y, site, likelihood="poisson")
-    return {"fitted sites": found.summary(), "their rows": pooled.summary()}
-
-
-def main(quick: bool = False) -> None:
-    example("normal")
-    if not quick:
-        example("binomial")
-        print(pd.concat(sites_beside_rows())[["mean", "sd"]].round(3))
+def measure(quick: bool) -> Iterator[Row]:
+    for name in ["normal"] if quick else EXAMPLES:
+        yield example(name)

@@ -2,10 +2,11 @@
 
 The error is the RMS distance of repeated estimates from the published −111.62, and time is scaled by
 (error/0.1)². BlackJAX gets HMC moves whose dense mass matrix and step size adapt to its particles, in the best
-settings of those tried. It has no option to start from a Laplace fit, so only the first ratio is like for like.
+settings of those tried. It has no option to start from a Laplace fit, so only the second row is like for like.
 """
 
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import blackjax
@@ -14,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jgprior as jg
-from experiments.benchmarks.common import rows_of, timed
+from experiments.benchmarks.common import Row, Timing, rows_of, timed
 
 EVIDENCE = -111.62
 NUM_PARTICLES = 1280
@@ -60,24 +61,25 @@ def with_blackjax(key: Any, posterior: jg.Posterior, target_ess: float, num_move
     return jax.lax.while_loop(lambda carry: carry[1].tempering_param < 1, stage, (key, first, 0.4, 0.0))[-1]
 
 
-ESTIMATORS = {
-    "BlackJAX, ESS kept 0.5": functools.partial(with_blackjax, target_ess=0.5, num_moves=4),
-    "BlackJAX, ESS kept 0.8": functools.partial(with_blackjax, target_ess=0.8, num_moves=3),
-    "jgprior, from the prior": from_prior,
-    "jgprior, by default": by_default,
-}
+PEERS = (
+    functools.partial(with_blackjax, target_ess=0.5, num_moves=4),
+    functools.partial(with_blackjax, target_ess=0.8, num_moves=3),
+)
 
 
-def main(quick: bool = False) -> None:
+def _to_reach_the_error(estimate: Any, posterior: jg.Posterior, num_runs: int) -> Timing:
+    with timed() as timing:
+        values = np.array([float(estimate(key, posterior)) for key in jax.random.split(jax.random.key(0), num_runs)])
+    running = timing.running / num_runs * np.mean((values - EVIDENCE) ** 2) / 0.1**2
+    return Timing(running + timing.compiling, timing.compiling)
+
+
+def measure(quick: bool) -> Iterator[Row]:
     x, y = rows_of("ionosphere")
     x = np.column_stack([x, np.ones(len(x), x.dtype)])
-    posterior, costs = jg.Posterior(logistic_loss, jg.priors.Normal(jnp.zeros(x.shape[1]), 1.0), (x, y)), {}
-    keys = jax.random.split(jax.random.key(0), 2 if quick else 40)
-    for label, estimate in list(ESTIMATORS.items())[:: 3 if quick else 1]:
-        with timed() as timing:
-            values = np.array([float(estimate(key, posterior)) for key in keys])
-        error = np.sqrt(np.mean((values - EVIDENCE) ** 2))
-        costs[label] = timing.running / len(keys) * (error / 0.1) ** 2
-        peer = min(cost for name, cost in costs.items() if name.startswith("BlackJAX"))
-        lead = f", {peer / costs[label]:.1f}× the better BlackJAX" * label.startswith("jgprior")
-        print(f"{label:30} {len(keys)} runs in {timing}; error {error:.3f}: {costs[label]:.3f} s{lead}", flush=True)
+    posterior = jg.Posterior(logistic_loss, jg.priors.Normal(jnp.zeros(x.shape[1]), 1.0), (x, y))
+    cost = functools.partial(_to_reach_the_error, posterior=posterior, num_runs=1 if quick else 40)
+    peer = min(map(cost, PEERS[:1] if quick else PEERS), key=lambda timing: timing.running)
+    yield Row("the evidence of Ionosphere", cost(by_default), "BlackJAX's tempered SMC", peer)
+    if not quick:
+        yield Row("for a model not known to have one mode", cost(from_prior), "the same", peer)

@@ -4,6 +4,7 @@ A batch is 256 images of 28 × 28, or 32 sequences of 64 tokens, each of which i
 """
 
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import equinox as eqx
@@ -12,7 +13,7 @@ import numpy as np
 import optax
 
 import jgprior as jg
-from experiments.benchmarks.common import compile_all, interleaved, ratio
+from experiments.benchmarks.common import Row, compile_and_time
 from experiments.transformer import Transformer
 
 OPTIMIZER, RUNNING = optax.adam(1e-3), jg.RunningGap(self_scaling=True)
@@ -25,9 +26,9 @@ def with_running_gap(losses: Any, state: Any) -> tuple[Any, Any]:
 
 OBJECTIVES = {
     "plain": lambda losses, state: (losses.mean(), None),
-    "jensen_gap": lambda losses, state: (losses.mean() + jg.jensen_gap(losses, axis=None), None),
-    "loss_variance": lambda losses, state: (losses.mean() + jg.loss_variance(losses, axis=None), None),
-    "RunningGap": with_running_gap,
+    "J": lambda losses, state: (losses.mean() + jg.jensen_gap(losses, axis=None), None),
+    "the variance": lambda losses, state: (losses.mean() + jg.loss_variance(losses, axis=None), None),
+    "`RunningGap`": with_running_gap,
 }
 
 
@@ -42,7 +43,7 @@ def across(count: int) -> tuple[Any, Any]:
     def one_line(losses: Any, state: Any) -> tuple[Any, Any]:
         return losses.mean() + jg.jensen_gap(losses, -1.0, state[-count], count), None
 
-    objectives = {f"jensen_gap, {count:,} groups": one_line, f"RunningGap, {count:,} groups": with_running}
+    objectives = {f"J, {count:,} groups": one_line, f"`RunningGap`, {count:,} groups": with_running}
     return objectives, {count: running.init(), -count: jax.device_put(ids)}
 
 
@@ -69,7 +70,7 @@ def cases() -> dict[str, tuple[Any, Any, Any]]:
     }
 
 
-def main(quick: bool = False) -> None:
+def measure(quick: bool) -> Iterator[Row]:
     for label, (loss, theta, batch) in list(cases().items())[: 1 if quick else None]:
         (parameters, rest), batch = eqx.partition(theta, eqx.is_array), jax.device_put(batch)
         objectives, states = dict(OBJECTIVES), {0: RUNNING.init()}
@@ -77,8 +78,7 @@ def main(quick: bool = False) -> None:
             objectives, states = objectives | more, states | their_states
         arguments = parameters, OPTIMIZER.init(parameters), states, batch
         steps = {name: jax.jit(functools.partial(step, loss, rest, each)) for name, each in objectives.items()}
-        calls = {name: functools.partial(each, *arguments) for name, each in compile_all(steps, *arguments).items()}
-        times = interleaved(calls, 5 if quick else 500)
+        times = compile_and_time({name: (each, arguments) for name, each in steps.items()}, 2 if quick else 500)
         plain = times.pop("plain")
-        for name, each in times.items():
-            print(f"{label} ({1e3 * np.median(plain):.1f} ms) with {name}: {ratio(each, plain)}", flush=True)
+        for name, timing in times.items():
+            yield Row(f"{label} with {name}", timing, "without", plain)

@@ -5,7 +5,7 @@ as MCLMC. The BlackJAX loop takes the same steps of Adam and of the kernel, with
 network trains for 15 epochs on 10,000 images of Fashion-MNIST.
 """
 
-import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import blackjax
@@ -16,7 +16,7 @@ import optax
 from jax.flatten_util import ravel_pytree
 
 import jgprior as jg
-from experiments.benchmarks.common import Timing, timed
+from experiments.benchmarks.common import Row, timed
 from experiments.studies import regression, training
 from jgprior import _defaults
 from jgprior.estimators.fits import defaults
@@ -59,7 +59,7 @@ def with_blackjax(key: Any, model: Any, posterior: jg.Posterior, thinning: int) 
     return eqx.combine(jax.vmap(unravel)(draws), rest)
 
 
-def samplers(quick: bool) -> None:
+def samplers(quick: bool) -> Iterator[Row]:
     data, key, thinning = jg.data.load("diabetes" if quick else "concrete"), jax.random.key(0), 1 if quick else 32
     parts = regression.standard_splits(len(data), 1)[0]
     encoding = jg.data.Encoding.fit(data.take(parts[0]))
@@ -71,37 +71,41 @@ def samplers(quick: bool) -> None:
     methods = {
         "MCLMC": lambda: jg.sample_mclmc(key, posterior, init, thinning=thinning, make_init=model.init).thetas,
         "BlackJAX's loop": lambda: with_blackjax(key, model, posterior, thinning),
-        "NUTS": lambda: jg.sample_nuts(key, posterior, init, **nuts).thetas,
+        "our NUTS": lambda: jg.sample_nuts(key, posterior, init, **nuts).thetas,
     }
+    times, losses = {}, {}
     for name, method in list(methods.items())[: 1 if quick else None]:
-        with timed() as timing:
+        with timed() as times[name]:
             thetas = jax.block_until_ready(method())
-        loss = jg.evaluate(model, thetas, test).loss + jnp.log(encoding.target.scale)
-        print(f"{name:16} test loss {loss:.3f} in {timing}", flush=True)
+        losses[name] = jg.evaluate(model, thetas, test).loss + jnp.log(encoding.target.scale)
+    ours = times.pop("MCLMC")
+    if quick:
+        yield Row("MCLMC", ours)
+    for name, timing in times.items():
+        yield Row("MCLMC on concrete", ours, name, timing, f"loss {losses['MCLMC']:.2f} against {losses[name]:.2f}")
 
 
-def laplace() -> None:
+def laplace() -> Iterator[Row]:
     (x, y), test, key = training.images("fashion_mnist"), training.images("fashion_mnist_test"), jax.random.key(0)
     model, steps = jg.models.MLP(784, 10, width=128, activation="relu"), 15 * 10_000 // 64
     posterior = jg.Posterior(model.loss, jg.priors.Normal(0.0, 0.3), (x[:10_000], y[:10_000]))
 
-    def show(name: str, predictor: Any, thetas: Any, timing: Timing) -> None:
-        scores = jg.evaluate(predictor, thetas, test)
-        print(f"{name:26} test loss {scores.loss:.3f}, error {scores.error:.2%} in {timing}", flush=True)
+    def scores(predictor: Any, thetas: Any) -> str:
+        found = jg.evaluate(predictor, thetas, test)
+        return f"loss {found.loss:.3f}, error {found.error:.1%}"
 
-    with timed() as timing:
+    with timed() as trained:
         optimizer = optax.adam(optax.cosine_decay_schedule(1e-3, steps))
         mode = jg.fit_map(posterior, model.init(key), optimizer=optimizer, max_steps=steps, batch_size=64)
-    show("training", model, mode.draws(key, 1), timing)
-    for name, options in {"last layer": {"last_layer": True}, "diagonal": {"diagonal": True, "max_steps": 1}}.items():
+        jax.block_until_ready(mode.theta)
+    yield Row("training 100,000 weights", trained, note=scores(model, mode.draws(key, 1)))
+    for name, options in {"last-layer": {"last_layer": True}, "diagonal": {"diagonal": True, "max_steps": 1}}.items():
         with timed() as timing:
             fit = jax.block_until_ready(jg.fit_laplace(posterior, mode.theta, **options))
-        show(f"Laplace, {name}", fit.linearised(model), fit.sample(key, 100), timing)
-    show("the same, not linearised", model, fit.sample(key, 100), timing)
+        yield Row(f"{name} Laplace", timing, "training", trained, scores(fit.linearised(model), fit.sample(key, 100)))
 
 
-def main(quick: bool = False) -> None:
-    with warnings.catch_warnings(action="ignore", category=jg.FitWarning):
-        samplers(quick)
-        if not quick:
-            laplace()
+def measure(quick: bool) -> Iterator[Row]:
+    yield from samplers(quick)
+    if not quick:
+        yield from laplace()

@@ -6,6 +6,7 @@ chains one after another; BlackJAX does so inside one compiled program.
 
 import functools
 import importlib
+from collections.abc import Iterator
 from typing import Any
 
 import blackjax
@@ -14,7 +15,7 @@ import numpy as np
 from numpyro.infer import MCMC, NUTS
 
 import jgprior as jg
-from experiments.benchmarks.common import min_ess, numpyro_logistic, rows_of, timed
+from experiments.benchmarks.common import Row, Timing, min_ess, numpyro_logistic, rows_of, timed
 
 TABLES = {"german_credit": None, "adult": 4000, "spambase": 4000, "mushroom": 4000}
 WITH_EVERY_PEER = ("german_credit", "adult")
@@ -51,8 +52,7 @@ def with_blackjax(key: Any, x: Any, y: Any, dense: bool = False) -> Any:
     return jax.tree.map(jax.numpy.concatenate, jax.lax.map(chain, jax.random.split(key, SIZES["num_chains"])))
 
 
-SAMPLERS = {
-    "jgprior": ours,
+PEERS = {
     "NumPyro": with_numpyro,
     "NumPyro, dense mass": functools.partial(with_numpyro, dense=True),
     "BlackJAX": with_blackjax,
@@ -60,18 +60,25 @@ SAMPLERS = {
 }
 
 
-def main(quick: bool = False) -> None:
+def _per_1000_draws(sampler: Any, rows: Any, num_keys: int) -> Timing:
+    with timed() as timing:
+        thetas = jax.block_until_ready(sampler(jax.random.key(0), *rows))
+    more = (sampler(jax.random.key(seed), *rows) for seed in range(1, num_keys))
+    thousands = np.mean([min_ess(each, SIZES["num_chains"]) for each in (thetas, *more)]) / 1000
+    return Timing(timing.seconds / thousands, timing.compiling / thousands)
+
+
+def measure(quick: bool) -> Iterator[Row]:
     for module in ("jgprior.inference", "scipy.stats"):  # loaded on first use; no sampler is timed on its imports
         importlib.import_module(module)
-    for name, n in list(TABLES.items())[: 1 if quick else None]:
-        rows, found = rows_of(name, n), {}
-        for label, sampler in list(SAMPLERS.items())[: None if name in WITH_EVERY_PEER else 2 : 2 if quick else 1]:
-            with timed() as timing:
-                thetas = jax.block_until_ready(sampler(jax.random.key(0), *rows))
-            # The least ESS is noisy, so on the small table it is the mean of five keys.
-            more = (sampler(jax.random.key(seed), *rows) for seed in range(1, 1 if n or quick else 5))
-            ess = np.mean([min_ess(each, SIZES["num_chains"]) for each in (thetas, *more)])
-            found[label] = ess / timing.seconds, ess / timing.running
-            in_all, running = (first / second for first, second in zip(found["jgprior"], found[label], strict=True))
-            lead = f"; jgprior is {in_all:.1f}× in all, {running:.1f}× without compiling" * (sampler is not ours)
-            print(f"{name:14} {label:20} ESS {ess:5.0f} in {timing}{lead}", flush=True)
+    for name, n in {"breast_cancer": 20}.items() if quick else TABLES.items():
+        x, y = rows_of(name, n)
+        rows = x[:, :2] if quick else x, y
+        num_keys = 1 if n else 5  # the least ESS is noisy, and the small table can afford a mean
+        if quick:
+            labels = ["NumPyro, dense mass", "BlackJAX, dense mass"]
+        else:
+            labels = list(PEERS) if name in WITH_EVERY_PEER else ["NumPyro"]
+        timing = _per_1000_draws(ours, rows, num_keys)
+        for label in labels:
+            yield Row(f"`{name}`", timing, label, _per_1000_draws(PEERS[label], rows, num_keys))

@@ -1,64 +1,54 @@
-"""Learning with `time=` and without, beside GPBoost's process; and long series.
+"""A linear prior over time beside GPBoost's process, a flexible one beside itself without time, and long series.
 
-Each pair is first run with nothing compiled, and then again.
+Learning starts with nothing compiled.
 """
 
-import warnings
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Iterator
 
 import numpy as np
 import pandas as pd
 from scipy import signal
 
-from experiments.benchmarks.common import timed
+from experiments.benchmarks.common import Row, timed
 from experiments.grouped.experts import process
 from experiments.grouped.tables import TABLES, split
 from jgprior import estimators
 
 
-def _seconds(job: Callable[[], Any], *, cold: bool) -> float:
-    with timed(cold=cold) as timing:
-        job()
-    return timing.seconds
-
-
-def _cold_and_warm(job: Callable[[], Any]) -> np.ndarray:
-    return np.array([_seconds(job, cold=True), _seconds(job, cold=False)])
-
-
-def _learning(name: str, flexible: bool) -> str:
+def _learning(name: str, flexible: bool) -> Row:
     rows = split(name, 0)
     old = rows.x.iloc[rows.old], rows.y[rows.old], rows.groups[rows.old], TABLES[name].n, flexible
-    plain = _cold_and_warm(lambda: estimators.learn_prior(*old))
-    over_time = _cold_and_warm(lambda: estimators.learn_prior(*old, time=rows.time))
-    return (
-        f"{name:12} flexible={flexible!s:5} cold and warm: {plain.round(1)} s, with time= {over_time.round(1)} s, "
-        f"ratios {(over_time / plain).round(2)}; GPBoost {_seconds(lambda: process(rows), cold=False):.2f} s"
-    )
+    with timed() as over_time:
+        estimators.learn_prior(*old, time=rows.time)
+    if flexible:
+        with timed() as plain:
+            estimators.learn_prior(*old)
+        return Row(f"`{name}`, flexible", over_time, "without `time=`", plain)
+    with timed(cold=False) as peer:
+        process(rows)
+    return Row(f"`{name}`, linear", over_time, "GPBoost", peer)
 
 
 def _series(count: int, size: int) -> tuple[pd.DataFrame, np.ndarray]:
     rng = np.random.default_rng(0)
-    wander = signal.lfilter([0.4], [1, -0.9], rng.normal(size=(count, size))).ravel()
+    drift = signal.lfilter([0.4], [1, -0.9], rng.normal(size=(count, size))).ravel()
     x = pd.DataFrame({"t": np.tile(np.linspace(0, size, size), count), "g": np.arange(count).repeat(size)})
-    return x, rng.normal(size=count)[x.g] + wander + rng.normal(0, 0.3, len(x))
+    return x, rng.normal(size=count)[x.g] + drift + rng.normal(0, 0.3, len(x))
 
 
-def _long_series(size: int) -> str:
+def _long_series(size: int) -> Row:
     x, y = _series(4, size)
-    first, priors = x[["t"]][:size], []
-    learning = _cold_and_warm(lambda: priors.append(estimators.learn_prior(x, y, "g", varying=[], time="t")))
-    fitting = _cold_and_warm(lambda: estimators.Regressor(priors[0]).fit(first, y[:size]).predict(first))
-    return (
-        f"{size:7,} rows a series: learn from 4 in {learning.round(1)} s; fit and predict one in {fitting.round(2)} s"
-    )
+    first = x[["t"]][:size]
+    with timed() as learning:
+        prior = estimators.learn_prior(x, y, "g", varying=[], time="t")
+    with timed(cold=False) as fitting:
+        estimators.Regressor(prior).fit(first, y[:size]).predict(first)
+    return Row(f"four series of {size:,} rows", learning, note=f"{fitting.running:.2f} s a new one")
 
 
-def main(quick: bool = False) -> None:
-    warnings.simplefilter("ignore")
+def measure(quick: bool) -> Iterator[Row]:
     for flexible in [False] if quick else [False, True]:
         for name in ["milk"] if quick else [name for name, table in TABLES.items() if table.time]:
-            print(_learning(name, flexible), flush=True)
-    for size in [] if quick else [2500, 10_000, 40_000]:
-        print(_long_series(size), flush=True)
+            yield _learning(name, flexible)
+    for size in [] if quick else [4000, 40_000]:
+        yield _long_series(size)

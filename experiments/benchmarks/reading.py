@@ -4,13 +4,13 @@ From version 3.1 on pandas reads with several threads, so it is timed on one as 
 """
 
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 
 import jgprior as jg
-from experiments.benchmarks.common import interleaved, ratio
+from experiments.benchmarks.common import Row, interleaved
 from experiments.benchmarks.tables import write_table
 
 
@@ -19,7 +19,7 @@ def with_pandas(path: Path, threads: int | None) -> int:
         return len(pd.read_csv(path))
 
 
-def main(quick: bool = False) -> None:
+def measure(quick: bool) -> Iterator[Row]:
     for rows, columns in [(1000, 50)] if quick else [(100_000, 50), (100_000, 500), (1_000_000, 50)]:
         with tempfile.TemporaryDirectory() as folder:
             write_table(path := Path(folder, "t.csv"), rows, columns, True)
@@ -29,6 +29,5 @@ def main(quick: bool = False) -> None:
                 "one thread": lambda: with_pandas(path, 1),
             }
             times = interleaved(calls, 1 if quick else 3)
-        print(f"{rows:9,} × {columns:3}: {np.median(times['ours']):.2f} s", flush=True)
-        for name in ("pandas", "one thread"):
-            print(f"  {ratio(times['ours'], times[name])} the time of {name}, {np.median(times[name]):.2f} s")
+        note = f"pandas takes {times['one thread'].seconds:.2g} s on one thread"
+        yield Row(f"`read_table`, {rows:,} × {columns}", times["ours"], "pandas", times["pandas"], note)

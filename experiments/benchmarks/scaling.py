@@ -1,13 +1,14 @@
 """How time and memory grow with ten times the rows, the θ samples and the trials."""
 
 import tempfile
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import numpy as np
 
 import jgprior as jg
-from experiments.benchmarks.common import interleaved, run_sweep, working_memory
+from experiments.benchmarks.common import Row, Timing, compile_and_time, run_sweep
 
 MODEL = jg.models.Logistic(50)
 
@@ -34,13 +35,13 @@ def arguments(num_rows: int, num_samples: int) -> tuple[Any, Any]:
     return jax.device_put((x, x[:, :3].sum(1) > rng.logistic(size=num_rows))), thetas
 
 
-def sweep(count: int) -> Any:
+def sweep(count: int) -> Timing:
     settings = {"data": {"name": "breast_cancer", "n": 100}, "prior": "l2", "grid": {"seed": f"1..{count}"}}
     with tempfile.TemporaryDirectory() as folder:
         return run_sweep(settings, folder)
 
 
-def main(quick: bool = False) -> None:
+def measure(quick: bool) -> Iterator[Row]:
     n, count = (500, 128) if quick else (200_000, 128)
     for label, function, axis, sizes in [
         ("J and gradient", gaps, "rows", (10 * n, count)),
@@ -48,13 +49,9 @@ def main(quick: bool = False) -> None:
         ("model average", average, "θ samples", (n, 10 * count)),
         ("MAP under π_J", mode, "rows", (10 * n, count)),
     ]:
-        inputs = {"small": arguments(n, count), "large": arguments(*sizes)}
-        compiled = {name: function.lower(*each).compile() for name, each in inputs.items()}
-        times = interleaved({name: lambda f=f, a=inputs[name]: f(*a) for name, f in compiled.items()}, 7)
-        memory = working_memory(compiled["large"]) / working_memory(compiled["small"])
-        seconds = np.median(times["large"] / times["small"])
-        steps = [int(compiled[name](*each).num_steps) for name, each in inputs.items() if function is mode]
-        note = f"; {steps[1]} steps against {steps[0]}" if steps else ""
-        print(f"{label}, 10× the {axis}: {seconds:.1f}× the time, {memory:.1f}× the memory{note}")
-    few, many = (sweep(size) for size in ((2, 20) if quick else (32, 320)))
-    print(f"a sweep, 10× the trials: {many.running / few.running:.1f}× the time; {few} against {many}")
+        programs = {"small": (function, arguments(n, count)), "large": (function, arguments(*sizes))}
+        small, large = compile_and_time(programs, 1 if quick else 7).values()
+        note = f"{large.megabytes / small.megabytes:.1f} times the memory"
+        yield Row(f"{label}, ten times the {axis}", large, "before", small, note)
+    few, many = (sweep(size) for size in ((1, 10) if quick else (32, 320)))
+    yield Row("a sweep, ten times the trials", many, "before", few, f"{many.memory} against {few.memory}")

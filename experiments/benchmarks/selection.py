@@ -5,6 +5,7 @@ fold's validation loss from a Newton solver run to a tolerance of 1e-10.
 """
 
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -16,13 +17,13 @@ from sklearn.model_selection import PredefinedSplit
 from threadpoolctl import threadpool_limits
 
 import jgprior as jg
-from experiments.benchmarks.common import rows_of, timed
+from experiments.benchmarks.common import Row, rows_of, timed
 from jgprior.inference.selection import assign_folds
 
 STRENGTHS = np.geomspace(0.1, 1000, 20)
 PEERS = {
-    "default": {},
-    "newton-cholesky, tol 1e-6": {"solver": "newton-cholesky", "tol": 1e-6},
+    "scikit-learn's default": {},
+    "its Newton solver": {"solver": "newton-cholesky", "tol": 1e-6},
 }
 
 
@@ -41,8 +42,8 @@ def with_scikit_learn(x: Any, y: Any, folds: Any, **options: Any) -> np.ndarray:
     return -search.scores_[1].T[::-1]
 
 
-def main(quick: bool = False) -> None:
-    x, y = rows_of("adult", 2000 if quick else 32_560)  # a multiple of 5, so that every fold trains on 80%
+def measure(quick: bool) -> Iterator[Row]:
+    x, y = rows_of("adult", 500 if quick else 32_560)  # a multiple of 5, so that every fold trains on 80%
     x, key, model = np.float64(x), jax.random.key(0), jg.models.Logistic(x.shape[1])
     with jax.enable_x64(True):
         folds = np.asarray(assign_folds(key, len(y), 5))
@@ -51,9 +52,9 @@ def main(quick: bool = False) -> None:
             found = jg.cross_validate(
                 key, model.loss, ridge, (x, y), model.init(), strengths=STRENGTHS, warm_start=True
             )
-        print(f"{'jgprior':40} {ours}; distance {np.abs(found.fold_losses[0, 1:] - wanted).max():.0e}", flush=True)
+    our_distance = np.abs(np.asarray(found.fold_losses)[0, 1:] - wanted).max()
     for label, options in PEERS.items():
         with timed() as peer:
             distance = np.abs(with_scikit_learn(x, y, folds, **options) - wanted).max()
-        lead = f"jgprior is {peer.seconds / ours.seconds:.2f}× in all, {peer.seconds / ours.running:.2f}× running"
-        print(f"scikit-learn, {label:26} {peer}; distance {distance:.0e}; {lead}", flush=True)
+        note = f"{our_distance:.0e} from the optimum, against {distance:.0e}"
+        yield Row("20 strengths × 5 folds on Adult", ours, label, peer, note)

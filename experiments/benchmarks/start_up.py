@@ -2,22 +2,25 @@
 
 import subprocess
 import sys
+from collections.abc import Iterator
 
 import numpy as np
 
-from experiments.benchmarks.common import interleaved
+from experiments.benchmarks.common import Row, Timing, interleaved
 
-IMPORTS = {"import jgprior": "import jgprior", "and using jensen_gap": "import jgprior; jgprior.jensen_gap"}
-TIMED = "import time, jax, equinox; began = time.perf_counter(); {}; print(time.perf_counter() - began)"
+TIMED = """import time, jax, equinox
+began = time.perf_counter()
+import jgprior
+jgprior.jensen_gap
+print(time.perf_counter() - began)"""
 
 
 def python(*arguments: str) -> str:
     return subprocess.run([sys.executable, *arguments], capture_output=True, text=True, check=True).stdout
 
 
-def main(quick: bool = False) -> None:
+def measure(quick: bool) -> Iterator[Row]:
     repeats = 1 if quick else 7
-    for label, code in IMPORTS.items():
-        print(f"{label:22} {np.median([float(python('-c', TIMED.format(code))) for _ in range(repeats)]):.3f} s")
-    times = interleaved({"jgprior --help": lambda: python("-m", "jgprior", "--help")}, repeats)
-    print(f"{'jgprior --help':22} {np.median(times['jgprior --help']):.3f} s")
+    seconds = np.median([float(python("-c", TIMED)) for _ in range(repeats)])
+    yield Row("importing `jensen_gap`, after JAX and Equinox", Timing(seconds))
+    yield Row("`jgprior --help`", interleaved({"help": lambda: python("-m", "jgprior", "--help")}, repeats)["help"])

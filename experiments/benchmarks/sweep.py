@@ -1,10 +1,11 @@
 """A sweep of 8 λ × 8 seeds of logistic regression, beside NumPyro loops, with compilation included.
 
 Each seed draws 300 training rows of German credit. The plain loop builds a new optimiser or sampler for each
-trial; the careful loop compiles once. jgprior's time includes scoring every trial and writing the run folder.
+trial; the other compiles once. jgprior's time includes scoring every trial and writing the run folder.
 """
 
 import tempfile
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -13,7 +14,7 @@ import numpyro
 from numpyro.infer import MCMC, NUTS, SVI, Trace_ELBO, autoguide
 
 import jgprior as jg
-from experiments.benchmarks.common import min_ess, numpyro_logistic, run_sweep, timed
+from experiments.benchmarks.common import Row, min_ess, numpyro_logistic, run_sweep, timed
 from jgprior.runner.recipes.problem import make_batches
 
 SIZES = {"num_warmup": 300, "num_samples": 500, "num_chains": 1}
@@ -32,11 +33,11 @@ def numpyro_nuts(key: Any, x: Any, y: Any, lam: Any) -> dict[str, Any]:
     return sampler.get_samples()
 
 
-def main(quick: bool = False) -> None:
-    grid = {"lam": np.geomspace(0.1, 2, 2 if quick else 8).tolist(), "seed": "0..0" if quick else "0..7"}
+def measure(quick: bool) -> Iterator[Row]:
+    grid = {"lam": np.geomspace(0.1, 2, 1 if quick else 8).tolist(), "seed": "0..0" if quick else "0..7"}
     for inference, one_trial in (({"name": "map"}, numpyro_map), ({"name": "nuts", **SIZES}, numpyro_nuts)):
         settings = {
-            "data": {"name": "german_credit", "n": 300},
+            "data": {"name": "breast_cancer", "n": 20} if quick else {"name": "german_credit", "n": 300},
             "prior.base_scale": 1,
             "inference": inference,
             "grid": grid,
@@ -45,19 +46,20 @@ def main(quick: bool = False) -> None:
             timings, sweep = {"jgprior": run_sweep(settings, folder)}, (run := jg.load_run(folder)).config
             fits = {"jgprior": [run.thetas(trial.id) for trial in sweep.trials]}
         rows = [make_batches(trial.settings) for trial in sweep.trials]
-        for label, fit in (("careful loop", jax.jit(one_trial)), ("plain loop", one_trial)):
+        for label, fit in (("a loop that compiles once", jax.jit(one_trial)), ("a plain NumPyro loop", one_trial)):
             with timed() as timings[label]:
                 trials = zip(sweep.trials, rows, strict=True)
                 fits[label] = jax.block_until_ready(
                     [fit(jax.random.key(t.settings.seed), *r.train, t.settings.lam) for t, r in trials]
                 )
         model = jg.models.Logistic(rows[0].train[0].shape[1])
-        for label, timing in timings.items():
-            loss = np.mean(
-                [jg.model_average_loss(model.loss, thetas, r.test) for thetas, r in zip(fits[label], rows, strict=True)]
-            )
-            quality = f"test loss {loss:.4f}"
+        qualities = {}
+        for label, thetas in fits.items():
+            losses = [jg.model_average_loss(model.loss, each, r.test) for each, r in zip(thetas, rows, strict=True)]
+            qualities[label] = f"{np.mean(losses):.3f}"
             if inference["name"] == "nuts":
-                quality += f", min ESS {np.median([min_ess(thetas, 1) for thetas in fits[label]]):.0f}"
-            ratio = timing.seconds / timings["jgprior"].seconds
-            print(f"{inference['name']:4} {label:12} {timing}: {ratio:4.1f}× in all; {quality}", flush=True)
+                qualities[label] += f" (ESS {np.median([min_ess(each, 1) for each in thetas]):.0f})"
+        ours = timings.pop("jgprior")
+        for label, timing in timings.items():
+            note = f"loss {qualities['jgprior']} against {qualities[label]}"
+            yield Row(f"{len(rows)} trials of {inference['name'].upper()}", ours, label, timing, note)

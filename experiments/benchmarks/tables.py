@@ -9,11 +9,14 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.csv
+
+from experiments.benchmarks.common import Row, Timing
 
 PEER = (
     "import sys, pandas, sklearn.linear_model as models; table = pandas.read_csv(sys.argv[1]); y = table.pop('y'); "
@@ -43,7 +46,7 @@ def process(*arguments: object, cache: object = "") -> tuple[float, float]:
     return time.perf_counter() - began, int(kilobytes) * 1024 / 1e9
 
 
-def main(quick: bool = False) -> None:
+def measure(quick: bool) -> Iterator[Row]:
     for rows, classes, repeats in [(500, True, 1)] if quick else [(500, True, 5), (500, False, 5), (10**6, True, 1)]:
         with tempfile.TemporaryDirectory() as folder:
             write_table(table := Path(folder, "t.csv"), rows, 50, classes)
@@ -52,6 +55,6 @@ def main(quick: bool = False) -> None:
                 ours = (process(*fit, f"--out={folder}/{index}{i}", cache=f"{folder}/cache{index}") for i in range(2))
                 runs.append([process("-c", PEER, table), *ours])
         peer, cold, warm = np.median(runs, axis=0)
-        print(f"{rows:,} × 50, {'classification' if classes else 'regression'}")
-        for label, (seconds, gigabytes) in {"scikit-learn": peer, "cold": cold, "warm": warm}.items():
-            print(f"  {label:14} {seconds:5.1f} s {gigabytes:.2f} GB: {seconds / peer[0]:.2f}× its time", flush=True)
+        work = f"`jgprior fit` on {rows:,} × 50, {'classes' if classes else 'regression'}, uncached"
+        note = f"{cold[1] / peer[1]:.1f} times the memory; {warm[0]:.1f} s once cached"
+        yield Row(work, Timing(cold[0]), "pandas and scikit-learn", Timing(peer[0]), note)

@@ -6,6 +6,7 @@ writing its run folder.
 """
 
 import tempfile
+from collections.abc import Iterator
 from typing import Any
 
 import equinox as eqx
@@ -15,7 +16,7 @@ import numpy as np
 import optax
 
 import jgprior as jg
-from experiments.benchmarks.common import run_sweep, timed
+from experiments.benchmarks.common import Row, run_sweep, timed
 from jgprior.runner import config
 from jgprior.runner.recipes import sources
 from jgprior.runner.recipes.keys import trial_key
@@ -71,13 +72,13 @@ def by_hand(document: dict[str, Any]) -> float:
     return float(np.mean(_train(*stacked, document["inference"]["epochs"])[0]))
 
 
-def main(quick: bool = False) -> None:
+def measure(quick: bool) -> Iterator[Row]:
     document = study(quick)
     with tempfile.TemporaryDirectory() as folder:
         ours = run_sweep(document, folder)
-        print(f"config     {ours}: mean test loss {jg.load_run(folder).results.test_loss.mean():.5f}", flush=True)
+        our_loss = jg.load_run(folder).results.test_loss.mean()
     sources._load.cache_clear()
     with timed() as theirs:
         loss = by_hand(document)
-    print(f"Optax loop {theirs}: mean test loss {loss:.5f}")
-    print(f"the config takes {ours.seconds / theirs.seconds:.2f}× in all, {ours.running / theirs.running:.2f}× running")
+    note = f"loss {our_loss:.4f} against {loss:.4f}, in {ours.megabytes / max(theirs.megabytes, 1):.1f} of the memory"
+    yield Row("16 seeds of an MLP on Fashion-MNIST", ours, "a vmapped Optax loop", theirs, note)
