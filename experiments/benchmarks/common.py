@@ -35,7 +35,7 @@ class Timing:
     compiling: float = 0.0
     """The part of `seconds` in which something was being traced, lowered or compiled."""
     megabytes: float = 0.0
-    """How far the process's memory rose, the compiler's included. Memory freed earlier can hide some."""
+    """How far memory rose, the compiler's included. What was freed earlier hides that, so it needs a new process."""
     turns: np.ndarray | None = None
     """The seconds of each call, where calls took turns with a rival's."""
 

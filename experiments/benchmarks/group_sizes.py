@@ -4,19 +4,25 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from experiments.benchmarks.common import Row, timed
+from experiments.benchmarks.common import Row, Timing, timed
 from jgprior.estimators import learn_prior
 
 _SIZES = (2000, 250, 3), (20_000, 250, 3), (40, 100, 200)
 
 
-def measure(quick: bool) -> Iterator[Row]:
+def learning(count: int, rows: int, columns: int) -> tuple[Timing, bool]:
+    """Also whether it converged."""
     rng = np.random.default_rng(0)
+    x, groups = rng.normal(size=(count * rows, columns)), np.arange(count).repeat(rows)
+    slopes = rng.normal(rng.normal(size=columns), 0.3, (count, columns)) / np.sqrt(columns)
+    y = rng.normal(size=count)[groups] + np.sum(x * slopes[groups], axis=1) + rng.normal(size=len(x))
+    with timed() as timing:
+        prior = learn_prior(x, y, groups)
+    return timing, prior.converged
+
+
+def measure(quick: bool) -> Iterator[Row]:
     for count, rows, columns in [(100, 10, 1)] if quick else _SIZES:
-        x, groups = rng.normal(size=(count * rows, columns)), np.arange(count).repeat(rows)
-        slopes = rng.normal(rng.normal(size=columns), 0.3, (count, columns)) / np.sqrt(columns)
-        y = rng.normal(size=count)[groups] + np.sum(x * slopes[groups], axis=1) + rng.normal(size=len(x))
-        with timed() as timing:
-            prior = learn_prior(x, y, groups)
-        note = timing.memory if prior.converged else f"{timing.memory}; it did not converge"
+        timing, converged = learning(count, rows, columns)
+        note = "" if converged else "it did not converge"
         yield Row(f"a linear prior from {count:,} groups of {rows} × {columns}", timing, note=note)

@@ -27,4 +27,4 @@ def measure(quick: bool) -> Iterator[Row]:
         y = np.sin(x[:, 0]) + rng.normal(size=count)[groups] * x[:, 1] + rng.normal(size=len(x))
         with timed() as timing:
             learn_prior(x, y, groups, flexible=True)
-        yield Row(f"{count:,} groups of 100 rows, flexible", timing, note=timing.memory)
+        yield Row(f"{count:,} groups of 100 rows, flexible", timing)

@@ -68,7 +68,7 @@ _PYTHON_RIVALS = "blackjax", "numpyro", "scikit-learn", "pandas", "glmm", "gpboo
 _R_VERSIONS = 'for (name in c("lme4", "glmmTMB", "nlme")) cat(name, format(packageVersion(name)), "\\n")'
 _OPENING = """# Benchmarks
 
-This page is the output of one run of `./with-env python -m experiments.benchmarks`, which takes about an hour. Name
+This page is the output of one run of `./with-env python -m experiments.benchmarks`, which takes over an hour. Name
 benchmarks to run only those. Each has a file in `experiments/benchmarks/` that states its method. The rivals in R run
 if `Rscript` has them.
 

@@ -80,5 +80,5 @@ def measure(quick: bool) -> Iterator[Row]:
     sources._load.cache_clear()
     with timed() as theirs:
         loss = by_hand(document)
-    note = f"loss {our_loss:.4f} against {loss:.4f}, in {ours.megabytes / max(theirs.megabytes, 1):.1f} of the memory"
+    note = f"loss {our_loss:.4f} against {loss:.4f}"
     yield Row("16 seeds of an MLP on Fashion-MNIST", ours, "a vmapped Optax loop", theirs, note)

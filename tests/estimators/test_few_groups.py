@@ -11,7 +11,6 @@ from scipy import special
 from simulated import FAMILIES, printed_table
 
 import jgprior as jg
-from experiments.benchmarks.few_groups import sites_beside_rows
 from jgprior import estimators
 
 pytestmark = pytest.mark.filterwarnings("ignore::jgprior.errors.FitNote")
@@ -57,7 +56,6 @@ def test_the_normal_reference_and_its_export_to_numpyro():
 
 
 @pytest.mark.long
-@pytest.mark.exhaustive
 def test_fitted_sites_teach_what_their_rows_do(cli):
     family = FAMILIES["poisson"]
     x, y, _ = family.groups(np.random.default_rng(0), 6, 100)
@@ -74,7 +72,11 @@ def test_fitted_sites_teach_what_their_rows_do(cli):
 
 
 @pytest.mark.long
-@pytest.mark.exhaustive
 def test_steep_slopes_do_not_widen_the_intercept_that_fitted_sites_teach():
-    summaries = sites_beside_rows()
-    np.testing.assert_allclose(summaries["fitted sites"].sd, summaries["their rows"].sd, rtol=0.1)
+    rng, site = np.random.default_rng(0), np.arange(6).repeat(100)
+    x = pd.DataFrame(rng.normal(size=(600, 2)), columns=["a", "b"])
+    effects = rng.normal([1, 0.5, -0.3], 0.3, (6, 3))[site]
+    y = rng.poisson(np.exp(effects[:, 0] + (x * effects[:, 1:]).sum(axis=1)))
+    fits = [estimators.Regressor(likelihood="poisson").fit(x[site == each], y[site == each]) for each in range(6)]
+    found, pooled = estimators.learn_prior(fits), estimators.learn_prior(x, y, site, likelihood="poisson")
+    np.testing.assert_allclose(found.summary().sd, pooled.summary().sd, rtol=0.1)
