@@ -51,7 +51,9 @@ def test_configs_are_valid_and_links_lead_somewhere(name, cli):
 def test_the_manual_names_every_data_set_and_the_versions_that_are_written():
     configs, architecture = (PAGES[name].read_text("utf-8") for name in ("configs.md", "architecture.md"))
     assert [name for name in schema.Data.built_in if f"`{name}`" not in configs] == []
-    assert f"| prior file | {files.TABLE_VERSION} if learned from a table, else {files.FORMAT_VERSION} |" in architecture
+    assert (
+        f"| prior file | {files.TABLE_VERSION} if learned from a table, else {files.FORMAT_VERSION} |" in architecture
+    )
     assert f"| saved model | {models.FORMAT_VERSION} |" in architecture
     assert f"| run folder | {folder.FORMAT_VERSION} |" in architecture
 

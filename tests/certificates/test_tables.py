@@ -40,6 +40,7 @@ def test_repeated_subjects_are_the_unit_or_refused(cli):
         assert certificate(method)["m"] <= 42
 
 
+@pytest.mark.long
 def test_copied_rows_are_pointed_out_beside_the_figure(cli):
     x, y = patients(0, 30)
     pd.concat([x.assign(y=y)] * 10).to_csv("t.csv", index=False)

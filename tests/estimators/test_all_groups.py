@@ -204,7 +204,7 @@ def test_every_likelihood_beats_pooling_and_agrees_with_its_prior(name, tmp_path
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("likelihood", pairings(["normal", "student_t"], "normal"))
+@pytest.mark.parametrize("likelihood", pairings(["normal", "student_t"], "student_t"))
 def test_a_flexible_model_bends_and_agrees_with_its_prior(likelihood, tmp_path):
     rng = np.random.default_rng(0)
     x = pd.DataFrame({"site": np.arange(41).repeat(30), "dose": rng.uniform(-2, 2, 1230)})

@@ -44,6 +44,7 @@ def model():
     return unfitted().fit(X, Y)
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore:.*had not settled")  # such precise rows under a prior from eight groups
 def test_a_known_groups_rows_complete_its_history(model, tmp_path):
     alone = Regressor(model.prior_).fit(FIRST[["t", "amt"]], Y[:12])

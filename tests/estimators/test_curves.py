@@ -161,7 +161,6 @@ def test_the_commands_take_a_curve(cli):
 
 
 @pytest.mark.long
-@pytest.mark.exhaustive
 def test_a_curve_may_solve_an_ode():
     from examples import ode_curve
 

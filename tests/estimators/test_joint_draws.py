@@ -118,7 +118,6 @@ def test_few_groups_and_later_ones_weigh_the_populations_as_predictions_do():
 
 @pytest.mark.long
 @pytest.mark.filterwarnings("ignore::jgprior.errors.FitWarning")
-@pytest.mark.exhaustive
 def test_flexible_and_warped_models_and_their_doubt_beyond_the_range():
     x, y = table(count=40)
     y = np.exp(y / 3 + np.sin(x.t) / 2)

@@ -107,6 +107,7 @@ def test_an_idle_columns_gaps_leave_separable_classes_sure():
     assert by_kind[True] == pytest.approx(by_kind[False], rel=0.25)
 
 
+@pytest.mark.long
 def test_a_new_group_and_an_update_are_not_misled():
     (x, y), (later, target) = confounded(0), confounded(1, count=1, size=300)
     rng = np.random.default_rng(2)

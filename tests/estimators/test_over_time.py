@@ -102,7 +102,6 @@ def autoregression(seed, count, size):
 
 @pytest.mark.optimised
 @pytest.mark.long
-@pytest.mark.exhaustive
 def test_series_of_10000_rows():
     x, y = autoregression(0, 4, 10_000)
     prior = learn_prior(x, y, "g", time="t", varying=[])
@@ -115,6 +114,7 @@ def test_series_of_10000_rows():
     assert np.mean(upper - lower) < 1.7  # 3.4 without the neighbours
 
 
+@pytest.mark.long
 def test_a_note_says_when_residuals_follow_each_other():
     x, y = patients(0, 80)
     assert any("follow each other along 't'" in note for note in GroupedRegressor("g").fit(x, y).notes_)
@@ -124,7 +124,6 @@ def test_a_note_says_when_residuals_follow_each_other():
 
 
 @pytest.mark.long
-@pytest.mark.exhaustive
 def test_dates_count_from_the_calendar_or_from_each_groups_first_row(tmp_path):
     x, y = patients(0, 80)
     since, starts = x.t - x.groupby("g").t.transform("min"), np.random.default_rng(0).integers(0, 900, 80)[x.g]
@@ -160,7 +159,9 @@ def outcomes(name, outputs, rng):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("name", pairings([*list(FAMILIES)[1:], "classes", "3 classes"], "known errors"))
+@pytest.mark.parametrize(
+    "name", pairings([*list(FAMILIES)[1:], "classes", "3 classes"], "known errors", "weibull", "classes")
+)
 def test_every_likelihood_gains_by_it(name):
     (x, wander), rng = visits(0, 60, 32), np.random.default_rng(1)
     columns, y = outcomes(name, wander + rng.normal(0, 0.4, 60)[x.g], rng)

@@ -59,6 +59,7 @@ def test_other_noise_stays_finite_under_weights():
     assert shapes[1] == pytest.approx(shapes[0], rel=1e-3)
 
 
+@pytest.mark.long
 def test_replicates_that_tie_by_rounding_are_no_copies():
     rng, x = np.random.default_rng(0), SLEEP.loc[SLEEP.index.repeat(3)].reset_index(drop=True)
     model = fitted(x.assign(Reaction=np.round(x.Reaction / 30 + rng.normal(0, 0.7, len(x)))))
@@ -93,14 +94,15 @@ def test_totals_allow_for_a_shock_that_all_groups_feel():
     assert 1 < np.mean([ratios.reshape(30, 10)[:, 0] for *_, ratios in cases]) < 1.2
 
 
+@pytest.mark.long
 @pytest.mark.optimised
 def test_groups_that_share_nothing_stay_independent():
     draws, _, ratios = totals(0, 0.0)
     assert draws.std(axis=1)[20] == pytest.approx(30**0.5, rel=0.3) and ratios.mean() == pytest.approx(1, abs=0.03)
 
 
-@pytest.mark.long
 @pytest.mark.exhaustive
+@pytest.mark.long
 @pytest.mark.optimised
 @pytest.mark.parametrize("keywords", [{"memory": 0.7}, {"counts": True}], ids=["lasting", "counts"])
 def test_so_do_lasting_shocks_and_counts(keywords):

@@ -88,6 +88,7 @@ def test_a_refit_on_a_similar_number_of_rows_compiles_nothing():
         jax.monitoring.unregister_event_duration_listener(note)
 
 
+@pytest.mark.long
 def test_the_prior_file_owns_lam_and_the_tilt(cli):
     prior, table = (Path(__file__).parents[1] / "samples/version_1" / name for name in ("prior.npz", "classes.csv"))
     x, y = (frame := pd.read_csv(table)).drop(columns="y"), frame.y

@@ -51,6 +51,7 @@ def warped():
     return GroupedRegressor("g", flexible=True).fit(*doses(0, 50)[:2])
 
 
+@pytest.mark.long
 def test_held_out_groups_choose_a_logarithm_and_all_stays_in_the_targets_units(warped, tmp_path):
     assert abs(warped.likelihood_parameters_["warp power"]) < 0.15
     (x, y, logs), is_seen = doses(1, 30), np.arange(360) % 2 == 0

@@ -54,9 +54,9 @@ def test_overdispersed_counts():
     np.testing.assert_allclose(Regressor(likelihood="poisson").fit(x, y).summary().sd, wanted, rtol=0.1)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.long
 @pytest.mark.parametrize(("noise", "least"), [(4.0, 0.84), (1.0, 0.86)])
-@pytest.mark.exhaustive
 def test_coverage(noise, least):
     effects = pd.DataFrame([Regressor().fit(*trial(seed, noise)).summary().loc["arm[new]"] for seed in range(200)])
     assert least <= np.mean((effects.lower < 2) & (effects.upper > 2)) <= 0.95

@@ -128,8 +128,8 @@ def test_two_groups_or_many_under_one_model(count):
     assert 0.7 < sd < 2 if count == 2 else sd == pytest.approx(0.7, abs=0.09)
 
 
+@pytest.mark.optimised
 @pytest.mark.long
-@pytest.mark.exhaustive
 def test_groups_shared_among_devices_give_the_same_evidence(tmp_path):
     x, y = schools(count=6000)
     x.assign(y=y).to_pickle(tmp_path / "t.pickle")

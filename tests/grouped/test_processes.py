@@ -94,6 +94,7 @@ def test_the_evidence_of_counts_is_the_dense_laplace_approximation():
     assert public_evidence(likelihoods.Poisson(), rows, population) == pytest.approx(wanted, abs=2e-3)
 
 
+@pytest.mark.long
 def test_rows_that_are_independent_have_their_true_evidence_even_under_a_huge_process():
     """Laplace's approximation alone would take the zeros for certain."""
     rows = table([1, 5, 9, 12])

@@ -103,6 +103,7 @@ def differences(function, point=POINT, step=1e-4):
     )
 
 
+@pytest.mark.long
 @PRECISIONS
 def test_modes_and_laplace_fits_under_a_jensen_gap_prior_match_differences(is_x64, key):
     def fitted(point, start):
@@ -262,6 +263,7 @@ def test_a_stream_is_refused():
         jax.grad(fit)(1.0)
 
 
+@pytest.mark.long
 def test_an_expectation_takes_any_tree_and_what_its_function_holds():
     thetas = 4 / 3 + special.ndtri((np.arange(4000) + 0.5) / 4000) / 3**0.5
 

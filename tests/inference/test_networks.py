@@ -89,6 +89,7 @@ def gauss_newton(model, theta, x):
     return np.einsum("nai,nab,nbj->ij", jacobian, hessians, jacobian), jacobian
 
 
+@pytest.mark.long
 def test_the_last_layers_gaussian_has_its_exact_curvature_and_leaves_the_body(key, trained):
     model, posterior, theta = trained
     fit = jg.fit_laplace(posterior, theta, last_layer=True)
@@ -104,6 +105,7 @@ def test_the_last_layers_gaussian_has_its_exact_curvature_and_leaves_the_body(ke
         jg.fit_laplace(posterior, model.init(key), last_layer=True)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("wrapped", [False, True])
 def test_a_large_diagonal_is_exact_and_predicts_through_the_linearised_network(key, trained, wrapped, monkeypatch):
     monkeypatch.setattr(curvature, "MAX_EXACT_DIAGONAL", 10)

@@ -55,6 +55,7 @@ def test_the_density_is_numpyros_and_lam_leaves_the_prior_alone(model, key):
     assert stats.kstest(model.constrain(model.prior.sample(key, 2000))["spread"], "halfnorm").pvalue > 0.01
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("lam", [0.0, 0.5])
 def test_one_line_gives_numpyro_the_same_jensen_gap_posterior(model, lam):
     ours = jg.Posterior.with_jensen_gap(model.loss, model.prior, DATA, REFERENCE, lam)

@@ -61,6 +61,7 @@ class Named(linen.Module):
         return linen.Dense(3, name="a")(jnp.tanh(linen.Dense(3, name="z")(x)))
 
 
+@pytest.mark.long
 def test_the_last_layer_is_found_whatever_its_name_and_shape(key):
     tasks, square = Tasks.from_batches(clusters([3, 3])), jax.random.normal(key, (4, 4))
     plain = {"w": square, "last": jnp.ones((4, 4)), "b": jnp.ones(4)}

@@ -190,7 +190,6 @@ def test_a_vague_component_rescues_a_conflicting_task():
 
 
 @pytest.mark.long
-@pytest.mark.exhaustive
 def test_no_pooling_trains_a_users_network(key):
     """All-zero weights are a saddle of a network, from which a baseline would score at chance, ln 2."""
     model = jg.models.wrap(eqx.nn.MLP(2, 2, 4, 1, activation=jnp.tanh, use_final_bias=False, key=key))

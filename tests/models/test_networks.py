@@ -37,7 +37,6 @@ METHODS = {
 
 
 @pytest.mark.long
-@pytest.mark.exhaustive
 def test_every_method_fits_a_network(key):
     model = jg.models.CNN(9, 2, channels=[2], width=3, activation="tanh")  # its head is an MLP
     posterior = jg.Posterior(model.loss, jg.priors.Normal(0.0, 0.7), images(0, 200))

@@ -63,6 +63,7 @@ def test_masks_weights_and_empty_groups(num_groups):
     assert not gradient[~real].any()
 
 
+@pytest.mark.long
 def test_a_prior_is_tilted_across_groups_for_many_thetas_and_on_minibatches():
     rows, ids, thetas = logistic_rows(0, 90), np.arange(90) % 3 * 5, jnp.array([[1.0, -1.0], [0.3, 2.0]])
     gap, variance = (

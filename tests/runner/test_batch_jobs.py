@@ -43,6 +43,7 @@ def launch(*arguments, **options):
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
+        start_new_session=True,  # a stopped process is hung up on if its group loses its shell
         **options,
     )
 
@@ -121,11 +122,7 @@ def test_other_long_work_continues_with_the_unbroken_numbers(tmp_path, settings)
     ("settings", "part"),
     [
         ({"prior": "l2", "select.strength": [0.1, 1, 10]}, "cross_validation"),
-        pytest.param(
-            {"prior": "jensen_gap", "log_marginal": True, "annealing": {"num_runs": 2}},
-            "annealing",
-            marks=pytest.mark.exhaustive,
-        ),
+        ({"prior": "jensen_gap", "log_marginal": True, "annealing": {"num_runs": 2}}, "annealing"),
         ({"task": "certify", "certify": {"base_scale": 3, "num_steps": 50}}, "certif"),
     ],
     ids=["cross-validation", "annealing", "certificate"],

@@ -175,6 +175,7 @@ def test_priors_and_references_give_their_closed_forms(cli):
     assert run.results.log_marginal.iloc[-1] == approx(run.results.log_marginal_laplace.iloc[-1], abs=0.15)
 
 
+@pytest.mark.long
 def test_shards_merge_and_the_report_names_what_is_missing(cli):
     Path("c.yaml").write_text(SWEEP.replace("lam: [0.5, 2]}", "data.n: [40]}\narms: {a_1: {}, b&c: {lam: 2}}"))
     cli("run", "c.yaml", "--shard", "0/2")

@@ -131,6 +131,7 @@ def test_own_code_needs_consent_and_several_trials_need_a_choice(cli):
     assert spread(strong) < 0.001 < 0.1 < spread(weak)
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore::jgprior.errors.FitNote", "ignore::jgprior.errors.FitWarning")
 def test_stored_models_over_time_predict_the_same():
     table, wanted = pd.read_csv(SAMPLES / "dates_2" / "table.csv"), pd.read_csv(SAMPLES / "time_4" / "predictions.csv")

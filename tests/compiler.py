@@ -1,0 +1,57 @@
+"""Most of the tests' time is compiling, so they compile in the quickest way. `XLA_FLAGS= pytest` does as users do."""
+
+import functools
+import os
+import threading
+
+import jax
+
+from jgprior._core.compiling import CPU_OPTIONS, SHORT_AXES, quick_jit
+from jgprior.grouped.evidence import batching
+from jgprior.grouped.model.observation import is_conjugate
+
+AS_USERS = os.environ.get("XLA_FLAGS") == ""
+# This triples the time to compile, and programs then run three to five times as fast.
+LIGHT_OPTIMISER = {"xla_backend_optimization_level": 1, "xla_llvm_disable_expensive_passes": True}
+
+
+def set_optimiser(node):
+    """It is off, unless the test is marked `optimised` because it would run too long without."""
+    is_off = not (AS_USERS or node.get_closest_marker("optimised"))
+    jax.config.update("jax_disable_most_optimizations", is_off)
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(is_off)  # for subprocesses
+
+
+def _optimise_the_evidence_of_normal_noise():
+    """Its few programs serve many tests, and each test calls them thousands of times."""
+    plain = batching._compiled
+    jit = functools.partial(jax.jit, static_argnums=(0, 1))
+    optimised = quick_jit(batching._evaluate, jit, SHORT_AXES | LIGHT_OPTIMISER)
+
+    def evaluate(flat, with_gradient, likelihood, predictor, *arrays):
+        program = optimised if with_gradient and is_conjugate(likelihood, predictor) else plain
+        return program(flat, with_gradient, likelihood, predictor, *arrays)
+
+    batching._compiled = evaluate
+
+
+def _reuse_mlir_contexts():
+    """JAX makes one for each program, which is a third of what a small program costs."""
+    from jax._src.interpreters import mlir
+
+    make = mlir.make_ir_context
+    of_thread = functools.cache(lambda thread: make())
+    mlir.make_ir_context = lambda: of_thread(threading.get_ident())
+
+
+def compile_quickly():
+    """Call it before anything compiles. Flags and private names are used only in the JAX that is known to have them."""
+    if AS_USERS or not CPU_OPTIONS:
+        return
+    flags = CPU_OPTIONS | LIGHT_OPTIMISER | {"xla_cpu_parallel_codegen_split_count": 1}
+    flags["xla_backend_extra_options"] = "-fast-isel=true,-disable-lsr,-disable-cgp,-enable-misched=false"
+    os.environ.setdefault("XLA_FLAGS", " ".join(f"--{name}={str(value).lower()}" for name, value in flags.items()))
+    os.environ["JAX_TRACEBACK_IN_LOCATIONS_LIMIT"] = "0"  # for subprocesses
+    jax.config.update("jax_traceback_in_locations_limit", 0)
+    _optimise_the_evidence_of_normal_noise()
+    _reuse_mlir_contexts()
