@@ -47,7 +47,8 @@ def test_copied_rows_are_pointed_out_beside_the_figure(cli):
     assert "100% of the certified rows equal other rows" in cli(*FIT, "--out=out").err
 
 
-@pytest.mark.parametrize("classes", [2, pytest.param(3, marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("classes", [2, 3])
 def test_the_printed_predictions_meet_the_printed_bounds(cli, classes):
     def table(seed, n):
         x = (rng := np.random.default_rng(seed)).normal(size=(n, classes))

@@ -110,6 +110,7 @@ def test_a_frame_is_pointed_to_the_estimators():
 WORDS = ["Åse", "b;c", "d,e", 'say "hi"', "Total", "tab\there", "x|y", "Mean Machine", "two\nlines"]
 
 
+@pytest.mark.long
 @settings(max_examples=150)
 @given(
     rows=st.lists(

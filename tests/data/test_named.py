@@ -56,6 +56,7 @@ def server(tmp_path, monkeypatch):
         running.shutdown()
 
 
+@pytest.mark.long
 def test_a_download_is_checked_and_cached(server, tmp_path):
     with pytest.raises(jg.InputError, match="checksum was wrong"):
         sources.fetch(server._replace(sha256="0" * 64))
@@ -65,6 +66,7 @@ def test_a_download_is_checked_and_cached(server, tmp_path):
     assert sources.fetch(server) == tmp_path / "cache/data/set/rows.txt"
 
 
+@pytest.mark.long
 def test_without_the_file_the_error_says_what_to_put_where(server, tmp_path, monkeypatch):
     (tmp_path / "rows.txt").unlink()
     with pytest.raises(jg.InputError, match=r"Fetch http.*cache/data/set/rows.txt.*JGPRIOR_DATA"):

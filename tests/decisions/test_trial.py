@@ -123,6 +123,7 @@ def test_a_prior_with_edges_and_one_in_conflict_are_integrated():
     assert (far["mean"], far.sd) == pytest.approx((25, 0.01 / 2**0.5), rel=1e-3)
 
 
+@pytest.mark.long
 def test_a_learned_prior_agrees_with_simulated_trials(placebo):
     """Each trial is analysed by weighting draws of the prior."""
     rng, prior = np.random.default_rng(0), placebo.with_vague_component(0.2)
@@ -136,6 +137,7 @@ def test_a_learned_prior_agrees_with_simulated_trials(placebo):
     assert trial.assurance(0.2) == pytest.approx(simulated, abs=0.004)
 
 
+@pytest.mark.long
 def test_a_learned_prior_is_read_in_the_targets_units_at_its_covariates(crohn, cli):
     analysed = TwoArmTrial(crohn, (20, 40), sigma=88).analyse(-60.0, -100.0).summary.loc["control"]
     fitted = Regressor(crohn, stderr="se").fit(pd.DataFrame({"se": [88 / 20**0.5]}), [-60.0]).summary().iloc[0]

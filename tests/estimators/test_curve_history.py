@@ -15,7 +15,7 @@ from jgprior.estimators.results import fitted
 from jgprior.grouped.predict import curves
 from jgprior.inference import predictive
 
-pytestmark = pytest.mark.filterwarnings("ignore::jgprior.errors.FitNote")
+pytestmark = [pytest.mark.long, pytest.mark.filterwarnings("ignore::jgprior.errors.FitNote")]
 X = pd.DataFrame({"g": np.arange(8).repeat(12), "t": np.tile(np.arange(12.0), 8)})
 X["amt"] = 100.0 * (X.t % 4 == 0)
 
@@ -44,7 +44,6 @@ def model():
     return unfitted().fit(X, Y)
 
 
-@pytest.mark.long
 @pytest.mark.filterwarnings("ignore:.*had not settled")  # such precise rows under a prior from eight groups
 def test_a_known_groups_rows_complete_its_history(model, tmp_path):
     alone = Regressor(model.prior_).fit(FIRST[["t", "amt"]], Y[:12])
@@ -116,7 +115,6 @@ def test_a_derivative_that_is_nan_is_named():
         GroupedRegressor("g", ["top"], curve=emax, start={"top": 5, "log_half": 1, "hill": 1}).fit(X, Y)
 
 
-@pytest.mark.long
 def test_the_targets_units_change_nothing():
     def concentration(p, x):
         out, into = jnp.exp(p["out"]), jnp.exp(p["into"])

@@ -7,7 +7,7 @@ import pytest
 import jgprior as jg
 from jgprior.estimators import Classifier, GroupedClassifier, GroupedRegressor, Regressor
 
-pytestmark = pytest.mark.filterwarnings("ignore::jgprior.errors.FitNote")
+pytestmark = [pytest.mark.long, pytest.mark.filterwarnings("ignore::jgprior.errors.FitNote")]
 ROWS = pd.DataFrame({"g": np.arange(16).repeat(9), "year": list("abc") * 48})
 EFFECTS = np.random.default_rng(0).normal(0, 0.4, 16)[ROWS.g]
 

@@ -65,6 +65,7 @@ def test_a_flexible_prior_learns_a_curve_that_a_linear_one_points_to(flexible):
     assert new_loss(flexible) < stats.norm(0, 0.2).entropy() + 0.25 < new_loss(plain) - 1
 
 
+@pytest.mark.long
 def test_a_group_with_no_rows_is_predicted_from_the_prior_file(flexible, cli):
     flexible.save("p.npz")
     x = pd.DataFrame({"x": [-0.8, 0.0, 0.8]})

@@ -126,6 +126,7 @@ def test_what_a_whole_group_lacks_is_no_noise_of_its_rows():
     assert sds.tolist() == pytest.approx([0.2 * (7 / 6) ** 0.5] * 2, rel=0.1)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("way", [(), ("inference=laplace",)], ids=["default", "study"])
 def test_the_command_fills_them_too(cli, way):
     x, y = confounded(0, spread=0.0)

@@ -70,6 +70,7 @@ def test_the_evidence_by_maximum_likelihood_is_the_dense_gaussians():
     np.testing.assert_allclose(model.summary().sd, errors, rtol=0.03)
 
 
+@pytest.mark.long
 def test_every_group_at_once_agrees_with_one_at_a_time_in_any_order(grouped, tmp_path):
     x, y = patients(2, 3)
     seen, order = np.arange(48) % 2 == 0, np.random.default_rng(0).permutation(24)

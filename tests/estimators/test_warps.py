@@ -18,7 +18,7 @@ from jgprior.inference import predictive
 from jgprior.models.box_cox import Amounts, BoxCox
 from jgprior.models.likelihoods import Normal
 
-pytestmark = pytest.mark.filterwarnings("ignore::jgprior.errors.FitNote")
+pytestmark = [pytest.mark.long, pytest.mark.filterwarnings("ignore::jgprior.errors.FitNote")]
 AMOUNTS = Amounts.of(np.array([0.5, 2.0, 8.0]), np.ones(3), 0.0)
 
 
@@ -51,7 +51,6 @@ def warped():
     return GroupedRegressor("g", flexible=True).fit(*doses(0, 50)[:2])
 
 
-@pytest.mark.long
 def test_held_out_groups_choose_a_logarithm_and_all_stays_in_the_targets_units(warped, tmp_path):
     assert abs(warped.likelihood_parameters_["warp power"]) < 0.15
     (x, y, logs), is_seen = doses(1, 30), np.arange(360) % 2 == 0
@@ -98,7 +97,6 @@ def test_a_zero_is_named(warped):
         learn_prior(x, y, np.arange(12) // 4, flexible=True, warp=True)
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("warp", ["auto", False])
 def test_beyond_the_data_the_uncertainty_grows_and_a_warning_comes_at_once(cli, warp):
     rng = np.random.default_rng(0)

@@ -8,7 +8,7 @@ from scipy import special
 import jgprior as jg
 from jgprior.estimators import Regressor, learn_prior
 
-pytestmark = pytest.mark.filterwarnings("ignore::jgprior.errors.FitNote")
+pytestmark = [pytest.mark.long, pytest.mark.filterwarnings("ignore::jgprior.errors.FitNote")]
 
 
 @pytest.fixture
@@ -27,7 +27,6 @@ def exactly(rng, count, mean, sd):
     return mean + sd * (drawn - drawn.mean()) / drawn.std()
 
 
-@pytest.mark.long
 def test_large_counts(rng):
     x, groups = layout(rng, [10] * 40)
     y = rng.poisson(np.exp(exactly(rng, 40, 11, 0.3)[groups] + 0.2 * x.x))
@@ -35,7 +34,6 @@ def test_large_counts(rng):
     np.testing.assert_allclose(summary[["mean", "sd"]], [[11, 0.31], [0.2, 0]], atol=0.02)
 
 
-@pytest.mark.long
 def test_many_trials(rng):
     x, groups = layout(rng, [10] * 40)
     y = rng.binomial(10**6, special.expit(exactly(rng, 40, -2, 0.4)[groups] + 0.3 * x.x))
@@ -67,7 +65,6 @@ def test_columns_that_are_nearly_alike(rng):
     assert summary["mean"].square == pytest.approx(-0.03, abs=0.001)
 
 
-@pytest.mark.long
 def test_groups_that_start_alike_and_no_jump_at_the_25th(rng):
     groups, time = np.arange(26).repeat(10), np.tile(np.arange(10.0), 26)
     y = np.r_[exactly(rng, 24, 0, 1), 1, -1][groups] + np.r_[exactly(rng, 24, 0, 2), 2, -2][groups] * time
@@ -78,7 +75,6 @@ def test_groups_that_start_alike_and_no_jump_at_the_25th(rng):
     np.testing.assert_allclose(sds[1:], sds[:-1], rtol=0.1)
 
 
-@pytest.mark.long
 @pytest.mark.optimised
 def test_enough_columns_to_fit_some_groups_exactly(rng):
     """The evidence would otherwise grow without bound as those groups' noise shrank."""

@@ -34,7 +34,13 @@ METHODS = {
 }
 
 
-@pytest.mark.parametrize("method", METHODS.values(), ids=METHODS)
+@pytest.mark.parametrize(
+    "method",
+    [
+        pytest.param(method, id=name, marks=pytest.mark.long if name in ("sgmcmc", "minibatch map") else ())
+        for name, method in METHODS.items()
+    ],
+)
 def test_every_method_finds_the_conjugate_posterior(method, key):
     problem = Conjugate()
     for lam in (0, 0.5, 1, 4):

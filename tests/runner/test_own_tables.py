@@ -85,6 +85,7 @@ def test_regression_is_in_the_targets_units(cli):
     )
 
 
+@pytest.mark.long
 def test_the_certified_rows_change_neither_the_prior_nor_the_encoding(cli):
     frame, fit = classes(0, 300)[0], ["--target", "y", "--certify", "certify.base_scale=3"]
     frame.to_csv("a.csv", index=False)

@@ -13,7 +13,7 @@ from jgprior import estimators
 from jgprior.runner.report import page
 from jgprior.store.models import claimed
 
-pytestmark = pytest.mark.filterwarnings("ignore::jgprior.errors.FitNote")
+pytestmark = [pytest.mark.long, pytest.mark.filterwarnings("ignore::jgprior.errors.FitNote")]
 FIT = "fit", "old.csv", "--target=y", "--by=site", "--varying=", "--prior=ml", "--out=out"
 
 
