@@ -50,7 +50,7 @@ def test_groups_that_differ_by_far_more_than_the_noise(rng):
     assert summary.sd.x < 0.3
 
 
-@pytest.mark.parametrize("flexible", [False, pytest.param(True, marks=pytest.mark.long)])
+@pytest.mark.parametrize("flexible", [False, True])
 def test_a_large_group_counts_as_one(rng, flexible):
     x, groups = layout(rng, [4] * 80 + [3000])
     intercepts, slopes = np.r_[exactly(rng, 80, 0, 1), 2.5], np.r_[exactly(rng, 80, 1, 0.4), 2]
