@@ -91,8 +91,8 @@ def _machine() -> str:
     )
 
 
-def _rounded(value: float, digits: int = 2) -> str:
-    return np.format_float_positional(value, digits, fractional=False, trim="-")
+def _rounded(value: float) -> str:
+    return np.format_float_positional(value, 2, fractional=False, trim="-")
 
 
 def _time(timing: Timing) -> str:
