@@ -104,6 +104,11 @@ def interleaved(calls: dict[str, Callable[[], Any]], repeats: int) -> dict[str, 
     return {name: Timing(float(np.median(each)), turns=each) for name, each in turns.items()}
 
 
+def median_time(call: Callable[[], Any], repeats: int) -> Timing:
+    """Of a call that has no rival."""
+    return interleaved({"call": call}, repeats)["call"]
+
+
 def compile_and_time(programs: dict[str, tuple[Any, tuple[Any, ...]]], repeats: int) -> dict[str, Timing]:
     """Compile each jitted function for its arguments, and let them take turns. Memory is that of XLA's temporaries."""
     calls, compiling, megabytes = {}, {}, {}

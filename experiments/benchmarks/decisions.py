@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -10,13 +10,9 @@ import pandas as pd
 from scipy import stats
 
 import jgprior as jg
-from experiments.benchmarks.common import Row, Timing, interleaved
+from experiments.benchmarks.common import Row, median_time
 from jgprior.decisions import TwoArmTrial
 from jgprior.estimators import Regressor, learn_prior
-
-
-def _median(call: Callable[[], Any], repeats: int) -> Timing:
-    return interleaved({"call": call}, repeats)["call"]
 
 
 def _curves(quick: bool) -> Iterator[Row]:
@@ -33,7 +29,7 @@ def _curves(quick: bool) -> Iterator[Row]:
         "Poisson, 50 and 100": (TwoArmTrial(stats.gamma(20, scale=0.02), (50, 100)), rates, 0.2),
     }
     for index, (name, (trial, control, effect)) in enumerate(cases.items()):
-        timing = _median(functools.partial(trial.success, control, control + effect), 1 if quick else 5)
+        timing = median_time(functools.partial(trial.success, control, control + effect), 1 if quick else 5)
         yield Row(name if index else f"a trial's success at 100 true values, {name}", timing)
 
 
@@ -49,7 +45,7 @@ def _step(flexible: bool, repeats: int) -> Row:
         return Regressor(prior).fit(x[:size], y[:size]).sample_y(x)
 
     kind = "flexible" if flexible else "linear"
-    return Row(f"refitting a group and drawing once, under a {kind} prior", _median(step, repeats))
+    return Row(f"refitting a group and drawing once, under a {kind} prior", median_time(step, repeats))
 
 
 def measure(quick: bool) -> Iterator[Row]:

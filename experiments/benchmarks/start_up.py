@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from experiments.benchmarks.common import Row, Timing, interleaved
+from experiments.benchmarks.common import Row, Timing, median_time
 
 TIMED = """import time, jax, equinox
 began = time.perf_counter()
@@ -23,4 +23,4 @@ def measure(quick: bool) -> Iterator[Row]:
     repeats = 1 if quick else 7
     seconds = np.median([float(python("-c", TIMED)) for _ in range(repeats)])
     yield Row("importing `jensen_gap`, after JAX and Equinox", Timing(seconds))
-    yield Row("`jgprior --help`", interleaved({"help": lambda: python("-m", "jgprior", "--help")}, repeats)["help"])
+    yield Row("`jgprior --help`", median_time(lambda: python("-m", "jgprior", "--help"), repeats))
