@@ -20,13 +20,14 @@ def _keys(rows: Table) -> pd.DataFrame:
     # In single precision, so that two parsers of one file agree.
     inputs = pd.DataFrame(np.column_stack([rows.codes, rows.x.astype(np.float32) + 0.0]))
     hashes = pd.util.hash_pandas_object(inputs, index=False).to_numpy()
-    return pd.DataFrame({"inputs": hashes, "y": rows.y.astype(np.float32)})
+    y = rows.y.astype(np.float32) + 0.0
+    return pd.DataFrame({"inputs": hashes, "y": y, "row": hashes ^ pd.util.hash_array(y)})
 
 
-def _paired(old: pd.DataFrame, new: pd.DataFrame, keys: list[str]) -> pd.DataFrame:
+def _paired(old: pd.DataFrame, new: pd.DataFrame, key: str) -> pd.DataFrame:
     """The k-th old row and the k-th new row of each key."""
-    old, new = (rows.assign(rank=rows.groupby(keys).cumcount()) for rows in (old, new))
-    return old.merge(new, on=[*keys, "rank"], suffixes=("_old", "_new"))
+    old, new = (rows.assign(rank=rows.groupby(key).cumcount()) for rows in (old, new))
+    return old.merge(new, on=[key, "rank"], suffixes=("_old", "_new"))
 
 
 def _tie_chance(rows: Table) -> float:
@@ -43,14 +44,14 @@ def count_repeated(old: Table, new: Table) -> int:
     if not len(old.y):
         return 0
     old_keys, new_keys = _keys(old), _keys(new)
-    if not new_keys.inputs.isin(old_keys.inputs).any():
+    if not old_keys.row.isin(new_keys.row).any():  # as is usual, and what follows costs more than the update
         return 0
     chance = _tie_chance(old)
     if chance < _RARE_TIES:
-        count = len(_paired(old_keys, new_keys, ["inputs", "y"]))
+        count = len(_paired(old_keys, new_keys, "row"))
         candidates = new_keys.inputs.map(old_keys.inputs.value_counts()).sum()
         return count if count and special.pdtrc(count - 1, chance * candidates) < _BY_CHANCE else 0
-    pairs = _paired(old_keys, new_keys, ["inputs"])
+    pairs = _paired(old_keys, new_keys, "inputs")
     count = int(np.sum(pairs.y_old == pairs.y_new))
     is_clear = count >= _NEARLY_ALL * len(pairs) and special.bdtrc(count - 1, len(pairs), chance) < _BY_CHANCE
     return count if is_clear else 0
