@@ -8,11 +8,19 @@ import jax
 
 from jgprior._core.compiling import CPU_OPTIONS, SHORT_AXES, quick_jit
 from jgprior.grouped.evidence import batching
+from jgprior.grouped.fitting import descent
 from jgprior.grouped.model.observation import is_conjugate
+from jgprior.grouped.posterior import smoothing
+from jgprior.inference import linear_posterior
 
 AS_USERS = os.environ.get("XLA_FLAGS") == ""
-# This triples the time to compile, and programs then run three to five times as fast.
+# This doubles the time to compile, and programs then run three to five times as fast.
 LIGHT_OPTIMISER = {"xla_backend_optimization_level": 1, "xla_llvm_disable_expensive_passes": True}
+_LEFT_OUT = (
+    "-fast-isel=true,-disable-lsr,-disable-cgp,-enable-misched=false,"
+    "xla_cpu_disable_loop_unrolling,xla_cpu_disable_slp_vectorizer"
+)
+"""Work of the optimiser's that costs much and gains little. Nearly all the gain is from vectorising loops."""
 
 
 def set_optimiser(node):
@@ -22,17 +30,20 @@ def set_optimiser(node):
     os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(is_off)  # for subprocesses
 
 
-def _optimise_the_evidence_of_normal_noise():
-    """Its few programs serve many tests, and each test calls them thousands of times."""
-    plain = batching._compiled
-    jit = functools.partial(jax.jit, static_argnums=(0, 1))
-    optimised = quick_jit(batching._evaluate, jit, SHORT_AXES | LIGHT_OPTIMISER)
+def _optimise_what_runs_longest():
+    """A few programs of the estimators serve many tests, and each test calls them thousands of times."""
+    options, plain = SHORT_AXES | LIGHT_OPTIMISER, batching._compiled
+    optimised = quick_jit(batching._evaluate, functools.partial(jax.jit, static_argnums=(0, 1)), options)
 
     def evaluate(flat, with_gradient, likelihood, predictor, *arrays):
-        program = optimised if with_gradient and is_conjugate(likelihood, predictor) else plain
-        return program(flat, with_gradient, likelihood, predictor, *arrays)
+        # Chosen at each call, or a marked test would be handed the program that an earlier test compiled.
+        is_hot = is_conjugate(likelihood, predictor) or not jax.config.values["jax_disable_most_optimizations"]
+        return (optimised if with_gradient and is_hot else plain)(flat, with_gradient, likelihood, predictor, *arrays)
 
     batching._compiled = evaluate
+    descent._compiled = quick_jit(descent._descend, options=options)
+    smoothing._compiled_errors = quick_jit(smoothing._errors, jax.jit, options)
+    linear_posterior._compiled_rows = quick_jit(linear_posterior._of_rows, jax.jit, LIGHT_OPTIMISER, precise=True)
 
 
 def _reuse_mlir_contexts():
@@ -49,9 +60,9 @@ def compile_quickly():
     if AS_USERS or not CPU_OPTIONS:
         return
     flags = CPU_OPTIONS | LIGHT_OPTIMISER | {"xla_cpu_parallel_codegen_split_count": 1}
-    flags["xla_backend_extra_options"] = "-fast-isel=true,-disable-lsr,-disable-cgp,-enable-misched=false"
+    flags["xla_backend_extra_options"] = _LEFT_OUT
     os.environ.setdefault("XLA_FLAGS", " ".join(f"--{name}={str(value).lower()}" for name, value in flags.items()))
     os.environ["JAX_TRACEBACK_IN_LOCATIONS_LIMIT"] = "0"  # for subprocesses
     jax.config.update("jax_traceback_in_locations_limit", 0)
-    _optimise_the_evidence_of_normal_noise()
+    _optimise_what_runs_longest()
     _reuse_mlir_contexts()

@@ -1,5 +1,6 @@
 """That the benchmarks run, and that their page says what they measured. No test here judges a time."""
 
+import gc
 from pathlib import Path
 
 import jax
@@ -33,5 +34,6 @@ def test_the_manual_holds_a_whole_run_at_full_size():
 @pytest.mark.parametrize("name", page.NAMES)
 def test_each_benchmark_gives_its_lines(name, monkeypatch, public_data, fashion_mnist):
     monkeypatch.setattr(jax, "clear_caches", lambda: None)  # later tests would compile everything again
+    monkeypatch.setattr(gc, "collect", lambda: 0)  # which would then walk all that they have compiled
     lines = [line for line in page.lines([name], quick=True) if line.startswith(f"| **{name}.**")]
     assert len(lines) == 1 and "nan" not in lines[0]

@@ -22,11 +22,13 @@ def blocks(name, language):
     return re.findall(rf"```{language}\n(.*?)```", PAGES[name].read_text("utf-8"), re.DOTALL)
 
 
+def with_marks(name):
+    runs_long = name in ("curves.md", "learning.md", "networks.md", "tutorial.md")
+    return pytest.param(name, marks=[pytest.mark.long] * (name != "README.md") + [pytest.mark.optimised] * runs_long)
+
+
 @pytest.mark.filterwarnings("ignore::jgprior.errors.FitNote")
-@pytest.mark.parametrize(
-    "name",
-    [pytest.param(name, marks=[pytest.mark.long] * (name != "README.md")) for name in PAGES if blocks(name, "python")],
-)
+@pytest.mark.parametrize("name", [with_marks(name) for name in PAGES if blocks(name, "python")])
 def test_python_examples_run_and_their_assertions_hold(name, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     code = "\n".join(blocks(name, "python"))

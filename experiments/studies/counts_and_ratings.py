@@ -38,7 +38,8 @@ def run(quick: bool = False) -> Iterator[display.Row]:
             new = (rng := np.random.default_rng(seed)).choice(large, len(large) // 4, replace=False)
             old, losses = ~table[group].isin(new), []
             with warnings.catch_warnings(action="ignore"):  # each fit of so few rows says so
-                prior = estimators.learn_prior(x[old], y[old], table[group][old], n, False, seed, likelihood=likelihood)
+                options: dict[str, Any] = {"likelihood": likelihood, "varying": [] if quick else "auto"}
+                prior = estimators.learn_prior(x[old], y[old], table[group][old], n, False, seed, **options)
                 pooled = kind(likelihood=likelihood).fit(x[old], y[old])
                 for each in new:
                     seen, scored = np.split(rng.permutation(table.index[table[group] == each]), [n])

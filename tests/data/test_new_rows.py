@@ -129,6 +129,7 @@ def test_indexes_that_disagree_are_named():
 
 
 @pytest.mark.long
+@pytest.mark.optimised
 def test_a_first_batch_may_lack_some_of_the_classes():
     x = pd.DataFrame({"g": np.arange(60) % 6})
     model = GroupedClassifier("g").partial_fit(x, np.arange(60) // 6 % 2, classes=[0, 1, 2])

@@ -15,7 +15,7 @@ from jgprior.estimators.results import fitted
 from jgprior.grouped.predict import curves
 from jgprior.inference import predictive
 
-pytestmark = [pytest.mark.long, pytest.mark.filterwarnings("ignore::jgprior.errors.FitNote")]
+pytestmark = [pytest.mark.long, pytest.mark.optimised, pytest.mark.filterwarnings("ignore::jgprior.errors.FitNote")]
 X = pd.DataFrame({"g": np.arange(8).repeat(12), "t": np.tile(np.arange(12.0), 8)})
 X["amt"] = 100.0 * (X.t % 4 == 0)
 

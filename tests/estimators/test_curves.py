@@ -131,6 +131,7 @@ def test_a_straight_line_with_covariates_is_the_linear_model(name):
 
 
 @pytest.mark.long
+@pytest.mark.optimised
 def test_the_commands_take_a_curve(cli):
     Path("pk.py").write_text("from experiments.benchmarks.curve_models import first_order as curve")
     THEOPH[11:].to_csv("old.csv", index=False)

@@ -56,6 +56,7 @@ def test_the_normal_reference_and_its_export_to_numpyro():
 
 
 @pytest.mark.long
+@pytest.mark.optimised
 def test_fitted_sites_teach_what_their_rows_do(cli):
     family = FAMILIES["poisson"]
     x, y, _ = family.groups(np.random.default_rng(0), 6, 100)
@@ -72,6 +73,7 @@ def test_fitted_sites_teach_what_their_rows_do(cli):
 
 
 @pytest.mark.long
+@pytest.mark.optimised
 def test_steep_slopes_do_not_widen_the_intercept_that_fitted_sites_teach():
     rng, site = np.random.default_rng(0), np.arange(6).repeat(100)
     x = pd.DataFrame(rng.normal(size=(600, 2)), columns=["a", "b"])

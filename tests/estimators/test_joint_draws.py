@@ -132,6 +132,7 @@ def test_flexible_and_warped_models_and_their_doubt_beyond_the_range():
 
 
 @pytest.mark.long
+@pytest.mark.optimised
 def test_a_curve_is_drawn_for_one_group_or_for_all():
     x, _ = table()
     rng, curve = np.random.default_rng(0), lambda p, x: p["top"] * (1 - jnp.exp(-p["rate"] * x["t"]))
@@ -145,6 +146,7 @@ def test_a_curve_is_drawn_for_one_group_or_for_all():
 
 
 @pytest.mark.long
+@pytest.mark.optimised
 @pytest.mark.parametrize("levels", [["yes", "no"], ["low", "mid", "high"]])
 def test_classes_come_as_probabilities_or_as_labels(levels):
     x, y = table()

@@ -145,6 +145,7 @@ def test_the_general_methods_and_both_tilts(name, key):
 
 
 @pytest.mark.long
+@pytest.mark.optimised
 @pytest.mark.filterwarnings("ignore::jgprior.errors.FitWarning")
 @pytest.mark.parametrize(
     ("name", "count", "options"),

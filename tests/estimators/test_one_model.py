@@ -39,13 +39,13 @@ def series(seed, count, size=12, amplitude=0.0, level_sd=0.0):
     return x, y.to_numpy(), noise
 
 
-def kind(keywords=None, target=lambda y: y, *, is_quick=False):
-    return pytest.param(keywords or {}, target, marks=() if is_quick else pytest.mark.long)
+def kind(keywords=None, target=lambda y: y, marks=(pytest.mark.long, pytest.mark.optimised)):
+    return pytest.param(keywords or {}, target, marks=marks)
 
 
 KINDS = {
-    "linear": kind(is_quick=True),
-    "vague": kind({"vague": 0.1}, is_quick=True),
+    "linear": kind(marks=()),
+    "vague": kind({"vague": 0.1}, marks=()),
     "warp": kind({"warp": True}, np.exp),
     "time": kind({"time": "t"}),
     "flexible": kind({"flexible": True, "num_steps": 60}),
@@ -170,6 +170,7 @@ def test_the_evidence_of_a_curve_with_noise_levels_is_a_sum_over_them(x64):
 
 
 @pytest.mark.long
+@pytest.mark.optimised
 def test_under_a_curve_each_group_has_its_own_noise():
     x, y, noise = series(0, 30, 30, level_sd=0.6)
     model, one_level = (GroupedRegressor("g", prior=prior, **WAVE).fit(x, y) for prior in (None, "ml"))

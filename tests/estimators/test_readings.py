@@ -53,6 +53,7 @@ def test_copies_are_named_and_count_once(plain, count):
         np.testing.assert_allclose(widths(model), widths(plain), rtol=0.03)
 
 
+@pytest.mark.optimised
 def test_other_noise_stays_finite_under_weights():
     shapes = [fitted(SLEEP, weights, likelihood="lognormal").likelihood_parameters_ for weights in (None, 2)]
     assert shapes[1] == pytest.approx(shapes[0], rel=1e-3)

@@ -27,6 +27,7 @@ def exactly(rng, count, mean, sd):
     return mean + sd * (drawn - drawn.mean()) / drawn.std()
 
 
+@pytest.mark.optimised
 def test_large_counts(rng):
     x, groups = layout(rng, [10] * 40)
     y = rng.poisson(np.exp(exactly(rng, 40, 11, 0.3)[groups] + 0.2 * x.x))
@@ -34,6 +35,7 @@ def test_large_counts(rng):
     np.testing.assert_allclose(summary[["mean", "sd"]], [[11, 0.31], [0.2, 0]], atol=0.02)
 
 
+@pytest.mark.optimised
 def test_many_trials(rng):
     x, groups = layout(rng, [10] * 40)
     y = rng.binomial(10**6, special.expit(exactly(rng, 40, -2, 0.4)[groups] + 0.3 * x.x))

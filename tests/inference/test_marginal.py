@@ -13,6 +13,7 @@ def assert_within_three_errors(result, wanted):
     assert abs(result.value - wanted) <= 3 * result.stderr
 
 
+@pytest.mark.optimised
 @pytest.mark.parametrize("lam", [0, 0.5, 1, 4])
 def test_gaussian_closed_form(key, lam):
     problem = Conjugate()

@@ -34,6 +34,7 @@ METHODS = {
 }
 
 
+@pytest.mark.optimised
 @pytest.mark.parametrize(
     "method",
     [
@@ -101,6 +102,7 @@ TILTED = {
 
 @pytest.mark.parametrize("method", TILTED.values(), ids=TILTED)
 @pytest.mark.long
+@pytest.mark.optimised
 def test_a_jensen_gap_posterior_matches_quadrature(method, key):
     problem = TiltedLogistic()
     thetas = method(key, problem.posterior())

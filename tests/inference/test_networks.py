@@ -23,6 +23,7 @@ def test_mclmc_finds_a_correlated_conjugate_posterior(key):
 
 
 @pytest.mark.long
+@pytest.mark.optimised
 def test_mclmc_samples_a_tilted_posterior_alike_on_threads_vmapped_and_in_pieces(key, x64):
     problem, method = TiltedLogistic(), jg.inference.MCLMC(**SHORT)
     thetas = jg.sample_mclmc(key, problem.posterior(), jnp.zeros(2), **SHORT).thetas

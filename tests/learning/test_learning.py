@@ -107,6 +107,7 @@ def test_gradients_match_finite_differences(x64, key, tilt_weight):
 
 
 @pytest.mark.long
+@pytest.mark.optimised
 def test_held_out_tasks_choose_the_tilt_and_the_prior_beats_both_baselines(key):
     model, tasks = (
         jg.models.LinearGaussian(2, noise_scale=0.5, intercept=False),

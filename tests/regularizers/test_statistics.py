@@ -24,7 +24,8 @@ value_and_grad = jax.jit(jax.value_and_grad(jg.jensen_gap, argnums=(0, 1)))
 def exact(losses, lam):
     """J, ∂J/∂ℓ, ∂J/∂λ and ∂²J/∂λ² in 60 digits."""
     losses, lam, n = [mpmath.mpf(float(x)) for x in losses], mpmath.mpf(float(lam)), len(losses)
-    centred = [sum(losses) / n - x for x in losses]
+    mean = sum(losses) / n
+    centred = [mean - x for x in losses]
     terms = [mpmath.exp(lam * d) for d in centred]
     tilted = [t / total for total in [sum(terms)] for t in terms]
     slope = mpmath.fdot(tilted, centred)

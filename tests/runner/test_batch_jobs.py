@@ -13,7 +13,6 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 import submitit  # noqa: F401 - it resets logging on import, which inside a test would close the captured stderr
@@ -211,6 +210,7 @@ def test_beside_a_tpu_the_host_does_a_tables_work(cli, monkeypatch):
         jax.config.update("jax_default_device", None)
 
 
+@pytest.mark.optimised
 def test_the_check_of_a_machine_passes_here_and_can_fail(cli, monkeypatch):
     if jax.default_backend() == "cpu":
         printed = cli("check", status=2)
@@ -365,13 +365,24 @@ def test_trials_spread_over_devices_give_the_same_results(cli):
     )
 
 
+RELEASING = """
+import pathlib, jax, numpy as np
+from jgprior.runner.execution import devices
+mappings = lambda: pathlib.Path("/proc/self/maps").read_bytes().count(b"\\n")
+function = jax.jit(lambda x: jax.numpy.sin(x).cumsum())
+function(np.ones(20))
+before = mappings()
+for size in range(1, 20):
+    function(np.ones(size))
+grown = mappings()
+pathlib.Path.read_text = lambda path: str(grown)
+devices.release_compiled_programs()
+print(before, grown, mappings())
+"""
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="the limit is Linux's")
-def test_compiled_programs_are_released_near_the_limit_on_mappings(monkeypatch):
-    mappings = lambda: Path("/proc/self/maps").read_bytes().count(b"\n")
-    before, function = mappings(), jax.jit(lambda x: jnp.sin(x).cumsum())
-    for size in range(1, 20):
-        function(np.ones(size))
-    grown = mappings()
-    monkeypatch.setattr(Path, "read_text", lambda path: str(grown))
-    devices.release_compiled_programs()
-    assert mappings() < (before + grown) / 2 < grown
+def test_compiled_programs_are_released_near_the_limit_on_mappings():
+    """In a process of its own, or later tests would compile everything again."""
+    before, grown, released = map(int, subprocess.check_output([sys.executable, "-c", RELEASING]).split())
+    assert released < (before + grown) / 2 < grown

@@ -110,6 +110,7 @@ def test_the_certified_rows_change_neither_the_prior_nor_the_encoding(cli):
 
 
 @pytest.mark.long
+@pytest.mark.optimised
 def test_a_prior_is_carried_to_a_table_with_one_class(cli):
     for index in range(4):
         classes(index, 100)[0].to_csv(f"{index}.csv", index=False)

@@ -36,6 +36,7 @@ def read(browser, path):
     return page.inner_text("body")
 
 
+@pytest.mark.optimised
 def test_a_prior_and_a_fit_under_it(cli, browser):
     family = FAMILIES["poisson"]
     x, y, _ = family.groups(np.random.default_rng(0), 6, 80)

@@ -109,6 +109,7 @@ def test_g_prior(cli):
     assert max(loss["ridge"], loss["pool"]) < loss["Zellner"]
 
 
+@pytest.mark.optimised
 def test_misspecification(cli):
     arms = "arms={Bayes: {}, PAC2: {inference.objective: pac2_tight}}"
     found = results(cli, "misspecification", arms, "grid={data.args.noise_scale: [1.0, 3.0]}")
@@ -137,6 +138,7 @@ def test_generative(cli):
     assert loss["pool"] < loss["base"] - 0.3
 
 
+@pytest.mark.optimised
 def test_network_certificate(cli, fashion_mnist):
     small = "data={name: fashion_mnist_test, test: 2000}", "model.args.width=16", "certify.num_steps=20"
     found = results(cli, "network_certificate", *small, "certify.num_draws=20000", "seed=0")

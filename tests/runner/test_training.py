@@ -110,10 +110,8 @@ def test_patience_stops_and_keeps_the_best_parameters(cli, method):
 
 
 @pytest.mark.long
-@pytest.mark.optimised
 def test_two_kills_change_neither_the_history_nor_the_result(cli):
-    jax.clear_caches()  # earlier tests' programs are not optimised, and round differently
-    write(inference=INFERENCE | {"epochs": 20_000, "eval_every": 400}, run={"checkpoint_seconds": 0})
+    write(inference=INFERENCE | {"epochs": 10_000, "eval_every": 200}, run={"checkpoint_seconds": 0})
     rows = lambda: sum(path.read_text().count("\n") for path in Path("runs/c").glob("history/*.csv"))
     for _ in range(2):
         before, process = rows(), subprocess.Popen([sys.executable, "-m", "jgprior", "run", "c.yaml"])
