@@ -18,9 +18,9 @@ AS_USERS = os.environ.get("XLA_FLAGS") == ""
 LIGHT_OPTIMISER = {"xla_backend_optimization_level": 1, "xla_llvm_disable_expensive_passes": True}
 _LEFT_OUT = (
     "-fast-isel=true,-disable-lsr,-disable-cgp,-enable-misched=false,"
-    "xla_cpu_disable_loop_unrolling,xla_cpu_disable_slp_vectorizer"
+    "-unroll-runtime=false,-unroll-allow-partial=false,xla_cpu_disable_slp_vectorizer"
 )
-"""Work of the optimiser's that costs much and gains little. Nearly all the gain is from vectorising loops."""
+"""Passes that cost much and gain little. What gains is to vectorise long loops and unroll short ones."""
 
 
 def set_optimiser(node):

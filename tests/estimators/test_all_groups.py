@@ -204,7 +204,6 @@ def test_every_likelihood_beats_pooling_and_agrees_with_its_prior(name, tmp_path
 
 
 @pytest.mark.long
-@pytest.mark.optimised
 @pytest.mark.parametrize("likelihood", pairings(["normal", "student_t"], "student_t"))
 def test_a_flexible_model_bends_and_agrees_with_its_prior(likelihood, tmp_path):
     rng = np.random.default_rng(0)

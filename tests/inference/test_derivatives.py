@@ -139,7 +139,6 @@ def by_quadrature(point):
 
 
 @pytest.mark.long
-@pytest.mark.optimised
 @pytest.mark.parametrize("is_x64", [False, pytest.param(True, marks=pytest.mark.exhaustive)], ids=["32", "64"])
 def test_estimates_under_a_jensen_gap_prior_match_quadrature(is_x64, key):
     point = np.array([0.8, 0.7, 30.0, 1.0])

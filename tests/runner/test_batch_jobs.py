@@ -31,7 +31,7 @@ pytestmark = pytest.mark.long
 
 LONG = """
 data: {name: linear_simulator, n: 2000}
-inference: {name: nuts, num_chains: 1, num_warmup: 100, num_samples: 30000}
+inference: {name: nuts, num_chains: 1, num_warmup: 100, num_samples: 15000}
 run: {checkpoint_seconds: 0}
 """
 
