@@ -62,6 +62,7 @@ def compile_quickly():
     flags = CPU_OPTIONS | LIGHT_OPTIMISER | {"xla_cpu_parallel_codegen_split_count": 1}
     flags["xla_backend_extra_options"] = _LEFT_OUT
     os.environ.setdefault("XLA_FLAGS", " ".join(f"--{name}={str(value).lower()}" for name, value in flags.items()))
+    os.environ.setdefault("PJRT_NPROC", "1")  # each worker has one core, and XLA's idle threads spin
     os.environ["JAX_TRACEBACK_IN_LOCATIONS_LIMIT"] = "0"  # for subprocesses
     jax.config.update("jax_traceback_in_locations_limit", 0)
     _optimise_what_runs_longest()

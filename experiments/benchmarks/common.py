@@ -111,6 +111,7 @@ def median_time(call: Callable[[], Any], repeats: int) -> Timing:
 
 def compile_and_time(programs: dict[str, tuple[Any, tuple[Any, ...]]], repeats: int) -> dict[str, Timing]:
     """Compile each jitted function for its arguments, and let them take turns. Memory is that of XLA's temporaries."""
+    jax.clear_caches()  # an earlier call may have compiled one of them
     calls, compiling, megabytes = {}, {}, {}
     for name, (function, arguments) in programs.items():
         began = time.perf_counter()

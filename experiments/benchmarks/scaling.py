@@ -54,7 +54,6 @@ def measure(quick: bool) -> Iterator[Row]:
         ("model average", average, "θ samples", (n, 10 * count)),
         ("MAP under π_J", mode, "rows", (10 * n, count)),
     ]:
-        jax.clear_caches()  # two pairs share their small program
         programs = {"small": (function, arguments(n, count)), "large": (function, arguments(*sizes))}
         small, large = compile_and_time(programs, 1 if quick else 7).values()
         note = f"{large.megabytes / small.megabytes:.1f} times the memory"

@@ -50,7 +50,7 @@ def count_repeated(old: Table, new: Table) -> int:
     if chance < _RARE_TIES:
         count = len(_paired(old_keys, new_keys, "row"))
         candidates = new_keys.inputs.map(old_keys.inputs.value_counts()).sum()
-        return count if count and special.pdtrc(count - 1, chance * candidates) < _BY_CHANCE else 0
+        return count if special.pdtrc(count - 1, chance * candidates) < _BY_CHANCE else 0
     pairs = _paired(old_keys, new_keys, "inputs")
     count = int(np.sum(pairs.y_old == pairs.y_new))
     is_clear = count >= _NEARLY_ALL * len(pairs) and special.bdtrc(count - 1, len(pairs), chance) < _BY_CHANCE
