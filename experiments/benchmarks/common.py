@@ -130,6 +130,11 @@ def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
         return pool.submit(function, *arguments).result()
 
 
+def with_memory(function: Callable[..., Any], *arguments: Any, quick: bool) -> Any:
+    """A call whose `Timing` gives its memory. A quick one stays in this process, since its figures mean nothing."""
+    return function(*arguments) if quick else in_new_process(function, *arguments)
+
+
 def median_fit(fit: Callable[..., tuple[Timing, float]], *arguments: Any, quick: bool) -> tuple[Timing, float]:
     """The time and ln evidence of the median of three fits, each in a new process."""
     if quick:

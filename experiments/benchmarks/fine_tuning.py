@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 import jgprior as jg
-from experiments.benchmarks.common import Row, in_new_process, timed
+from experiments.benchmarks.common import Row, timed, with_memory
 
 
 def _four_steps(width: int) -> Row:
@@ -20,7 +20,5 @@ def _four_steps(width: int) -> Row:
 
 
 def measure(quick: bool) -> Iterator[Row]:
-    if quick:
-        yield _four_steps(10)
-    else:
-        yield from (in_new_process(_four_steps, width) for width in (1000, 10_000))
+    for width in [10] if quick else [1000, 10_000]:
+        yield with_memory(_four_steps, width, quick=quick)

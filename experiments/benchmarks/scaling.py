@@ -1,4 +1,4 @@
-"""How time and memory grow with ten times the rows, the θ samples, the trials and the groups."""
+"""How time and memory grow with ten times the rows, the θ samples and the trials."""
 
 import tempfile
 from collections.abc import Iterator
@@ -8,8 +8,7 @@ import jax
 import numpy as np
 
 import jgprior as jg
-from experiments.benchmarks import group_sizes
-from experiments.benchmarks.common import Row, Timing, compile_and_time, in_new_process, run_sweep
+from experiments.benchmarks.common import Row, Timing, compile_and_time, run_sweep, with_memory
 
 MODEL = jg.models.Logistic(50)
 
@@ -42,10 +41,6 @@ def sweep(count: int) -> Timing:
         return run_sweep(settings, folder)
 
 
-def _learning(num_groups: int) -> Timing:
-    return group_sizes.learning(num_groups, 250, 3)[0]
-
-
 def measure(quick: bool) -> Iterator[Row]:
     n, count = (500, 128) if quick else (200_000, 128)
     for label, function, axis, sizes in [
@@ -58,9 +53,5 @@ def measure(quick: bool) -> Iterator[Row]:
         small, large = compile_and_time(programs, 1 if quick else 7).values()
         note = f"{large.megabytes / small.megabytes:.1f} times the memory"
         yield Row(f"{label}, ten times the {axis}", large, "before", small, note)
-    few, many = (sweep(1), sweep(10)) if quick else (in_new_process(sweep, count) for count in (32, 320))
+    few, many = (with_memory(sweep, count, quick=quick) for count in ((1, 10) if quick else (32, 320)))
     yield Row("a sweep, ten times the trials", many, "before", few, f"{many.memory} against {few.memory}")
-    if not quick:
-        few, many = (in_new_process(_learning, count) for count in (1000, 10_000))
-        work = "a linear prior, from 1,000 to 10,000 groups of 250"
-        yield Row(work, many, "before", few, f"{many.memory} against {few.memory}")

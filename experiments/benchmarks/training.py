@@ -16,9 +16,8 @@ import numpy as np
 import optax
 
 import jgprior as jg
-from experiments.benchmarks.common import Row, run_sweep, timed
+from experiments.benchmarks.common import Row, Timing, run_sweep, timed, with_memory
 from jgprior.runner import config
-from jgprior.runner.recipes import sources
 from jgprior.runner.recipes.keys import trial_key
 from jgprior.runner.recipes.problem import make_batches
 
@@ -72,13 +71,18 @@ def by_hand(document: dict[str, Any]) -> float:
     return float(np.mean(_train(*stacked, document["inference"]["epochs"])[0]))
 
 
-def measure(quick: bool) -> Iterator[Row]:
-    document = study(quick)
+def _ours(document: dict[str, Any]) -> tuple[Timing, float]:
     with tempfile.TemporaryDirectory() as folder:
-        ours = run_sweep(document, folder)
-        our_loss = jg.load_run(folder).results.test_loss.mean()
-    sources._load.cache_clear()
-    with timed() as theirs:
+        return run_sweep(document, folder), jg.load_run(folder).results.test_loss.mean()
+
+
+def _theirs(document: dict[str, Any]) -> tuple[Timing, float]:
+    with timed() as timing:
         loss = by_hand(document)
-    note = f"loss {our_loss:.4f} against {loss:.4f}"
+    return timing, loss
+
+
+def measure(quick: bool) -> Iterator[Row]:
+    (ours, our_loss), (theirs, loss) = (with_memory(side, study(quick), quick=quick) for side in (_ours, _theirs))
+    note = f"loss {our_loss:.4f} against {loss:.4f}; {ours.memory} against {theirs.memory}"
     yield Row("16 seeds of an MLP on Fashion-MNIST", ours, "a vmapped Optax loop", theirs, note)
