@@ -37,7 +37,7 @@ def _optimise_what_runs_longest():
 
     def evaluate(flat, with_gradient, likelihood, predictor, *arrays):
         # Chosen at each call, or a marked test would be handed the program that an earlier test compiled.
-        is_hot = is_conjugate(likelihood, predictor) or not jax.config.values["jax_disable_most_optimizations"]
+        is_hot = is_conjugate(likelihood, predictor) or not jax.config.read("jax_disable_most_optimizations")
         return (optimised if with_gradient and is_hot else plain)(flat, with_gradient, likelihood, predictor, *arrays)
 
     batching._compiled = evaluate

@@ -1,49 +1,61 @@
 """Shapes are checked through jaxtyping's import hook, and only shapes: much of the code takes NumPy and JAX alike."""
 
+import dataclasses
 import functools
 import inspect
+import math
 from typing import Any
 
+import jax
 import jaxtyping
-from jaxtyping import AbstractArray, Shaped, jaxtyped
+from jaxtyping import AbstractArray, Shaped, TypeCheckError, jaxtyped
 
 
 def is_array(annotation):
     return inspect.isclass(annotation) and issubclass(annotation, AbstractArray)
 
 
-def checked(function):
-    signature = inspect.signature(function)
-    annotations = {name: each.annotation for name, each in signature.parameters.items()}
-    shapes = {
-        name: Shaped[Any, annotation.dim_str]
-        for name, annotation in (annotations | {"return": signature.return_annotation}).items()
-        if is_array(annotation)
-    }
+@functools.cache
+def mismatch(arrays):
+    """Of the names, axes and shapes in one call. The same ones recur, and jaxtyping is slow to compare them."""
+    with jaxtyped("context"):
+        for name, axes, shape in arrays:
+            if not isinstance(jax.ShapeDtypeStruct(shape, bool), Shaped[Any, axes]):
+                return f"{name} has shape {shape}, not {axes!r}"
+    return None
 
-    @functools.wraps(function)
+
+def checked(defined):
+    """A function or a dataclass, whose calls check their shapes if it states any."""
+    if inspect.isclass(defined):
+        if dataclasses.is_dataclass(defined) and not hasattr(defined.__init__, "is_checked"):
+            defined.__init__ = checked(defined.__init__)
+        return defined
+    axes = {name: each.dim_str for name, each in getattr(defined, "__annotations__", {}).items() if is_array(each)}
+    if not axes:
+        return defined
+    parameters = inspect.signature(defined).parameters.values()
+    places = {each.name: index for index, each in enumerate(parameters) if each.kind <= each.POSITIONAL_OR_KEYWORD}
+
+    def check(arguments, keywords):
+        value_of = lambda name: (
+            arguments[at] if (at := places.get(name, math.inf)) < len(arguments) else keywords.get(name)
+        )
+        arrays = tuple((name, axes[name], value.shape) for name in axes if hasattr(value := value_of(name), "dtype"))
+        if problem := mismatch(arrays):
+            raise TypeCheckError(f"In {defined.__qualname__}, {problem}, among {arrays}")
+
+    @functools.wraps(defined)
     def wrapped(*arguments, **keywords):
-        values = signature.bind(*arguments, **keywords).arguments | {
-            "return": (result := function(*arguments, **keywords))
-        }
-        for name, shape in shapes.items():
-            if hasattr(value := values.get(name), "dtype") and not isinstance(value, shape):
-                raise TypeError(f"{name} has shape {value.shape}, not {shape.dim_str!r}")
+        check(arguments, keywords)
+        result = defined(*arguments, **keywords)
+        check(arguments, keywords | {"return": result})
         return result
 
-    return wrapped if shapes else function
-
-
-def only_with_shapes(*, typechecker):
-    """The hook would wrap every function, which makes a small fit a fifth slower."""
-
-    def decorate(defined):
-        has_shapes = inspect.isclass(defined) or any(map(is_array, defined.__annotations__.values()))
-        return jaxtyped(defined, typechecker=typechecker) if has_shapes else defined
-
-    return decorate
+    wrapped.is_checked = True
+    return wrapped
 
 
 def check_in(packages):
-    jaxtyping.install_import_hook(packages, "shapes.checked")
-    jaxtyping.jaxtyped = only_with_shapes
+    jaxtyping.install_import_hook(packages, None)
+    jaxtyping.jaxtyped = lambda *, typechecker: checked  # its own wrapper makes a small fit a fifth slower

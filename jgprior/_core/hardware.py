@@ -9,7 +9,7 @@ import jax
 
 def chosen_device() -> Any:
     """What `jax.default_device` has set, or None."""
-    return jax.config.values["jax_default_device"]
+    return jax.default_device.value
 
 
 def default_platform() -> str:
