@@ -44,6 +44,7 @@ def _optimise_what_runs_longest():
     descent._compiled = quick_jit(descent._descend, options=options)
     smoothing._compiled_errors = quick_jit(smoothing._errors, jax.jit, options)
     linear_posterior._compiled_rows = quick_jit(linear_posterior._of_rows, jax.jit, LIGHT_OPTIMISER, precise=True)
+    linear_posterior._compiled_mode = quick_jit(linear_posterior._at_mode, jax.jit, LIGHT_OPTIMISER, precise=True)
 
 
 def _reuse_mlir_contexts():

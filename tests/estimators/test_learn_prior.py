@@ -90,8 +90,8 @@ def test_your_own_feature_network_loads_with_like(tmp_path, key, library):
     prior.save(path := tmp_path / "p.npz")
     with pytest.raises(jg.InputError, match="like="):
         estimators.load(path)
-    assert new_loss(estimators.load(path, like=network(1))) == pytest.approx(new_loss(prior))
-    assert new_loss(prior) < 0.5
+    assert new_loss(estimators.load(path, like=network(1))) == pytest.approx(loss := new_loss(prior))
+    assert loss < 0.5
 
 
 @pytest.mark.parametrize("name", ["normal", "classes"])

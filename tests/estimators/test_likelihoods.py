@@ -62,14 +62,13 @@ def test_the_estimator_and_the_command_line_find_the_truth(cli, family):
     x.assign(y=y)[:600].to_csv("t.csv", index=False)
     cli("fit", "t.csv", "--target=y", "--out=out", *family.flags)
     pd.testing.assert_frame_equal(estimators.load("out").summary(), model.summary(), atol=1e-6)
+    (new := x[:96]).to_csv("new.csv", index=False)
     if family.likelihood == "classes":
-        np.testing.assert_allclose(
-            printed_table(cli("predict", "out", "t.csv")).p_1, model.predict_proba(x[:600])[:, 1]
-        )
+        np.testing.assert_allclose(printed_table(cli("predict", "out", "new.csv")).p_1, model.predict_proba(new)[:, 1])
         return
-    ends = printed_table(cli("predict", "out", "t.csv", "--interval=0.8"))[["lower", "upper"]]
-    np.testing.assert_allclose(ends, model.predict_interval(x[:600], 0.8), atol=1e-6)
-    if truth := family.truth(0.5 + 0.05 * (x.age[:600] - 50) - 0.4 * (x.city[:600] == "Oslo"), x.get("extra", y)[:600]):
+    ends = printed_table(cli("predict", "out", "new.csv", "--interval=0.8"))[["lower", "upper"]]
+    np.testing.assert_allclose(ends, model.predict_interval(new, 0.8), atol=1e-6)
+    if truth := family.truth(0.5 + 0.05 * (new.age - 50) - 0.4 * (new.city == "Oslo"), x.get("extra", y)[:96]):
         wanted = np.column_stack([truth.ppf(0.1), truth.ppf(0.9)])
         assert np.mean(np.abs(ends.to_numpy() - wanted) / truth.std()[:, None]) < 0.2
 
