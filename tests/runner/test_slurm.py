@@ -18,7 +18,7 @@ pytestmark = [pytest.mark.long, pytest.mark.optimised]
 
 LONG = """
 data: {name: linear_simulator, n: 2000}
-inference: {name: nuts, num_chains: 1, num_warmup: 100, num_samples: 60000}
+inference: {name: nuts, num_chains: 1, num_warmup: 100, num_samples: 30000}
 run: {checkpoint_seconds: 0}
 """
 # The first attempt never gets past building the model, as if inside one long compiled call.
