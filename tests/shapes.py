@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import inspect
-import math
 from typing import Any
 
 import jax
@@ -35,21 +34,19 @@ def checked(defined):
     if not axes:
         return defined
     parameters = inspect.signature(defined).parameters.values()
-    places = {each.name: index for index, each in enumerate(parameters) if each.kind <= each.POSITIONAL_OR_KEYWORD}
+    positional = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
 
-    def check(arguments, keywords):
-        value_of = lambda name: (
-            arguments[at] if (at := places.get(name, math.inf)) < len(arguments) else keywords.get(name)
-        )
-        arrays = tuple((name, axes[name], value.shape) for name in axes if hasattr(value := value_of(name), "dtype"))
+    def check(values):
+        arrays = tuple((name, axes[name], values[name].shape) for name in axes if hasattr(values.get(name), "dtype"))
         if problem := mismatch(arrays):
             raise TypeCheckError(f"In {defined.__qualname__}, {problem}, among {arrays}")
 
     @functools.wraps(defined)
     def wrapped(*arguments, **keywords):
-        check(arguments, keywords)
+        values = dict(zip(positional, arguments, strict=False)) | keywords
+        check(values)
         result = defined(*arguments, **keywords)
-        check(arguments, keywords | {"return": result})
+        check(values | {"return": result})
         return result
 
     wrapped.is_checked = True
@@ -58,4 +55,4 @@ def checked(defined):
 
 def check_in(packages):
     jaxtyping.install_import_hook(packages, None)
-    jaxtyping.jaxtyped = lambda *, typechecker: checked  # its own wrapper makes a small fit a fifth slower
+    jaxtyping.jaxtyped = lambda *, typechecker: checked  # to wrap every function makes a small fit a fifth slower
